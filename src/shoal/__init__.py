@@ -1,0 +1,1 @@
+"""Ray-style tasks, actors and GPUs under a capacity scheduler."""

@@ -1,0 +1,1 @@
+"""The nouns that every part shares: resources, nodes, messages, configuration and errors."""
