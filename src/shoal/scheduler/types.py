@@ -1,0 +1,98 @@
+"""What goes into the scheduler and what comes out."""
+
+from collections.abc import Hashable
+from enum import StrEnum
+
+from msgspec import Struct
+
+from shoal.model.placement import ANYWHERE, Placement
+from shoal.model.resources import Resources
+
+
+class Kind(StrEnum):
+    TASK = "task"  # a worker that can yield between two tasks with nothing lost
+    ACTOR = "actor"
+    JOB = "job"
+
+
+class Request(Struct, frozen=True):
+    """A wish for leases of one shape."""
+
+    id: Hashable
+    app: str
+    resources: Resources = Resources()  # of each lease; a gang gives its bundles instead
+    kind: Kind = Kind.JOB
+    priority: int = 0  # inside its application, the lower number goes first
+    depth: int = 0  # of a nested task; at equal priority the deeper goes first
+    preemptible: bool = True  # if not, it runs only within its queue's guarantee and is never evicted
+    restartable: bool = True  # if not, it is evicted last
+    time_limit: float | None = None  # seconds from the grant to the eviction
+    max_wait: float | None = None  # seconds without a grant before the scheduler gives up
+    placement: Placement = ANYWHERE
+
+
+class Lease(Struct, frozen=True):
+    """A grant on one node."""
+
+    id: int
+    request: Request
+    node: str
+    resources: Resources  # after rounding up to the minimum allocation, and with `gpu_memory` as a fraction
+    gpus: tuple[int, ...]  # places in `NodeSpec.gpus`
+    start: float
+    bundle: int = 0  # its place in its gang
+
+
+class Grant(Struct, frozen=True):
+    """Start using this lease. All leases of a gang are granted in one pass."""
+
+    lease: Lease
+
+
+class AskBack(Struct, frozen=True):
+    """Release this task lease once it has nothing to do (`when_idle`), or else after the running task.
+
+    Each of the two forms comes at most once for a lease.
+    """
+
+    lease: Lease
+    when_idle: bool
+
+
+class Warn(Struct, frozen=True):
+    """This lease will be evicted at `deadline`, unless its room is no longer needed by then."""
+
+    lease: Lease
+    deadline: float
+    reason: str
+
+
+class Evict(Struct, frozen=True):
+    """End what runs in this lease, then release it."""
+
+    lease: Lease
+    reason: str
+    preempted: bool = True  # if not, it reached its time limit
+
+
+class GiveUp(Struct, frozen=True):
+    """The request has been withdrawn. The leases that it already has go on."""
+
+    request: Request
+    reason: str
+
+
+Action = Grant | AskBack | Warn | Evict | GiveUp
+
+
+class QueueUsage(Struct, frozen=True):
+    """One queue in one partition. Amounts are under the names of `Resources.amounts`."""
+
+    name: str
+    leaf: bool
+    used: dict[str, float]
+    guarantee: dict[str, float]
+    maximum: dict[str, float]
+    share: float  # the dominant share of the guarantee in use; infinite for a queue that is guaranteed nothing
+    applications: int
+    waiting: int  # leases that are wanted and not yet granted
