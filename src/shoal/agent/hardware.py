@@ -1,0 +1,82 @@
+"""What this machine lets us use: its CPUs, memory and GPUs."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath
+
+from shoal.agent.gpus import find_gpus
+from shoal.model.nodes import NodeSpec
+from shoal.model.resources import Resources
+
+_PROCESS = Path("/proc/self")
+
+
+def discover(
+    name: str,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: float | None = None,
+    memory: float | None = None,
+    resources: Mapping[str, float] | None = None,
+) -> NodeSpec:
+    """Describe this machine as a node. An amount that is given replaces the one that is found."""
+    gpus = find_gpus(num_gpus)
+    offered = Resources.of(
+        cpus=usable_cpus() if num_cpus is None else num_cpus,
+        memory=usable_memory() if memory is None else memory,
+        gpus=len(gpus),
+        custom=resources,
+    )
+    return NodeSpec(name, offered, gpus)
+
+
+def usable_cpus() -> int:
+    """The whole CPUs that affinity and every cgroup quota above this process allow, and at least one."""
+    limits = [len(os.sched_getaffinity(0))]
+    for group in _cgroups("cpu"):
+        match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
+            case [quota, period]:
+                limits.append(quota // period)
+    return max(1, min(limits))
+
+
+def usable_memory() -> int:
+    """The machine's memory in bytes, or the lowest cgroup limit above this process if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups("memory"):
+        limits += _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its visible ancestors, in both versions of the hierarchy."""
+    groups = {}  # by controller; version 2 lists its one hierarchy under the empty name
+    for line in _read(_PROCESS / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        groups.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
+
+    for line in _read(_PROCESS / "mountinfo").splitlines():
+        mount, _, filesystem = line.partition(" - ")
+        if filesystem.startswith("cgroup2 "):
+            group = groups.get("")
+        elif filesystem.startswith("cgroup ") and controller in filesystem.split()[-1].split(","):
+            group = groups.get(controller)
+        else:
+            continue
+        # A container often mounts only its own part of the hierarchy, whose top is `root`.
+        root, mount_point = (field.replace(r"\040", " ") for field in mount.split()[3:5])
+        if group and group.is_relative_to(root) and ".." not in group.parts:
+            inside = group.relative_to(root)
+            yield from (Path(mount_point, level) for level in (inside, *inside.parents))
+
+
+def _numbers(*files: Path) -> list[int]:
+    """The numbers in cgroup files, without "max" and -1, which both mean no limit."""
+    return [int(word) for file in files for word in _read(file).split() if word.isdigit()]
+
+
+def _read(file: Path) -> str:
+    try:
+        return os.fsdecode(file.read_bytes())
+    except OSError:
+        return ""
