@@ -1,0 +1,373 @@
+"""From an administrator's TOML to a `Config`. Each mistake names its table, its key and the likely fix."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from shoal.model.config import (
+    DEFAULT_PARTITION,
+    EVERY_RESOURCE,
+    ROOT,
+    Capacity,
+    Config,
+    Partition,
+    Queue,
+    QueueMapping,
+    SchedulerSettings,
+    Share,
+)
+from shoal.model.config_checks import check
+from shoal.model.errors import AdmissionError, ConfigError
+from shoal.model.files import read_utf8
+from shoal.model.resources import UNIT, Resources, to_units
+from shoal.model.units import parse_duration, parse_number, parse_size, shown
+
+MAX_BYTES = 4 * 2**20
+MAX_QUEUES = 10_000
+MAX_DEPTH = 20
+# The file's names for the built-in resources, and ours.
+RESOURCE_KEYS = {"cpus": "CPU", "memory": "memory", "gpus": "GPU"}
+
+T = TypeVar("T")
+Reader = Callable[[Any], Any]
+
+# Words from other schedulers and everyday speech that spelling alone would not lead to our key.
+_SYNONYMS = {
+    "capacity": "guarantee",
+    "min": "guarantee",
+    "share": "guarantee",
+    "maximum": "max",
+    "maximum_capacity": "max",
+    "max_capacity": "max",
+    "limit": "max",
+    "time_limit": "max_run_time",
+    "state": "stopped",
+    "vcores": "cpus",
+    "cores": "cpus",
+    "mem": "memory",
+    "ram": "memory",
+}
+_INHERITED = (
+    "stopped",
+    "partitions",
+    "default_partition",
+    "order",
+    "min_user_percent",
+    "user_limit_factor",
+    "max_running_applications_per_user",
+    "max_run_time",
+)
+
+
+def read_file(path: str | os.PathLike[str]) -> Config:
+    text = read_utf8(path, MAX_BYTES)
+    try:
+        return read_text(text)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def read_text(text: str) -> Config:
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"This is not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
+    return read_document(document)
+
+
+def _syntax_hint(text: str, error: str) -> str:
+    if text.lstrip().startswith("<"):
+        return " Convert Hadoop's XML with `shoal config import`."
+    if not (place := re.search(r"at line (\d+)", error)):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1].strip()
+    if line == "[queue]":
+        return " Start each queue with [[queue]], in double brackets."
+    quotes = ' Text, sizes, durations and percentages go in straight quotes, like "60%".'
+    return f" The line is {shown(line)}.{quotes if '=' in line and 'overwrite' not in error else ''}"
+
+
+def read_document(document: Mapping[str, object]) -> Config:
+    sections = {"scheduler": _settings, "queue": _tables, "partition": _tables, "mapping": _tables}
+    try:
+        top = _table(document, sections)
+        config = Config(
+            top.get("scheduler", SchedulerSettings()),
+            _queues(top["queue"]) if top.get("queue") else Config().queues,
+            tuple(_named("partition", top.get("partition", []), _partition).values()),
+            tuple(_at(f"mapping {n}", _mapping, table) for n, table in enumerate(top.get("mapping", []), 1)),
+        )
+        check(config)
+        for number, mapping in enumerate(config.mappings, 1):
+            _at(f"mapping {number}: queue", config.leaf, mapping.queue)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    return config
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    plain = word[:100].lower().replace("-", "_")
+    close = [_SYNONYMS[plain]] if _SYNONYMS.get(plain) in choices else difflib.get_close_matches(plain, choices, 1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
+
+
+def _at(place: str, read: Callable[[Any], T], value: object) -> T:
+    try:
+        return read(value)
+    except (ValueError, AdmissionError) as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def _table(value: object, readers: Mapping[str, Reader]) -> dict[str, Any]:
+    table = _any_table(value)
+    for key in table:
+        if key not in readers:
+            raise ValueError(f"unknown key {shown(key)}. {suggestion(key, readers)}")
+    return {key: _at(key, readers[key], item) for key, item in table.items()}
+
+
+def _any_table(value: object) -> Mapping[str, object]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{shown(value)} is not a table of keys and values.")
+    return value
+
+
+def _tables(value: object) -> list[Mapping[str, object]]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, Mapping) for item in value):
+        raise ValueError("start each one with a heading in double brackets, like [[queue]].")
+    if len(value) > MAX_QUEUES:
+        raise ValueError(f"there are {len(value):,}; the limit is {MAX_QUEUES:,}.")
+    return list(value)
+
+
+def _named(kind: str, tables: list[Mapping[str, object]], read: Callable[[Any], T]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for number, table in enumerate(tables, 1):
+        name = table.get("name")
+        place = f"{kind} {shown(name)}" if name else f"{kind} number {number}"
+        item = _at(place, read, table)
+        if str(name).strip() in found:
+            raise ValueError(f"{place}: name: it is declared twice. Merge the two, or rename one.")
+        found[str(name).strip()] = item
+    return found
+
+
+def _require(fields: dict[str, Any], key: str) -> dict[str, Any]:
+    if key not in fields:
+        raise ValueError(f'{key}: it is missing. Add {key} = "...".')
+    return fields
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{shown(value)} is not true or false. Write one of those, without quotes.")
+    return value
+
+
+def _integer(value: object) -> int:
+    if not re.fullmatch(r"[+-]?\d{1,15}", str(value)):
+        raise ValueError(f"{shown(value)} is not a whole number of at most 15 digits.")
+    return int(str(value))
+
+
+def _count(value: object) -> int:
+    parse_number(value)
+    return _integer(value)
+
+
+def _positive(read: Callable[[object], float]) -> Reader:
+    def checked(value: object) -> float:
+        if not (amount := read(value)):
+            raise ValueError("it must be more than 0. Leave the key out for the default.")
+        return amount
+
+    return checked
+
+
+def _percent(value: object) -> float:
+    try:
+        percent = parse_number(str(value).strip().removesuffix("%"))
+    except ValueError:
+        percent = -1
+    if not 0 <= percent <= 100:
+        raise ValueError(f'{shown(value)} is not a percentage from "0%" to "100%".')
+    return percent
+
+
+def _word(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise ValueError(f"{shown(value)} is not a name. Write printable text in quotes.")
+    return value.strip()
+
+
+def _words(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f'{shown(value)} is not a list. Write names in brackets, like ["a", "b"].')
+    words = tuple(map(_word, value))
+    if "*" in words:
+        raise ValueError('"*" is not a name. Leave the key out to allow all.')
+    if joined := [word for word in words if "," in word]:
+        raise ValueError(f'{shown(joined[0])} holds a comma. Quote each name, like ["a", "b"].')
+    return words
+
+
+def _queue_name(value: object) -> str:
+    name = _word(value)
+    if len(name) > 500 or name.count(".") >= MAX_DEPTH:
+        raise ValueError(f"the limit is 500 characters and {MAX_DEPTH} levels.")
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
+        raise ValueError("use letters, digits, '_' and '-', with a dot between a parent and its child.")
+    if name.partition(".")[0] == "root":
+        raise ValueError("the root is implied. Leave 'root' out.")
+    return name
+
+
+def _order(value: object) -> str:
+    if (order := _word(value).lower()) not in ("fair", "fifo"):
+        raise ValueError(f"{shown(value)} is not an order. Choose from fair, fifo.")
+    return order
+
+
+def _by_resource(value: object, read: Callable[[str, object], T]) -> dict[str, T]:
+    def custom(table: object) -> dict[str, T]:
+        Resources.of(custom=dict.fromkeys(map(_word, _any_table(table)), 1))
+        return {name: read(name, item) for name, item in _any_table(table).items()}
+
+    def reader(resource: str) -> Reader:
+        return lambda item: {resource: read(resource, item)}
+
+    readers = {key: reader(resource) for key, resource in RESOURCE_KEYS.items()}
+    parts = _table(value, {**readers, "resources": custom})
+    return {resource: item for part in parts.values() for resource, item in part.items()}
+
+
+def _amount(resource: str, value: object) -> int:
+    if resource != "memory":
+        return to_units("The amount", parse_number(value))
+    if 0 < (size := parse_size(value)) < 2**20:
+        raise ValueError(f'{shown(value)} means {size:,} bytes. Give the unit, like "16GiB".')
+    return size
+
+
+def _share(resource: str, value: object) -> Share:
+    text = str(value).strip().lower()
+    if text.endswith("%"):
+        return Share("percent", _percent(value))
+    if text.endswith("w"):
+        return Share("weight", parse_number(text[:-1]))
+    if resource == EVERY_RESOURCE:
+        raise ValueError(f'{shown(value)} has no unit. Write a percentage like "60%", or amounts like {{gpus = 8}}.')
+    return Share("absolute", _amount(resource, value))
+
+
+def _shares(value: object) -> dict[str, Share]:
+    if isinstance(value, Mapping):
+        return _by_resource(value, _share)
+    return {EVERY_RESOURCE: _share(EVERY_RESOURCE, value)}
+
+
+def _maxima(value: object) -> dict[str, Share]:
+    shares = _shares(value)
+    if any(share.kind == "weight" for share in shares.values()):
+        raise ValueError("a maximum cannot be a weight. Write a percentage or amounts.")
+    return shares
+
+
+def _min_allocation(value: object) -> Resources:
+    amounts = _by_resource(value, _amount)
+    cpus, memory, gpus = (amounts.pop(resource, 0) for resource in RESOURCE_KEYS.values())
+    if gpus and UNIT % gpus:
+        raise ValueError("gpus: it must divide one card evenly, like 0.25 or 1.")
+    return Resources(cpus, memory, gpus, tuple(sorted(item for item in amounts.items() if item[1])))
+
+
+def _settings(value: object) -> SchedulerSettings:
+    readers: dict[str, Reader] = {
+        "preempt_grace": parse_duration,
+        "locality_wait": parse_duration,
+        "usage_half_life": _positive(parse_duration),
+        "min_allocation": _min_allocation,
+        "use_priority": _flag,
+        "max_applications": _count,
+    }
+    return SchedulerSettings(**_table(value, readers))
+
+
+def _partition(value: object) -> Partition:
+    return Partition(**_require(_table(value, {"name": _word, "exclusive": _flag}), "name"))
+
+
+def _mapping(value: object) -> QueueMapping:
+    return QueueMapping(**_require(_table(value, {"queue": _word, "user": _word, "group": _word}), "queue"))
+
+
+_CAPACITY_KEYS: dict[str, Reader] = {"guarantee": _shares, "weight": parse_number, "max": _maxima}
+
+
+def _take_capacity(fields: dict[str, Any], default: dict[str, Share]) -> Capacity:
+    if "weight" in fields:
+        if "guarantee" in fields:
+            raise ValueError("weight: it replaces guarantee. Give one of the two.")
+        default = {EVERY_RESOURCE: Share("weight", fields.pop("weight"))}
+    return Capacity(fields.pop("guarantee", default), fields.pop("max", {}))
+
+
+def _capacities(value: object) -> dict[str, Capacity]:
+    if not isinstance(value, Mapping) or not all(isinstance(table, Mapping) for table in value.values()):
+        raise ValueError('write partition.NAME = {guarantee = "50%"} for a share, or partitions = [...] for access.')
+    return {
+        _word(name): _at(shown(name), lambda item: _take_capacity(_table(item, _CAPACITY_KEYS), {}), table)
+        for name, table in value.items()
+    }
+
+
+_QUEUE_KEYS: dict[str, Reader] = {
+    "name": _queue_name,
+    **_CAPACITY_KEYS,
+    "partition": _capacities,
+    "partitions": _words,
+    "default_partition": lambda value: value if value == DEFAULT_PARTITION else _word(value),
+    "users": _words,
+    "groups": _words,
+    "priority": _integer,
+    "use_priority": _flag,
+    "order": _order,
+    "min_user_percent": _positive(_percent),
+    "user_limit_factor": _positive(parse_number),
+    "max_applications": _count,
+    "max_running_applications": _count,
+    "max_running_applications_per_user": _count,
+    "max_run_time": _positive(parse_duration),
+    "stopped": _flag,
+}
+
+
+def _queue_fields(value: object) -> dict[str, Any]:
+    fields = _require(_table(value, _QUEUE_KEYS), "name")
+    own = _take_capacity(fields, {EVERY_RESOURCE: Share("weight", 1)})
+    fields["capacity"] = {DEFAULT_PARTITION: own, **fields.pop("partition", {})}
+    return fields
+
+
+def _queues(tables: list[Mapping[str, object]]) -> tuple[Queue, ...]:
+    """Depth first, each with what it inherits."""
+    written = _named("queue", tables, _queue_fields)
+    children: dict[str, list[str]] = {}
+    for name in written:
+        parent = name.rpartition(".")[0]
+        if parent and parent not in written:
+            raise ValueError(f'queue {name!r}: name: its parent is missing. Add a [[queue]] with name = "{parent}".')
+        children.setdefault(parent, []).append(name)
+
+    def subtree(parent: Queue) -> Iterable[Queue]:
+        for name in children.get(parent.name, ()):
+            fields = {key: getattr(parent, key) for key in _INHERITED} | written[name]
+            fields["stopped"] |= parent.stopped
+            yield (queue := Queue(**fields))
+            yield from subtree(queue)
+
+    return tuple(subtree(Queue(ROOT)))
