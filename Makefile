@@ -1,0 +1,59 @@
+# Each target sets up what it needs. ARGS goes to the program that it runs: make test ARGS="-k actors"
+PYTHON ?= python3
+VENV ?= .venv
+BENCH_VENV ?= .venv-bench
+BIN := $(VENV)/bin
+
+.PHONY: help setup demo test lint format bench check-install constraints
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+setup: $(VENV)/.dev ## Install Shoal and the development tools
+
+demo: $(VENV)/.demo ## Run a cross-validated model search
+	$(BIN)/python examples/model_search.py $(ARGS)
+
+test: $(VENV)/.dev ## Run the tests
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev ## Format the code and sort its imports
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+bench: $(BENCH_VENV)/.bench ## Compare Shoal with Ray, Dask and multiprocessing (ARGS=--help)
+	$(BENCH_VENV)/bin/python -m benchmarks.compare $(ARGS)
+
+check-install: $(VENV)/.dev ## Install the wheel and the last commit elsewhere, and run work on each
+	bash .ci/check-install $(BIN)/python
+
+constraints: ## Pin the newest versions of everything in constraints.txt
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(PYTHON) -m venv "$$scratch"; \
+	"$$scratch/bin/python" -m pip install --quiet -e '.[dev,demo,plot,bench]'; \
+	{ head -n 1 constraints.txt; "$$scratch/bin/python" -m pip freeze --exclude-editable; } > "$$scratch/pins"; \
+	cp "$$scratch/pins" constraints.txt
+
+# $(call install,EXTRAS) installs Shoal into the virtual environment that holds the target, which is a stamp file.
+define install
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Shoal needs Python 3.11 or later: set PYTHON.")'
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$(1)]'
+	@touch $@
+endef
+comma := ,
+
+$(VENV)/.demo: pyproject.toml constraints.txt
+	$(call install,demo)
+
+$(VENV)/.dev: pyproject.toml constraints.txt
+	$(call install,dev$(comma)demo$(comma)plot)
+
+$(BENCH_VENV)/.bench: pyproject.toml constraints.txt
+	$(call install,bench)
