@@ -1,0 +1,117 @@
+"""The sizes of the workloads and the ways of measuring them, which are the same for every system."""
+
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+CORES = len(os.sched_getaffinity(0))
+BATCH = range(1000)
+ACTORS = 20
+CALLERS = 4  # callers, and actors that they call; also the parents of nested tasks
+SHARE = range(len(BATCH) // CALLERS)  # one caller's part of a batch
+ARRAY_BYTES = 100_000_000
+
+
+class Effort(NamedTuple):
+    seconds: float  # for which a rate is timed, after as long again to warm up
+    tasks: int  # for the workloads that measure memory by the task
+
+
+def expect(results: object, expected: object) -> None:
+    if results != expected:
+        raise AssertionError(f"Expected {expected!r:.80}, but the workload gave {results!r:.80}.")
+
+
+def elapsed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def rate(effort: Effort, work: Callable[[], object], units: float = 1, gives: object = None) -> float:
+    """Units a second, where one call of `work` does `units`. While it warms up, its result must equal `gives`."""
+    expect(work(), gives)
+    warm = time.perf_counter() + effort.seconds
+    while time.perf_counter() < warm:
+        expect(work(), gives)
+
+    calls, start = 0, time.perf_counter()
+    while (spent := time.perf_counter() - start) < effort.seconds:
+        work()
+        calls += 1
+    return calls * units / spent
+
+
+def batch_rate(effort: Effort, work: Callable[[], Iterable[int]]) -> float:
+    """The rate of work that echoes every number of a batch."""
+    return rate(effort, lambda: sum(work()), len(BATCH), gives=sum(BATCH))
+
+
+def array_rate(effort: Effort, store: Callable[[Any], object]) -> float:
+    """The gigabytes a second at which `store` takes a large array, in the steady state.
+
+    A store that frees lazily goes on touching fresh pages, at a tenth of the speed, for some time after it starts.
+    The median call leaves those out.
+    """
+    import numpy as np  # here, to keep it out of the other workloads' memory
+
+    array = np.ones(ARRAY_BYTES, np.uint8)
+    times = [elapsed(lambda: store(array)) for _ in range(40 + round(40 * effort.seconds))]
+    return ARRAY_BYTES / 1e9 / statistics.median(times[len(times) // 3 :])
+
+
+def mixed_lengths() -> list[float]:
+    """Task lengths from 0.1 ms to 2 s, in a fixed, shuffled order: about four seconds for each core."""
+    counts = {0.0001: 1000, 0.001: 250, 0.01: 50, 0.1: 5, 0.5: 1, 2.0: 1}
+    lengths = [length for length, count in counts.items() for _ in range(count * CORES)]
+    random.Random(0).shuffle(lengths)
+    return lengths
+
+
+def seconds_to_result(program: str) -> float:
+    """Time a program that sets `result` to 1, from its first import, in a new interpreter."""
+    timed = (
+        f"import time\nstart = time.perf_counter()\n{program}\n"
+        "assert result == 1\nprint('seconds:', time.perf_counter() - start, flush=True)"
+    )
+    output = subprocess.run([sys.executable, "-c", timed], stdout=subprocess.PIPE, text=True, check=True).stdout
+    return float(output.partition("seconds:")[2].split()[0])
+
+
+def settled_memory() -> int:
+    """The PSS of this trial and all that it started, in bytes, once they have had a second to settle.
+
+    The runner adopts orphans and runs one trial at a time, so those are exactly its descendants.
+    """
+    time.sleep(1)
+    total = 0
+    for process in psutil.Process(os.getppid()).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
+
+
+def memory_added(make: Callable[[], object]) -> int:
+    """The bytes that `make` adds, while what it returns is held."""
+    before = settled_memory()
+    _held = make()
+    return settled_memory() - before
+
+
+def growth_per_task(effort: Effort, run_batch: Callable[[], object]) -> float:
+    """The bytes that each task leaves behind, after a tenth as many have filled the caches."""
+
+    def run(tasks: int) -> None:
+        for _ in range(tasks // len(BATCH)):
+            run_batch()
+
+    run(effort.tasks // 10)
+    return memory_added(lambda: run(effort.tasks)) / effort.tasks

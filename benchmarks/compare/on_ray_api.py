@@ -1,0 +1,177 @@
+"""The workloads for Shoal and for Ray, which run the same code."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from benchmarks.compare import measure, tasks
+from benchmarks.compare.measure import ACTORS, BATCH, CALLERS, CORES, SHARE, Effort
+
+# Shoal runs with its defaults. Ray is spared the dashboard and the task events that feed it.
+_INIT: dict[str, dict[str, object]] = {
+    "shoal": {},
+    "ray": {"address": "local", "include_dashboard": False, "_node_ip_address": "127.0.0.1"},
+}
+_OPTIONS: dict[str, dict[str, object]] = {"shoal": {}, "ray": {"enable_task_events": False}}
+
+
+@contextmanager
+def session(system: str) -> Iterator[Any]:
+    ray = importlib.import_module(system)
+    ray.init(**_INIT[system])
+    try:
+        # Every core gets its worker before anything is measured.
+        spin = _remote(ray, tasks.spin)
+        ray.get([spin.remote(0.2) for _ in range(2 * CORES)])
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def first_result(system: str) -> float:
+    return measure.seconds_to_result(
+        f"import {system} as ray\nray.init(**{_INIT[system]})\nresult = ray.get(ray.remote(lambda: 1).remote())"
+    )
+
+
+def _remote(ray: Any, target: object) -> Any:
+    options = _OPTIONS[ray.__name__]
+    return ray.remote(**options)(target) if options else ray.remote(target)
+
+
+def _one_at_a_time(ray: Any, effort: Effort, echo: Any) -> float:
+    return measure.rate(effort, lambda: ray.get(echo.remote(1)), gives=1)
+
+
+def _in_flight(ray: Any, effort: Effort, echo: Any) -> float:
+    return measure.batch_rate(effort, lambda: ray.get([echo.remote(number) for number in BATCH]))
+
+
+def _start_actors(ray: Any, count: int) -> list[Any]:
+    actor_class = _remote(ray, tasks.Echo)
+    actors = [actor_class.remote() for _ in range(count)]
+    measure.expect(ray.get([actor.echo.remote(1) for actor in actors]), [1] * count)
+    return actors
+
+
+def task(ray: Any, effort: Effort) -> float:
+    return _one_at_a_time(ray, effort, _remote(ray, tasks.echo))
+
+
+def tasks_in_flight(ray: Any, effort: Effort) -> float:
+    return _in_flight(ray, effort, _remote(ray, tasks.echo))
+
+
+def actor_call(ray: Any, effort: Effort) -> float:
+    [actor] = _start_actors(ray, 1)
+    return _one_at_a_time(ray, effort, actor.echo)
+
+
+def actor_calls_in_flight(ray: Any, effort: Effort) -> float:
+    [actor] = _start_actors(ray, 1)
+    return _in_flight(ray, effort, actor.echo)
+
+
+def async_actor(ray: Any, effort: Effort) -> float:
+    actor = _remote(ray, tasks.AsyncEcho).remote()
+    return _in_flight(ray, effort, actor.echo)
+
+
+def many_to_many(ray: Any, effort: Effort) -> float:
+    class Caller:
+        def __init__(self, actors: list[Any]) -> None:
+            self.actors = actors
+
+        def call(self) -> int:
+            return sum(ray.get([self.actors[number % CALLERS].echo.remote(1) for number in SHARE]))
+
+    actors, caller_class = _start_actors(ray, CALLERS), _remote(ray, Caller)
+    callers = [caller_class.remote(actors) for _ in range(CALLERS)]
+    return measure.rate(
+        effort, lambda: sum(ray.get([caller.call.remote() for caller in callers])), len(BATCH), gives=len(BATCH)
+    )
+
+
+def nested(ray: Any, effort: Effort) -> float:
+    child = _remote(ray, tasks.echo)
+    parent = _remote(ray, lambda: sum(ray.get([child.remote(1) for _ in SHARE])))
+    return measure.rate(
+        effort, lambda: sum(ray.get([parent.remote() for _ in range(CALLERS)])), len(BATCH), gives=len(BATCH)
+    )
+
+
+def chain(ray: Any, effort: Effort) -> float:
+    increment = _remote(ray, tasks.increment)
+
+    def run() -> Any:
+        last = 0
+        for _ in SHARE:
+            last = increment.remote(last)
+        return ray.get(last)
+
+    return measure.rate(effort, run, len(SHARE), gives=len(SHARE))
+
+
+def small_put(ray: Any, effort: Effort) -> float:
+    def run() -> None:
+        for number in SHARE:
+            ray.put(number)
+
+    return measure.rate(effort, run, len(SHARE))
+
+
+def small_get(ray: Any, effort: Effort) -> float:
+    refs = [ray.put(number) for number in BATCH]
+    return measure.batch_rate(effort, lambda: map(ray.get, refs))
+
+
+def wait(ray: Any, effort: Effort) -> float:
+    echo = _remote(ray, tasks.echo)
+
+    def as_they_finish() -> Iterator[int]:
+        pending = [echo.remote(number) for number in BATCH]
+        while pending:
+            [ready], pending = ray.wait(pending)
+            yield ray.get(ready)
+
+    return measure.batch_rate(effort, as_they_finish)
+
+
+def large_put(ray: Any, effort: Effort) -> float:
+    return measure.array_rate(effort, ray.put)
+
+
+def start_actors(ray: Any, effort: Effort) -> float:
+    held: list[Any] = []  # so that ending them is not timed
+    return measure.elapsed(lambda: held.extend(_start_actors(ray, ACTORS)))
+
+
+def idle_memory(ray: Any, effort: Effort) -> float:
+    return measure.settled_memory() / 1e6
+
+
+def actor_memory(ray: Any, effort: Effort) -> float:
+    return measure.memory_added(lambda: _start_actors(ray, ACTORS)) / ACTORS / 1e6
+
+
+def mixed(ray: Any, effort: Effort) -> float:
+    spin, lengths = _remote(ray, tasks.spin), measure.mixed_lengths()
+    return measure.elapsed(lambda: ray.get([spin.remote(length) for length in lengths]))
+
+
+def queued_memory(ray: Any, effort: Effort) -> float:
+    occupy, echo = _remote(ray, tasks.occupy), _remote(ray, tasks.echo)
+    _running = [occupy.remote() for _ in range(CORES)]
+    return measure.memory_added(lambda: [echo.remote(number) for number in range(effort.tasks)]) / effort.tasks
+
+
+def dropped_memory(ray: Any, effort: Effort) -> float:
+    kilobyte = _remote(ray, tasks.kilobyte)
+
+    def run() -> None:
+        for number in BATCH[::2]:  # dropped while pending
+            kilobyte.remote(number)
+        ray.get([kilobyte.remote(number) for number in BATCH[1::2]])
+
+    return measure.growth_per_task(effort, run)

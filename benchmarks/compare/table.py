@@ -1,0 +1,55 @@
+"""The workloads, and the targets that Shoal must meet on them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+Medians = Mapping[str, float]  # by system
+
+
+class Workload(NamedTuple):
+    name: str  # of the function in each `on_*` module
+    title: str
+    unit: str
+    factors: Mapping[str, float] = {}  # how many times better than each system Shoal must be
+    under: float | None = None  # a bound on Shoal's own figure
+
+    def advantage(self, medians: Medians, other: str) -> float | None:
+        """How many times better Shoal is than another system, if that can be said."""
+        ours, theirs = medians.get("shoal", 0), medians.get(other, 0)
+        if ours <= 0 or theirs <= 0:
+            return None
+        return ours / theirs if self.unit.endswith("/s") else theirs / ours
+
+    def verdicts(self, medians: Medians) -> dict[str, bool | None]:
+        """Each target in words, and whether it is met; None if a figure that it needs was not measured."""
+        met: dict[str, bool | None] = {}
+        for other, factor in self.factors.items():
+            advantage = self.advantage(medians, other)
+            met[f"{factor:.3g}x {other}"] = None if advantage is None else advantage >= factor
+        if self.under is not None:
+            met[f"under {self.under:,g}"] = medians["shoal"] < self.under if "shoal" in medians else None
+        return met
+
+
+WORKLOADS = (
+    Workload("task", "One task at a time", "tasks/s", {"ray": 10, "pool": 2}),
+    Workload("tasks_in_flight", "1,000 tasks in flight", "tasks/s", {"ray": 25, "pool": 2}),
+    Workload("actor_call", "One actor call at a time", "calls/s", {"ray": 8}),
+    Workload("actor_calls_in_flight", "1,000 actor calls in flight", "calls/s", {"ray": 20}),
+    Workload("async_actor", "1,000 async actor calls in flight", "calls/s", {"ray": 5}),
+    Workload("many_to_many", "4 callers to 4 actors", "calls/s", {"ray": 5}),
+    Workload("nested", "4 tasks with 250 children each", "tasks/s", {"ray": 5}),
+    Workload("chain", "A chain of 250 tasks", "tasks/s", {"ray": 5}),
+    Workload("small_put", "Small put", "puts/s", {"ray": 5}),
+    Workload("small_get", "Small get", "gets/s", {"ray": 5}),
+    Workload("wait", "Wait for 1,000 refs, one by one", "refs/s", {"ray": 5}),
+    Workload("large_put", "Put of a 100 MB array", "GB/s", {"ray": 1, "ideal": 0.8}),
+    Workload("first_result", "From import to the first result", "s", {"ray": 10}),
+    Workload("start_actors", "Starting 20 actors", "s", {"ray": 20}),
+    Workload("idle_memory", "Idle memory (PSS)", "MB", {"ray": 5}),
+    Workload("actor_memory", "Memory per actor (PSS)", "MB", {"ray": 5}),
+    Workload("mixed", "Tasks of 0.1 ms to 2 s", "s", {"ray": 1, "ideal": 1 / 1.1}),
+    Workload("queued_memory", "Memory per queued task", "bytes", under=1000),
+    # Keeping even one pointer for each result would cost twice this bound.
+    Workload("dropped_memory", "Growth per dropped result", "bytes", under=4),
+)

@@ -1,0 +1,51 @@
+"""The comparison's arithmetic, and that its command runs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.compare import trial
+from benchmarks.compare.table import WORKLOADS, Workload
+
+
+@pytest.mark.parametrize(
+    ("unit", "medians", "met"),
+    [
+        ("tasks/s", {"shoal": 50, "ray": 10}, True),
+        ("tasks/s", {"shoal": 49, "ray": 10}, False),
+        ("s", {"shoal": 2, "ray": 10}, True),
+        ("s", {"shoal": 50, "ray": 10}, False),
+        ("MB", {"shoal": 2.1, "ray": 10}, False),
+        ("MB", {"shoal": 1}, None),
+        ("MB", {"ray": 10}, None),
+    ],
+)
+def test_more_is_better_only_for_rates(unit, medians, met):
+    assert Workload("name", "Title", unit, {"ray": 5}).verdicts(medians) == {"5x ray": met}
+
+
+@pytest.mark.parametrize(("medians", "met"), [({"shoal": -3}, True), ({"shoal": 1000}, False), ({"ray": 1}, None)])
+def test_a_bound_applies_to_shoals_own_figure(medians, met):
+    assert Workload("name", "Title", "bytes", under=1000).verdicts(medians) == {"under 1,000": met}
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_every_system_that_a_target_names_has_the_workload(workload):
+    assert [system for system in ("shoal", *workload.factors) if not trial.supports(system, workload.name)] == []
+
+
+def test_the_command_prints_a_verdict_and_keeps_the_figures(tmp_path, pytestconfig):
+    options = ["--quick", "--systems", "shoal", "pool", "--workloads", "task", "--json", tmp_path / "figures.json"]
+    finished = subprocess.run(
+        [sys.executable, "-m", "benchmarks.compare", *options],
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stderr
+    figures = json.loads((tmp_path / "figures.json").read_text())["figures"]["task"]
+    [ours], [theirs] = figures["shoal"], figures["pool"]
+    assert f"2x pool: {'met' if ours / theirs >= 2 else 'MISSED'}" in finished.stdout
+    assert "10x ray: not measured" in finished.stdout
