@@ -1,0 +1,43 @@
+"""The demo finds what scikit-learn finds on one core."""
+
+import pytest
+from sklearn.datasets import load_digits
+from sklearn.model_selection import cross_val_score
+from sklearn.svm import SVC
+
+import shoal
+from examples import model_search
+
+MODELS = [model_search.MODELS[index] for index in (4, 10, -1)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    shoal.init(num_cpus=2)
+    yield
+    shoal.shutdown()
+
+
+def test_the_search_finds_what_a_serial_search_finds():
+    images, labels = load_digits(return_X_y=True)
+    serial = {repr(model): cross_val_score(model, images, labels, cv=3).mean() for model in MODELS}
+    fits = []
+
+    ranking = model_search.search(MODELS, folds=3, on_fit=lambda: fits.append(1))
+
+    assert [name for name, _ in ranking] == sorted(serial, key=serial.get, reverse=True)
+    assert dict(ranking) == pytest.approx(serial)
+    assert len(fits) == 3 * len(MODELS)
+
+
+def test_a_fit_that_fails_is_not_left_out_silently():
+    with pytest.raises(ValueError, match="'C' parameter"):
+        model_search.search([SVC(C=-1)], folds=2)
+
+
+def test_the_demo_shows_its_progress_and_the_leaderboard(monkeypatch, capsys):
+    monkeypatch.setattr(model_search, "MODELS", MODELS[:1])
+    model_search.main()
+    output = capsys.readouterr().out
+    assert "100%" in output
+    assert repr(MODELS[0]) in output
