@@ -1,0 +1,69 @@
+"""Ways for a test and its tasks to wait for each other without going through Shoal.
+
+Workers import this module, so it imports nothing slow.
+"""
+
+import os
+import time
+from pathlib import Path
+
+PATIENCE_S = 30
+# How long to watch for something that must not happen. Too short a time can hide a fault, but never fail a test.
+GLANCE_S = 0.2
+
+
+def eventually(condition):
+    """Wait for `condition()` to give something true, and return that."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"Still false after {PATIENCE_S} s: {condition}"
+        time.sleep(0.003)
+    return result
+
+
+def is_running(pid):
+    try:
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except OSError:
+        return False
+    return state not in "ZX"
+
+
+def wait_for_exit(*pids):
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+class Board:
+    """Notes that any process can post under a topic, and wait for."""
+
+    def __init__(self, folder):
+        self.folder = str(folder)
+
+    def post(self, topic, note=None):
+        """Post a note, by default this process's id, and return how many the topic now has."""
+        with open(f"{self.folder}/{topic}", "a") as file:
+            file.write(f"{os.getpid() if note is None else note}\n")
+        return len(self.read(topic))
+
+    def read(self, topic):
+        try:
+            lines = Path(self.folder, topic).read_text().splitlines()
+        except FileNotFoundError:
+            return []
+        return [int(line) if line.isdigit() else line for line in lines]
+
+    def wait(self, topic, count=1):
+        eventually(lambda: len(self.read(topic)) >= count or self.read("closed"))
+        return self.read(topic)
+
+    def hold(self, name="task"):
+        """Announce this process under `name`, and block until the test calls `release`."""
+        self.post(name)
+        self.wait(f"{name} released")
+
+    def release(self, name="task"):
+        self.post(f"{name} released")
+
+    def close(self):
+        """Release everything that still waits."""
+        self.post("closed")
