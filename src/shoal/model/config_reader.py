@@ -23,7 +23,8 @@ from shoal.model.config_checks import check
 from shoal.model.errors import AdmissionError, ConfigError
 from shoal.model.files import read_utf8
 from shoal.model.resources import UNIT, Resources, to_units
-from shoal.model.units import parse_duration, parse_number, parse_size, shown
+from shoal.model.text import shown
+from shoal.model.units import parse_duration, parse_number, parse_size
 
 MAX_BYTES = 4 * 2**20
 MAX_QUEUES = 10_000

@@ -3,6 +3,7 @@
 import re
 
 from shoal.model.resources import MAX_MEMORY
+from shoal.model.text import shown
 
 MAX_SECONDS = 10**11  # about 3,000 years, which leaves room for Unix times
 
@@ -20,12 +21,6 @@ _SECONDS = {
     )
     for name in names.split()
 }
-
-
-def shown(value: object) -> str:
-    """A user's value for a message: quoted, escaped and short."""
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def _text(value: object) -> str:
