@@ -1,1 +1,74 @@
-"""Ray-style tasks, actors and GPUs under a capacity scheduler."""
+"""Ray-style tasks, actors and GPUs under a capacity scheduler.
+
+Names are imported on first use, so that the services and the command line do not pay for the runtime.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0.dev0"
+
+_NAMES = {
+    "runtime.actors": ("ActorClass", "actor"),
+    "runtime.api": ("cancel", "get", "put", "remote", "wait"),
+    "runtime.context": (
+        "RuntimeContext",
+        "available_resources",
+        "cluster_resources",
+        "get_gpu_ids",
+        "get_runtime_context",
+        "nodes",
+        "queues",
+    ),
+    "runtime.functions": ("RemoteFunction",),
+    "runtime.handles": ("ActorHandle", "get_actor", "kill"),
+    "runtime.interfaces": ("exit_actor", "method"),
+    "runtime.lifecycle": ("init", "is_initialized", "shutdown"),
+    "runtime.refs": ("ObjectRef",),
+    "runtime.streams": ("ObjectRefGenerator",),
+    "runtime.values": ("register_class",),
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+_PACKAGES = ("exceptions",)
+
+if TYPE_CHECKING:
+    from shoal import exceptions as exceptions
+    from shoal.runtime.actors import ActorClass as ActorClass
+    from shoal.runtime.actors import actor as actor
+    from shoal.runtime.api import cancel as cancel
+    from shoal.runtime.api import get as get
+    from shoal.runtime.api import put as put
+    from shoal.runtime.api import remote as remote
+    from shoal.runtime.api import wait as wait
+    from shoal.runtime.context import RuntimeContext as RuntimeContext
+    from shoal.runtime.context import available_resources as available_resources
+    from shoal.runtime.context import cluster_resources as cluster_resources
+    from shoal.runtime.context import get_gpu_ids as get_gpu_ids
+    from shoal.runtime.context import get_runtime_context as get_runtime_context
+    from shoal.runtime.context import nodes as nodes
+    from shoal.runtime.context import queues as queues
+    from shoal.runtime.functions import RemoteFunction as RemoteFunction
+    from shoal.runtime.handles import ActorHandle as ActorHandle
+    from shoal.runtime.handles import get_actor as get_actor
+    from shoal.runtime.handles import kill as kill
+    from shoal.runtime.interfaces import exit_actor as exit_actor
+    from shoal.runtime.interfaces import method as method
+    from shoal.runtime.lifecycle import init as init
+    from shoal.runtime.lifecycle import is_initialized as is_initialized
+    from shoal.runtime.lifecycle import shutdown as shutdown
+    from shoal.runtime.refs import ObjectRef as ObjectRef
+    from shoal.runtime.streams import ObjectRefGenerator as ObjectRefGenerator
+    from shoal.runtime.values import register_class as register_class
+else:
+    __all__ = [*_MODULES, *_PACKAGES]
+
+    def __getattr__(name: str) -> object:
+        if name in _PACKAGES:
+            return import_module(f"shoal.{name}")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"shoal.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -62,6 +62,14 @@ class Resources(Struct, frozen=True, array_like=True, cache_hash=True, gc=False)
         named.update((name, units / UNIT) for name, units in self.custom)
         return {name: amount for name, amount in named.items() if amount}
 
+    def __add__(self, other: "Resources") -> "Resources":
+        custom = dict(self.custom)
+        for name, units in other.custom:
+            custom[name] = custom.get(name, 0) + units
+        return Resources(
+            self.cpus + other.cpus, self.memory + other.memory, self.gpus + other.gpus, tuple(sorted(custom.items()))
+        )
+
     def __str__(self) -> str:
         return ", ".join(describe(name, amount) for name, amount in self.amounts().items()) or "nothing"
 

@@ -1,0 +1,188 @@
+"""Puts a worker in each lease that the head grants on this node, and reports when the lease is over."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from typing import Protocol
+
+from shoal.agent.objects import Objects
+from shoal.agent.output import Log
+from shoal.agent.post import Post
+from shoal.agent.workers import Worker, Workers
+from shoal.model import cursor, ids
+from shoal.model.messages.cluster import Program, Welcome
+from shoal.model.messages.leases import (
+    Birth,
+    Cause,
+    Ended,
+    Ending,
+    Granted,
+    Idle,
+    Kill,
+    LeaseEnded,
+    LeaseStarted,
+    Leaving,
+    Preempting,
+    Retire,
+    Revoke,
+    Revoked,
+    StartLease,
+    StopLease,
+    WarnLease,
+)
+from shoal.model.nodes import NodeSpec
+from shoal.model.resources import UNIT
+from shoal.wire.codec import Sender
+
+_KEEP_WORKER = 300.0  # an idle worker keeps its imports this long
+_KEEP_SURPLUS = 2.0  # or this long, if there are more idle workers than CPUs
+_GENTLE_STOP = 30.0  # from asking an actor to exit to killing it
+
+
+class Host(Protocol):
+    folder: str
+
+    def welcome(self, app: bytes) -> Welcome: ...
+    def adopt(self, process: bytes, sock: socket.socket) -> None: ...
+    def on_process_gone(self, process: bytes) -> None: ...
+
+
+class Leases:
+    def __init__(self, host: Host, spec: NodeSpec, post: Post, objects: Objects) -> None:
+        self._host = host
+        self._spec = spec
+        self._post = post
+        self._objects = objects
+        self.apps: dict[bytes, Workers] = {}
+        self._running: dict[int, Worker] = {}
+        self.head_handlers = {StartLease: self._on_start, StopLease: self._on_stop, WarnLease: self._on_warn}
+        self.handlers = {Revoke: self._on_revoke, Kill: self._on_kill, Idle: self._on_idle, Leaving: self._on_leaving}
+
+    def open_app(self, app: bytes, program: Program, arena: int, log: Log) -> None:
+        self.apps[app] = Workers(program, arena, log, self._on_exit)
+        with contextlib.suppress(OSError):  # its first lease tries again, and reports
+            self.apps[app].warm_up(program.env_vars)
+
+    def close_app(self, app: bytes, on_closed: Callable[[], None]) -> None:
+        def closed() -> None:
+            del self.apps[app]
+            on_closed()
+
+        self.apps[app].close(closed)
+
+    def _on_start(self, lease: StartLease) -> None:
+        workers = self.apps[lease.app]
+        threads = max(1, lease.resources.cpus // UNIT)
+        key = None if lease.actor or lease.gpus else (lease.need.env, threads)
+        worker = next((worker for worker in reversed(workers.idle) if worker.reusable_for == key), None)
+        if worker:
+            workers.idle.remove(worker)
+            worker.set_timer()
+            cursor.reset(worker.cursor)
+        else:
+            try:
+                worker = self._fork(workers, lease, threads, kept=key is None)
+            except OSError as error:
+                self._announce(lease, b"", "")
+                return self._report(lease, 0, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
+            worker.reusable_for = key
+        worker.lease = lease
+        self._running[lease.lease] = worker
+        self._announce(lease, worker.id, worker.address)
+
+    def _fork(self, workers: Workers, lease: StartLease, threads: int, *, kept: bool) -> Worker:
+        welcome = self._host.welcome(lease.app)
+        id, need, actor = welcome.process, lease.need, lease.actor
+        address = os.path.join(self._host.folder, id.hex())
+        worker, sock = workers.fork(id, address, need.env, actor.title if actor else "", kept=kept)
+        self._host.adopt(id, sock)
+
+        cards = [self._spec.gpus[place] for place in lease.gpus]
+        chosen = dict(need.env)
+        environ = {}
+        if cards or "CUDA_VISIBLE_DEVICES" not in chosen:
+            environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.selector for card in cards)
+        if "OMP_NUM_THREADS" not in chosen and b"OMP_NUM_THREADS" not in workers.program.environ:
+            environ["OMP_NUM_THREADS"] = str(threads)
+        if actor:
+            self._objects.hold(id, actor.pins)
+        gpu_ids = [card.id for card in cards]
+        self._post.tell(id, Birth(welcome, workers.program.namespace, need, environ, gpu_ids, actor))
+        return worker
+
+    def _announce(self, lease: StartLease, worker: bytes, address: str) -> None:
+        if lease.holder:
+            self._post.tell(lease.holder, Granted(lease.need, lease.lease, worker, os.fsencode(address)))
+        self._post.head.send(LeaseStarted(lease.lease, worker, os.fsencode(address)))
+
+    def _report(self, lease: StartLease, reached: int, ending: Ending) -> None:
+        self._post.head.send(LeaseEnded(lease.lease, ending, used=reached > 0))
+        if lease.holder:
+            self._post.tell(lease.holder, Ended(lease.lease, reached, ending))
+
+    def _end_lease(self, worker: Worker, ending: Ending) -> None:
+        if lease := worker.lease:
+            worker.lease = None
+            del self._running[lease.lease]
+            self._report(lease, cursor.revoke(worker.cursor), ending)
+
+    def _worker(self, process: bytes) -> Worker:
+        return self.apps[process[ids.APP]].by_id[process]
+
+    def _held_by(self, sender: Sender, lease: int) -> Worker | None:
+        worker = self._running.get(lease)
+        return worker if worker and worker.lease and worker.lease.holder == sender.process else None
+
+    def _on_revoke(self, sender: Sender, message: Revoke) -> None:
+        if worker := self._held_by(sender, message.lease):
+            self._post.tell(sender.process, Revoked(message.lease, cursor.revoke(worker.cursor)))
+
+    def _on_kill(self, sender: Sender, message: Kill) -> None:
+        if self._held_by(sender, message.lease):
+            self._on_stop(StopLease(message.lease, Ending(Cause.KILLED, "was killed to cancel a task")))
+
+    def _on_stop(self, message: StopLease) -> None:
+        if worker := self._running.get(message.lease):
+            worker.ending = worker.ending or message.ending
+            if message.gently:
+                self._post.tell(worker.id, Retire())
+                worker.set_timer(_GENTLE_STOP, self.kill)
+            else:
+                self.kill(worker)
+
+    def kill(self, worker: Worker) -> None:
+        self.apps[worker.id[ids.APP]].kill(worker)
+
+    def _on_warn(self, message: WarnLease) -> None:
+        if worker := self._running.get(message.lease):
+            self._post.tell(worker.id, Preempting(message.grace))
+
+    def _on_leaving(self, sender: Sender, message: Leaving) -> None:
+        worker = self._worker(sender.process)
+        worker.ending = worker.ending or message.ending
+        worker.set_timer(_GENTLE_STOP, self.kill)
+
+    def _on_idle(self, sender: Sender, message: Idle) -> None:
+        worker = self._worker(sender.process)
+        if worker.ending:
+            return
+        if worker.reusable_for is None:
+            return self._retire(worker)  # its cards are handed on only when it has gone
+        self._end_lease(worker, Ending(Cause.RELEASED))
+        idle = self.apps[worker.id[ids.APP]].idle
+        idle.append(worker)
+        worker.set_timer(_KEEP_WORKER, self._retire)
+        if len(idle) > (cpus := max(1, self._spec.resources.cpus // UNIT)):
+            idle[-cpus - 1].set_timer(_KEEP_SURPLUS, self._retire)
+
+    def _retire(self, worker: Worker) -> None:
+        worker.ending = Ending(Cause.RELEASED)
+        with contextlib.suppress(ValueError):
+            self.apps[worker.id[ids.APP]].idle.remove(worker)
+        self._post.tell(worker.id, Retire())
+        worker.set_timer(_GENTLE_STOP, self.kill)
+
+    def _on_exit(self, worker: Worker, ending: Ending) -> None:
+        self._host.on_process_gone(worker.id)
+        self._end_lease(worker, worker.ending or ending)

@@ -1,0 +1,124 @@
+"""The values, holds and shared memory of the objects that were made on this node."""
+
+import asyncio
+from collections.abc import Iterable
+
+from shoal.agent.post import Post
+from shoal.model import ids
+from shoal.model.messages.actors import ActorOver, ActorUnused
+from shoal.model.messages.objects import Allocate, Claim, Count, Declare, DeclareActor, Fetch, Fetched, Publish, Value
+from shoal.store.arenas import Arenas
+from shoal.store.ledger import Entry, Ledger
+from shoal.wire.codec import Sender
+
+_TRIM_INTERVAL = 5.0
+
+
+class Objects:
+    def __init__(self, post: Post, arenas: Arenas) -> None:
+        self._post = post
+        self._arenas = arenas
+        self.ledger = Ledger(self._on_free)
+        self._owed: dict[bytes, set[bytes]] = {}  # by process: the objects that it has yet to publish
+        self._tokens: set[bytes] = set()
+        self._actor_pins: dict[bytes, list[bytes]] = {}
+        self._trimming = False
+        self.handlers = {
+            Declare: self._on_declare,
+            Count: lambda sender, message: self.count(message.holder, message.changes),
+            Publish: self._on_publish,
+            Claim: self._on_claim,
+            Allocate: self._on_allocate,
+            DeclareActor: self._on_declare_actor,
+            Fetch: self._on_fetch,
+        }
+
+    def count(self, holder: bytes, changes: Iterable[tuple[bytes, int]]) -> None:
+        if holder != holder[ids.PROCESS] or holder in self._post.processes:
+            self.ledger.count(holder, changes)
+
+    def hold(self, holder: bytes, objects: Iterable[bytes], change: int = 1) -> None:
+        self.count(holder, [(object, change) for object in objects])
+
+    def _on_declare(self, sender: Sender, message: Declare) -> None:
+        self._owed.setdefault(sender.process, set()).update(message.objects)
+        for object in message.objects:
+            self.ledger.declare(object, sender.process)
+
+    def _on_allocate(self, sender: Sender, message: Allocate) -> int | None:
+        self.ledger.declare(message.object, sender.process)
+        return self._arenas.allocate(message.object, message.size)
+
+    def _on_declare_actor(self, sender: Sender, message: DeclareActor) -> None:
+        self.ledger.declare(message.object, sender.process)
+        self._tokens.add(message.object)
+        self._actor_pins[message.object[ids.CALL]] = message.pins
+        if message.lasting:
+            self.hold(message.object[ids.CALL], [message.object])
+
+    def on_actor_over(self, message: ActorOver) -> None:
+        self.hold(message.actor, self._actor_pins.pop(message.actor, ()), -1)
+        if message.dead:
+            self.ledger.drop_holder(message.actor)
+
+    def _on_claim(self, sender: Sender, message: Claim) -> bool:
+        entry = self.ledger.entries.get(message.object)
+        if entry is None or not entry.declared:
+            return False
+        self.hold(sender.process, [message.object])
+        return True
+
+    def _on_publish(self, sender: Sender, message: Publish) -> None:
+        self._owed.get(sender.process, set()).discard(message.object)
+        self._settle(message.object, message.value, message.pins)
+
+    def _settle(self, object: bytes, value: bytes, pins: list[bytes]) -> None:
+        entry = self.ledger.entries.get(object)
+        if entry is None or entry.value is not None:
+            return self.hold(object, pins, -1)
+        entry.value, entry.pins = value, pins
+        while entry.waiters:
+            self._deliver(entry.waiters.pop(), [object])
+
+    def _on_fetch(self, sender: Sender, message: Fetch) -> None:
+        ready = []
+        for object in message.objects:
+            entry = self.ledger.entries.get(object)
+            # An object can be asked for before its maker's declaration has been read.
+            if (entry and entry.declared and entry.value is None) or (
+                not (entry and entry.declared) and object[ids.PROCESS] in self._post.processes
+            ):
+                self.ledger.entry(object).waiters.append(sender.process)
+            else:
+                ready.append(object)
+        if ready:
+            self._deliver(sender.process, ready)
+
+    def _deliver(self, process: bytes, objects: list[bytes]) -> None:
+        entries = [self.ledger.entries.get(object) or Entry() for object in objects]
+        self.hold(process, [pin for entry in entries for pin in entry.pins])
+        values = [Value(object, entry.value or b"") for object, entry in zip(objects, entries, strict=True)]
+        self._post.tell(process, Fetched(values))
+
+    def on_process_gone(self, process: bytes, inherited: Iterable[bytes]) -> None:
+        for object in self._owed.pop(process, set()).difference(inherited):
+            self._settle(object, b"", [])
+        self.ledger.drop_holder(process)
+
+    def on_app_closed(self, app: bytes) -> None:
+        self._actor_pins = {actor: pins for actor, pins in self._actor_pins.items() if actor[ids.APP] != app}
+        self._arenas.close(app)
+        self.ledger.forget([object for object in self.ledger.entries if object[ids.APP] == app])
+
+    def _on_free(self, object: bytes, entry: Entry) -> None:
+        self.hold(object, entry.pins, -1)
+        if object in self._tokens:
+            self._tokens.remove(object)
+            self._post.head.send(ActorUnused(object[ids.CALL]))
+        elif self._arenas.free(object) and not self._trimming:
+            self._trim()
+
+    def _trim(self) -> None:
+        self._trimming = self._arenas.trim() if self._trimming else True
+        if self._trimming:
+            asyncio.get_running_loop().call_later(_TRIM_INTERVAL, self._trim)

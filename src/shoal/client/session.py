@@ -1,0 +1,121 @@
+"""A process's one control connection, which leads to its node's agent and through that to everything else."""
+
+import itertools
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from shoal.model.errors import ClusterError
+from shoal.model.messages import Answer, ForHead, ForProcess, Message, Refusal
+from shoal.model.messages.cluster import Hello, Welcome
+from shoal.wire.channel import Channel, connect
+from shoal.wire.codec import decoder, encode, outcome
+from shoal.wire.frames import frame
+from shoal.wire.reactor import Reactor, Waiter
+
+T = TypeVar("T")
+
+decode_reply = decoder(Answer, Refusal)
+
+
+def greet(address: str, app: bytes | None = None) -> tuple[socket.socket, Welcome, int]:
+    """Become known to an agent. Gives the socket, who this process now is, and its arena's descriptor."""
+    try:
+        sock = connect(address)
+        sock.sendall(frame(encode(Hello(app))))
+        payload, fds, _, _ = socket.recv_fds(sock, 65536, 1)
+    except OSError as error:
+        raise ClusterError(f"No cluster answers at {address}: {error.strerror}.") from None
+    if not fds:
+        sock.close()
+        raise ClusterError(f"The cluster at {address} closed the connection.")
+    os.set_inheritable(fds[0], False)
+    return sock, outcome(decode_reply(payload)[1], Welcome), fds[0]
+
+
+class _Question(Waiter):
+    __slots__ = ("reply",)
+    reply: Answer | Refusal
+
+
+class Session:
+    """Any thread may send, inside `reactor.run` or not. Handlers are called inside it."""
+
+    def __init__(self, channel: Channel, welcome: Welcome) -> None:
+        self.reactor = Reactor()
+        self.process = welcome.process
+        self.address = os.fsdecode(welcome.address)
+        self.lost = ""  # why it can no longer be used
+        self.handlers: dict[type[Message], Callable[[Any], None]] = {}
+        self._channel = channel
+        self._out: deque[bytes] = deque()
+        self._tickets = itertools.count(1)
+        self._questions: dict[int, _Question] = {}
+
+    def listen(self, handlers: Mapping[type[Message], Callable[[Any], None]]) -> None:
+        self.handlers.update(handlers)
+
+    def start(self, on_lost: Callable[[], None], early: list[bytes]) -> None:
+        """Call this after the last `listen`. `early` is what has been read from the channel already."""
+        self._decode = decoder(Answer, Refusal, *self.handlers)
+        self._on_lost = on_lost
+        self.reactor.watch(self._channel, self._on_read)
+        self.reactor.run(self._on_read, early)
+        self.reactor.start()
+
+    def close(self, reason: str) -> None:
+        self.reactor.run(self._lose, reason)
+        self.reactor.close()
+
+    def send(self, message: Message, ticket: int = 0) -> None:
+        """Inside `reactor.run`, messages leave together at its end."""
+        self._out.append(frame(encode(message, ticket)))
+        self.reactor.run(self.flush)
+
+    def tell_head(self, message: Message, ticket: int = 0) -> None:
+        self.send(ForHead(encode(message, ticket)))
+
+    def tell(self, process: bytes, message: Message) -> None:
+        self.send(ForProcess(process, encode(message)))
+
+    def flush(self) -> None:
+        if self._out:
+            data = b"".join([self._out.popleft() for _ in range(len(self._out))])
+            try:
+                self._channel.send(data)
+            except OSError:
+                return  # the agent has gone, which reading reports
+
+    def ask(self, message: Message, kind: type[T], *, head: bool = False) -> T:
+        """Ask the agent, or the head, and wait for the answer."""
+        ticket = next(self._tickets)
+        question = self._questions[ticket] = _Question()
+        try:
+            if not self.lost:
+                (self.tell_head if head else self.send)(message, ticket)
+                self.reactor.wait(question)
+        finally:
+            del self._questions[ticket]
+        if self.lost:
+            raise ClusterError(self.lost)
+        return outcome(question.reply, kind)
+
+    def _on_read(self, payloads: list[bytes] | None) -> None:
+        if payloads is None:
+            return self._lose("The cluster has stopped. Call shoal.shutdown() and then shoal.init() to begin again.")
+        for payload in payloads:
+            ticket, message = self._decode(payload)
+            if handler := self.handlers.get(type(message)):
+                handler(message)
+            elif question := self._questions.get(ticket):
+                question.reply = message
+                self.reactor.wake(question)
+
+    def _lose(self, reason: str) -> None:
+        if not self.lost:
+            self.lost = reason
+            for question in list(self._questions.values()):
+                self.reactor.wake(question)
+            self._on_lost()

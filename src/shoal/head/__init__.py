@@ -1,0 +1,1 @@
+"""The one process that schedules. It never runs or unpickles users' code."""

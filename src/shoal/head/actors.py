@@ -1,0 +1,216 @@
+"""Keeps actors alive, from an opaque launch record and a restart policy."""
+
+from dataclasses import dataclass, field
+
+from shoal.head.cluster import Cluster
+from shoal.model import ids
+from shoal.model.errors import ActorAlreadyExistsError, InfeasibleError, ShoalError
+from shoal.model.messages.actors import (
+    ActorDown,
+    ActorInfo,
+    ActorOver,
+    ActorUp,
+    CreateActor,
+    FindActor,
+    KillActor,
+    ReadyActor,
+    WatchActor,
+)
+from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, StopLease, WarnLease
+from shoal.scheduler import Kind, Lease, Request
+from shoal.wire.codec import LATER, Sender, answer, respond
+
+_UNKNOWN = Ending(Cause.FINISHED, "has ended")
+_UNUSED = Ending(Cause.FINISHED, "ended with its last handle")
+
+
+@dataclass(eq=False)
+class Actor:
+    """Also the id of its request."""
+
+    spec: CreateActor
+    restarts_left: int  # negative for no limit
+    lease: Lease | None = None
+    up: ActorUp | None = None
+    death: ActorDown | None = None  # set once it will never run again
+    doomed: bool = False  # its present life is its last
+    unused: bool = False
+    watchers: set[bytes] = field(default_factory=set)
+    killers: list[Sender] = field(default_factory=list)  # who wait for its lease to end
+
+    @property
+    def id(self) -> bytes:
+        return self.spec.launch.actor
+
+
+def _name_key(process: bytes, namespace: str, name: str | None) -> tuple[bytes, str, str | None]:
+    return process[ids.APP], namespace, name
+
+
+class Actors:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._scheduler = cluster.scheduler
+        self.by_id: dict[bytes, Actor] = {}  # the dead too, while a handle can still ask about them
+        self._by_name: dict[tuple[bytes, str, str | None], Actor] = {}
+        self._unready: set[Actor] = set()
+        self._stopping: set[Actor] = set()
+        self._postponed: list[tuple[Sender, CreateActor]] = []  # bookings that may fit once those have stopped
+        self._watching: dict[bytes, set[Actor]] = {}  # by process
+        self.handlers = {
+            CreateActor: self._on_create,
+            ReadyActor: self._on_ready,
+            FindActor: self._on_find,
+            KillActor: self._on_kill,
+            WatchActor: self._on_watch,
+        }
+
+    def _on_create(self, sender: Sender, spec: CreateActor) -> object:
+        actor = Actor(spec, spec.max_restarts)
+        key = _name_key(sender.process, spec.namespace, spec.name)
+        try:
+            if key in self._by_name:
+                raise ActorAlreadyExistsError(f"The name {spec.name!r} is taken in the namespace {spec.namespace!r}.")
+            count = None if spec.booked else int(spec.ready)
+            self._cluster.submit(actor, sender.process[ids.APP], spec.need, Kind.ACTOR, spec.launch.title, count)
+        except ShoalError as error:
+            if isinstance(error, InfeasibleError) and spec.booked and self._stopping:
+                self._postponed.append((sender, spec))
+                return LATER
+            self._cluster.outbox.append((actor.id[ids.NODE], ActorOver(actor.id)))
+            raise
+        self.by_id[actor.id] = actor
+        if spec.name is not None:
+            self._by_name[key] = actor
+        if count == 0:
+            self._unready.add(actor)
+        return None
+
+    def _on_ready(self, sender: Sender, message: ReadyActor) -> None:
+        if actor := self.by_id.get(message.actor):
+            self._make_ready(actor)
+
+    def _make_ready(self, actor: Actor) -> None:
+        if actor in self._unready:
+            self._unready.remove(actor)
+            self._scheduler.set_count(actor, 1, self._cluster.now)
+
+    def _on_find(self, sender: Sender, message: FindActor) -> ActorInfo | None:
+        actor = self._by_name.get(_name_key(sender.process, message.namespace, message.name))
+        return ActorInfo(actor.id, actor.spec.interface) if actor else None
+
+    def _on_watch(self, sender: Sender, message: WatchActor) -> None:
+        actor = self.by_id.get(message.actor)
+        if actor is None or actor.death:
+            death = actor.death if actor else None
+            self._cluster.tell(sender.process, death or ActorDown(message.actor, _UNKNOWN, final=True, used=False))
+            return
+        actor.watchers.add(sender.process)
+        self._watching.setdefault(sender.process, set()).add(actor)
+        if actor.up:
+            self._cluster.tell(sender.process, actor.up)
+
+    def _on_kill(self, sender: Sender, message: KillActor) -> object:
+        actor = self.by_id.get(message.actor)
+        if actor is None or actor.death or (message.restart and actor.restarts_left and not actor.lease):
+            return None
+        self._stop(actor, Ending(Cause.KILLED, "was killed by shoal.kill()"), final=not message.restart)
+        if not actor.lease or not sender.ticket:
+            return None
+        actor.killers.append(sender)
+        return LATER
+
+    def on_unused(self, id: bytes) -> None:
+        if actor := self.by_id.get(id):
+            actor.unused = True
+            if actor.death:
+                del self.by_id[id]
+            else:
+                self._stop(actor, _UNUSED, final=True, gently=True)
+
+    def _stop(self, actor: Actor, ending: Ending, *, final: bool, gently: bool = False) -> None:
+        if final:
+            actor.doomed = True
+            self._free_name(actor)
+        if actor.lease:
+            self._stopping.add(actor)
+            self._cluster.tell_agent(actor.lease, StopLease(actor.lease.id, ending, gently))
+        else:
+            self._bury(actor, ending, used=False)
+
+    def _free_name(self, actor: Actor) -> None:
+        key = _name_key(actor.id, actor.spec.namespace, actor.spec.name)
+        if self._by_name.get(key) is actor:
+            del self._by_name[key]
+
+    def _bury(self, actor: Actor, ending: Ending, used: bool) -> None:
+        actor.death = ActorDown(actor.id, ending, final=True, used=used)
+        actor.spec.launch.record = b""
+        self._scheduler.withdraw(actor)
+        self._unready.discard(actor)
+        self._free_name(actor)
+        self._announce(actor, actor.death)
+        for watcher in actor.watchers:
+            self._watching[watcher].remove(actor)
+        actor.watchers.clear()
+        self._cluster.outbox.append((actor.id[ids.NODE], ActorOver(actor.id)))
+        if actor.unused:
+            del self.by_id[actor.id]
+
+    def _announce(self, actor: Actor, news: ActorUp | ActorDown) -> None:
+        for watcher in actor.watchers:
+            self._cluster.tell(watcher, news)
+
+    def on_grant(self, lease: Lease) -> None:
+        actor = _actor(lease.request)
+        actor.lease = lease
+        self._cluster.start(lease, actor.spec.need, actor=actor.spec.launch)
+
+    def on_warn(self, lease: Lease, deadline: float) -> None:
+        self._cluster.tell_agent(lease, WarnLease(lease.id, deadline - self._cluster.now))
+
+    def on_give_up(self, request: Request, reason: str) -> None:
+        self._bury(_actor(request), Ending(Cause.KILLED, f"found no room. {reason.rstrip('.')}"), used=False)
+
+    def on_started(self, lease: Lease, message: LeaseStarted) -> None:
+        actor = _actor(lease.request)
+        actor.up = ActorUp(actor.id, message.worker, message.address)
+        self._announce(actor, actor.up)
+        if not actor.restarts_left:
+            self._cluster.outbox.append((actor.id[ids.NODE], ActorOver(actor.id, dead=False)))
+
+    def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
+        actor, ending = _actor(lease.request), message.ending
+        actor.lease = actor.up = None
+        if actor.doomed or not actor.restarts_left or ending.cause in (Cause.FINISHED, Cause.NO_WORKER):
+            self._bury(actor, ending, message.used)
+        else:
+            if ending.cause is not Cause.PREEMPTED:
+                actor.restarts_left -= 1
+            actor.spec.launch.restarts += 1
+            self._announce(actor, ActorDown(actor.id, ending, final=False, used=message.used))
+            self._scheduler.set_count(actor, 1, self._cluster.now)
+        while actor.killers:
+            killer = actor.killers.pop()
+            self._cluster.tell(killer.process, answer(None), killer.ticket)
+        self._stopping.discard(actor)
+        postponed, self._postponed = self._postponed, []
+        for sender, spec in postponed:
+            if sender.process[ids.APP] in self._cluster.apps:
+                respond(sender, self._on_create, spec, self._cluster.tell)
+
+    def on_process_gone(self, process: bytes) -> None:
+        for actor in self._watching.pop(process, ()):
+            actor.watchers.remove(process)
+        # Nobody is left to say when their arguments are ready, so their workers wait for those.
+        for actor in [actor for actor in self._unready if actor.id[ids.PROCESS] == process]:
+            self._make_ready(actor)
+
+    def on_app_closed(self, app: bytes) -> None:
+        for id in [id for id in self.by_id if id[ids.APP] == app]:
+            self.on_unused(id)
+
+
+def _actor(request: Request) -> Actor:
+    assert isinstance(request.id, Actor)
+    return request.id

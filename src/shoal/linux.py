@@ -1,0 +1,108 @@
+"""Calls that only Linux has, kept together."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import resource
+import signal
+import socket
+import struct
+from collections.abc import Iterator
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
+_libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PUNCH_HOLE_KEEP_SIZE = 3
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def become_subreaper() -> None:
+    """Adopt every descendant whose parent dies, so that none can escape by forking twice."""
+    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+
+
+def signal_on_parent_death(signum: int) -> None:
+    _checked(_libc.prctl(_PR_SET_PDEATHSIG, signum, 0, 0, 0))
+
+
+def end_descendants() -> None:
+    """In a subreaper: kill all descendants, and return once the last has gone."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            import psutil  # slow to import, and needed only when something is left
+
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            os.wait()
+
+
+def describe_exit(code: int) -> str:
+    """An exit code as `subprocess` gives it, in words."""
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {int(known): known.name for known in signal.Signals}
+    hint = ", as the kernel does when memory runs out" if code == -signal.SIGKILL else ""
+    return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
+
+
+def allow_many_files() -> None:
+    """Each worker costs its callers and its agent a few descriptors, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
+def peer_credentials(sock: socket.socket) -> tuple[int, int, int]:
+    """The process, user and group ids at the other end of a Unix socket, as the kernel knows them."""
+    layout = struct.Struct("iII")
+    return layout.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
+
+
+@contextlib.contextmanager
+def short_path(path: str) -> Iterator[str]:
+    """A name for `path` that fits the 108 bytes of a socket address, however deep its folder is."""
+    folder = os.open(os.path.dirname(path) or ".", os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)
+
+
+def memory_file(name: str, size: int = 0) -> int:
+    """A sparse file in memory, which vanishes with its last holder."""
+    fd = os.memfd_create(name)
+    os.ftruncate(fd, size)
+    return fd
+
+
+def discard_pages(fd: int, offset: int, size: int) -> None:
+    _checked(_libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, offset, size))
+
+
+class ReadOnlyMapping:
+    """A file's pages, mapped for as long as this object lives. Unlike `mmap.mmap`, it keeps no descriptor open."""
+
+    address = 0
+
+    def __init__(self, fd: int, size: int) -> None:
+        self._size = size
+        self._unmap = _libc.munmap
+        self.address = _checked(_libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0))
+
+    def __del__(self) -> None:
+        if self.address:
+            self._unmap(self.address, self._size)

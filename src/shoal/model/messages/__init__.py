@@ -1,0 +1,40 @@
+"""Control messages, by subject.
+
+A process talks only to its own node's agent, which passes on what is meant for the head or for another process.
+A frame holds a ticket and one message. A ticket other than 0 asks for an `Answer` or a `Refusal` under the same ticket.
+"""
+
+from msgspec import Struct
+
+
+class Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Answer(Message):
+    value: bytes  # encoded; the asker knows its type
+
+
+class Refusal(Message):
+    error: str  # a name in `shoal.model.errors`
+    text: str
+
+
+class ForHead(Message):
+    """From a process to its agent."""
+
+    payload: bytes
+
+
+class FromProcess(Message):
+    """From an agent to the head. The agent vouches for the sender."""
+
+    process: bytes
+    payload: bytes
+
+
+class ForProcess(Message):
+    """To an agent, from anyone."""
+
+    process: bytes
+    payload: bytes

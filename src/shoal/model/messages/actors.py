@@ -1,0 +1,80 @@
+"""The lives of actors."""
+
+from msgspec import Struct
+
+from shoal.model.messages import Message
+from shoal.model.messages.leases import ActorLaunch, Ending, Need
+
+# From a process to the head
+
+
+class CreateActor(Message):
+    launch: ActorLaunch
+    need: Need
+    interface: bytes  # what a handle needs; opaque to the head
+    name: str | None
+    namespace: str
+    max_restarts: int
+    booked: bool  # refuse it unless it fits beside the other actors
+    ready: bool  # if not, it takes no room until `ReadyActor`: its arguments may need that room
+
+
+class ReadyActor(Message):
+    actor: bytes
+
+
+class FindActor(Message):
+    """The answer is an `ActorInfo` or None."""
+
+    name: str
+    namespace: str
+
+
+class ActorInfo(Struct):
+    actor: bytes
+    interface: bytes
+
+
+class KillActor(Message):
+    """Answered once the actor's room is free."""
+
+    actor: bytes
+    restart: bool
+
+
+class WatchActor(Message):
+    """Send `ActorUp` and `ActorDown`, from now on."""
+
+    actor: bytes
+
+
+# From the head to a watcher
+
+
+class ActorUp(Message):
+    actor: bytes
+    worker: bytes
+    address: bytes
+
+
+class ActorDown(Message):
+    actor: bytes
+    ending: Ending
+    final: bool
+    used: bool  # whether that life of the actor started any call
+
+
+# Between the head and the agent that keeps an actor's token
+
+
+class ActorUnused(Message):
+    """Its last handle has gone."""
+
+    actor: bytes
+
+
+class ActorOver(Message):
+    """It will not be launched again, so let go of what its launch record refers to."""
+
+    actor: bytes
+    dead: bool = True

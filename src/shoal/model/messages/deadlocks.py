@@ -1,0 +1,40 @@
+"""How the head learns what blocked tasks are waiting for."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from shoal.model.messages import Message
+from shoal.model.messages.leases import Need
+
+
+class Blocker(Struct, frozen=True, array_like=True):
+    """Something that must move before a value can be ready."""
+
+    kind: Literal["request", "lease", "actor", "object"]
+    id: bytes = b""  # of the actor or object, or of the process that has the request
+    lease: int = 0
+    need: Need | None = None
+
+
+class Wait(Struct, frozen=True):
+    serial: int
+    title: str
+    slack: int  # how many of the values it can do without
+    groups: list[tuple[list[Blocker], int]]  # each with the number of values that it holds up
+
+
+class Explain(Message):
+    round: int
+    objects: list[bytes]
+
+
+class Explanation(Message):
+    round: int
+    wait: Wait | None  # of the running task, if it is blocked with no timeout
+    objects: list[tuple[bytes, list[Blocker]]]
+
+
+class Deadlocked(Message):
+    serial: int
+    text: str

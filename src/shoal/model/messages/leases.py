@@ -1,0 +1,229 @@
+"""Asking for, using and giving back leases."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from shoal.model.messages import Message
+from shoal.model.messages.cluster import Env, Welcome
+from shoal.model.placement import ANYWHERE, Placement
+from shoal.model.resources import Resources
+
+
+class Need(Struct, frozen=True, cache_hash=True, array_like=True, gc=False):
+    """What each lease of a request must be like. A process has one request, and one pool, for each need."""
+
+    resources: Resources
+    env: Env = ()
+    depth: int = 0
+    priority: int = 0
+    preemptible: bool = True
+    restartable: bool = True
+    max_wait: float | None = None
+    placement: Placement = ANYWHERE
+
+
+class Cause(StrEnum):
+    """Why a lease ended."""
+
+    RELEASED = "released"
+    FINISHED = "finished"  # the worker chose to exit; an actor does not restart
+    CRASHED = "crashed"
+    KILLED = "killed"
+    PREEMPTED = "preempted"
+    NO_WORKER = "no worker"  # none could be started
+
+
+class Ending(Struct, frozen=True):
+    cause: Cause
+    text: str = ""  # completes "The worker ..." or "The actor ..."
+
+
+# From a holder to the head
+
+
+class Want(Message):
+    need: Need
+    title: str  # names the work in errors
+    total: int  # those that it holds included
+
+
+class Release(Message):
+    """The holder has closed its link. The lease ends once its worker has run what it had claimed."""
+
+    lease: int
+
+
+# From a task worker to the head
+
+
+class Blocked(Message):
+    lease: int
+    blocked: bool
+
+
+# To a holder. All but `Denied` come by way of the lease's agent, so they keep their order.
+
+
+class Denied(Message):
+    need: Need
+    reason: str
+
+
+class Granted(Message):
+    need: Need
+    lease: int
+    worker: bytes
+    address: bytes
+
+
+class GiveBack(Message):
+    lease: int
+    when_idle: bool
+
+
+class Revoked(Message):
+    lease: int
+    reached: int  # see `shoal.model.cursor`
+
+
+class Ended(Message):
+    lease: int
+    reached: int
+    ending: Ending
+
+
+# From a holder to the lease's agent
+
+
+class Revoke(Message):
+    worker: bytes
+    lease: int
+
+
+class Kill(Message):
+    worker: bytes
+    lease: int
+
+
+# Between the head and an agent
+
+
+class ActorLaunch(Struct):
+    actor: bytes
+    title: str
+    record: bytes  # opaque to the services
+    pins: list[bytes]  # the objects that the record refers to
+    restarts: int = 0
+
+
+class StartLease(Message):
+    lease: int
+    app: bytes
+    need: Need
+    resources: Resources
+    gpus: tuple[int, ...]
+    holder: bytes | None = None  # of a task lease
+    actor: ActorLaunch | None = None
+
+
+class StopLease(Message):
+    lease: int
+    ending: Ending
+    gently: bool = False  # ask the worker to exit before killing it
+
+
+class WarnLease(Message):
+    lease: int
+    grace: float
+
+
+class LeaseStarted(Message):
+    lease: int
+    worker: bytes
+    address: bytes
+
+
+class LeaseEnded(Message):
+    lease: int
+    ending: Ending
+    used: bool  # whether any call was started in it
+
+
+# Between an agent and its workers
+
+
+class Birth(Message):
+    """The first message that a worker reads."""
+
+    welcome: Welcome
+    namespace: str
+    need: Need
+    environ: dict[str, str]
+    gpu_ids: list[int | str]
+    actor: ActorLaunch | None
+
+
+class Idle(Message):
+    """The holder has closed its link."""
+
+
+class Leaving(Message):
+    """The worker is about to exit by choice."""
+
+    ending: Ending
+
+
+class Retire(Message):
+    pass
+
+
+class Preempting(Message):
+    grace: float
+
+
+# Between an agent and a fork server
+
+
+class Fork(Message):
+    """Travels with the descriptors of the worker: control, listener, cursor, arena, stdout and stderr."""
+
+    worker: bytes
+    kept: bool  # whether the end of this worker must wait for the end of all its descendants
+
+
+class End(Message):
+    worker: bytes
+
+
+class Forked(Message):
+    worker: bytes
+    pid: int
+
+
+class Exited(Message):
+    worker: bytes
+    code: int
+
+
+# From a caller to a worker
+
+
+class Cancel(Message):
+    call: bytes
+    recursive: bool
+
+
+class CancelObject(Message):
+    """To the process that made a ref, from one that borrowed it."""
+
+    object: bytes
+    force: bool
+    recursive: bool
+
+
+class Credit(Message):
+    """A generator may produce up to this many items in all."""
+
+    call: bytes
+    limit: int

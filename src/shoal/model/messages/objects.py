@@ -1,0 +1,98 @@
+"""Objects that more than one process knows.
+
+An agent counts the holds on each such object. A holder is a process, another object, an actor or an entrusted call.
+Whoever sends a ref first adds a hold for the receiver, and the receiver later takes that hold off.
+"""
+
+from msgspec import Struct
+
+from shoal.model.messages import Message
+
+# From a process to its agent
+
+
+class Declare(Message):
+    """The sender made these objects, and holds each once."""
+
+    objects: list[bytes]
+
+
+class Count(Message):
+    holder: bytes
+    changes: list[tuple[bytes, int]]
+
+
+class Publish(Message):
+    object: bytes
+    value: bytes
+    pins: list[bytes]  # the refs inside, for each of which the object has been given a hold
+
+
+class Claim(Message):
+    """Take a hold that nobody gave. The answer is whether the object still exists."""
+
+    object: bytes
+
+
+class Allocate(Message):
+    """Declare an object that stands for a range of bytes. The answer is its offset in the arena, or None for disk."""
+
+    object: bytes
+    size: int
+
+
+class DeclareActor(Message):
+    """Declare the token that all handles of an actor hold, and open the actor's account as a holder."""
+
+    object: bytes
+    pins: list[bytes]  # what its launch record refers to
+    lasting: bool  # whether it holds its own token, and so outlives its handles
+
+
+class Fetch(Message):
+    objects: list[bytes]
+
+
+class Entrust(Message):
+    """Keep a call's record, so that another process can finish the call if the sender exits first."""
+
+    call: bytes
+    record: bytes
+    pins: list[bytes]
+    results: list[bytes]
+    started: bool  # whether it may have run
+    worker: bytes | None  # that has the call, and will send a `LateReply`
+
+
+class Discharge(Message):
+    """An entrusted call has ended."""
+
+    call: bytes
+
+
+class LateReply(Message):
+    """From a worker whose caller has gone."""
+
+    call: bytes
+    reply: bytes
+    pins: list[bytes]
+
+
+# From an agent to a process
+
+
+class Value(Struct, array_like=True, gc=False):
+    object: bytes
+    value: bytes  # empty if it is lost
+
+
+class Fetched(Message):
+    values: list[Value]
+
+
+class Inherit(Message):
+    """Finish this call, whose caller has exited."""
+
+    record: bytes
+    started: bool
+    reply: bytes | None

@@ -1,0 +1,1 @@
+"""Tasks, actors, refs and the workers that run them."""

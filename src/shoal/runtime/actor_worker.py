@@ -1,0 +1,162 @@
+"""A worker that is one actor, whose methods run one at a time or on threads."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+import select
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from shoal.model import cursor
+from shoal.model.messages.leases import Birth, Cause, Ending, Preempting
+from shoal.runtime.api import get
+from shoal.runtime.executor import ActorExit, Executor, crash
+from shoal.runtime.failures import describe
+from shoal.runtime.functions import load_code
+from shoal.runtime.interfaces import BUILT_IN_METHODS, Launch
+from shoal.runtime.peers import Peer
+from shoal.runtime.refs import ObjectRef
+
+if TYPE_CHECKING:
+    from shoal.runtime.core import Runtime
+    from shoal.runtime.current import Running
+
+EXITED = Ending(Cause.FINISHED, "called exit_actor()")
+
+
+class _Methods(dict[str, Callable[..., Any]]):
+    instance: Any = None
+
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        cls = type(self.instance)
+        # On the class, so that an attribute of the same name does not hide it.
+        found: Any = BUILT_IN_METHODS.get(name) or inspect.getattr_static(cls, name)
+        bind = getattr(type(found), "__get__", None)
+        method = self[name] = bind(found, self.instance, cls) if bind else found
+        return method  # type: ignore[no-any-return]
+
+
+class ActorWorker(Executor):
+    def __init__(self, runtime: Runtime, birth: Birth, listener: socket.socket, cursor: int, launch: Launch) -> None:
+        super().__init__(runtime, birth)
+        self._launch: Launch | None = launch
+        self.name = launch.name
+        self.interface = launch.interface
+        self.concurrency = launch.concurrency
+        self.methods = _Methods()
+        self.find = self.methods.__getitem__
+        self.ending = Ending(Cause.FINISHED, "has ended")
+        self.born = threading.Event()
+        self._listener = listener
+        self._cursor: int | None = cursor
+        self._peers: dict[int, Peer] = {}
+        self._turn = threading.Lock()  # held while calls run on the main thread
+        self.poll = select.epoll()
+        self.poll.register(listener, select.EPOLLIN)
+        self.poll.register(self.retiring, select.EPOLLIN)
+        self.dispatch: Callable[[Running, Callable[[Any], Any], Any, Any], object] = self.execute
+        runtime.session.listen({Preempting: self._on_preempting})
+
+    def run(self) -> NoReturn:
+        self.construct()
+        if self.concurrency > 1:
+            from concurrent.futures import ThreadPoolExecutor
+
+            self.dispatch = partial(ThreadPoolExecutor(self.concurrency).submit, self._execute_on_thread)
+        try:
+            while self.serve(self.poll.poll(-1, 64)):
+                pass
+        except ActorExit:
+            self.ending = EXITED
+        self.leave(self.ending)
+
+    def construct(self) -> None:
+        launch, self._launch = self._launch, None
+        assert launch
+
+        def decode(value: Any) -> Any:
+            return get(value) if type(value) is ObjectRef else self.values.decode(value)
+
+        try:
+            cls = load_code(self.values, launch.cls)
+            kwargs = {name: decode(value) for name, value in (launch.kwargs or {}).items()}
+            self.methods.instance = cls(*map(decode, launch.args), **kwargs)
+        except ActorExit:
+            self.leave(EXITED)
+        except SystemExit as request:
+            crash(request)
+        except BaseException as error:
+            self.leave(Ending(Cause.FINISHED, f"raised in its constructor.\n\n{describe(error).rstrip()}"))
+        self.born.set()
+
+    def serve(self, events: list[tuple[int, int]]) -> bool:
+        """False when it is time to exit."""
+        for fd, _ in events:
+            if peer := self._peers.get(fd):
+                self._read(peer)
+            elif fd == self.retiring:
+                return False
+            else:
+                peer = Peer(self.runtime, self._listener.accept()[0])
+                self._peers[peer.channel.fd] = peer
+                self.poll.register(peer.channel.fd, select.EPOLLIN)
+        return True
+
+    def _read(self, peer: Peer) -> None:
+        payloads = peer.read()
+        if payloads is None:
+            self.poll.unregister(peer.channel.fd)
+            del self._peers[peer.channel.fd]
+            return peer.close()
+        if payloads and self._cursor is not None:
+            cursor.claim(self._cursor)  # tells the agent that calls may have started
+            self._cursor = None
+        dispatch, find, turn = self.dispatch, self.find, self._turn
+        for payload in payloads:
+            for serial, routine, args, kwargs in pickle.loads(payload)[2]:
+                with turn:
+                    dispatch((peer, serial, routine), find, args, kwargs)
+
+    def _execute_on_thread(self, *call: Any) -> None:
+        try:
+            self.execute(*call)
+        except ActorExit:
+            self.exit_soon()
+
+    def exit_soon(self) -> None:
+        self.ending = EXITED
+        self.retire()
+
+    def _on_preempting(self, message: Preempting) -> None:
+        threading.Thread(target=self._warn, args=(message.grace,), name="shoal-preempt", daemon=True).start()
+
+    def _warn(self, grace: float) -> None:
+        self.born.wait()
+        if hasattr(type(self.methods.instance), "on_preempt"):
+            try:
+                self.call_on_preempt(grace)
+            except ActorExit:
+                self.exit_soon()
+
+    def call_on_preempt(self, grace: float) -> None:
+        """Between two calls if the running one ends soon enough, and otherwise beside it."""
+        alone = self._turn.acquire(timeout=max(0, grace / 4))
+        try:
+            self.find("on_preempt")()
+        finally:
+            if alone:
+                self._turn.release()
+
+    def finalize(self) -> None:
+        try:
+            if hasattr(type(self.methods.instance), "__ray_shutdown__"):
+                self.find("__ray_shutdown__")()
+        except Exception:
+            traceback.print_exc()
+        self.methods.clear()
+        self.methods.instance = None  # runs its `__del__`

@@ -1,0 +1,170 @@
+"""Waiting for refs. A task that waits lends its CPUs, and tells the head on request what it waits for."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable
+from types import NoneType
+
+from shoal.model.errors import ClusterError, DeadlockError
+from shoal.model.messages.cluster import Sync
+from shoal.model.messages.deadlocks import Blocker, Deadlocked, Explain, Explanation, Wait
+from shoal.model.messages.leases import Blocked
+from shoal.runtime import current
+from shoal.runtime.calls import Call, Calls
+from shoal.runtime.failures import Failure
+from shoal.runtime.objects import Ref, Watch
+from shoal.runtime.pools import Pools
+from shoal.runtime.refs import PENDING
+from shoal.wire.reactor import Timer, Waiter
+
+# The head hears of a wait, or of its end, only if that lasts. So a task that waits for child after child keeps one
+# sublease for them all, and the head is not on the path of those calls.
+_LEND_AFTER = 0.002
+_RESUME_AFTER = 0.005
+
+
+class Blocking:
+    def __init__(self, calls: Calls, pools: Pools) -> None:
+        self._calls = calls
+        self._pools = pools
+        self._objects = calls.objects
+        self._session = calls.session
+        self._reactor = calls.session.reactor
+        self.lease = 0  # that this worker runs tasks in
+        self._waiters: dict[Waiter, str] = {}  # each with the title of its task
+        self._lent = False  # as far as the head knows
+        self._waited = False  # since the timer last fired
+        self._serials = itertools.count(1)
+        self._timer = Timer(self._reactor, self._on_timer)
+        pools.on_demand = self._lend_if_blocked
+        pools.on_release = self._resume_if_running
+        self._session.listen({Explain: self._on_explain, Deadlocked: self._on_deadlocked})
+
+    def wait(self, refs: Collection[Ref], count: int, timeout: float | None, *, stop_at_failure: bool = False) -> None:
+        """Return once `count` of these distinct refs are ready, or at the timeout."""
+        objects = self._objects
+        watch = Watch(set(refs), len(refs) - count, stop_at_failure)
+        try:
+            # Registered first and looked at after, so that no lock is needed.
+            objects.watches[watch] = None
+            borrowed = []
+            for ref in refs:
+                if ref._value is not PENDING:
+                    watch.pending.discard(ref)
+                    if stop_at_failure and type(ref._value) is Failure:
+                        return
+                elif ref._call is None and ref._hold and not ref._hold.fetching:
+                    borrowed.append(ref)
+            if len(watch.pending) <= watch.slack:
+                return
+            if borrowed:
+                self._reactor.run(objects.fetch, borrowed)
+                if timeout is not None:
+                    self._session.ask(Sync(), NoneType)  # what is ready elsewhere is ready, however short the timeout
+            if self.lease and timeout != 0:
+                watch.serial = next(self._serials) if timeout is None else 0
+                self._reactor.run(self.block, watch)
+            self._reactor.wait(watch, timeout)
+        finally:
+            objects.watches.pop(watch, None)
+            if watch in self._waiters:
+                self._reactor.run(self.unblock, watch)
+        if watch.deadlock:
+            raise DeadlockError(watch.deadlock)
+        if self._reactor.closed and watch.remaining:
+            raise ClusterError(self._session.lost)
+
+    # Inside `reactor.run`
+
+    def enter(self, lease: int) -> None:
+        self.lease = lease
+        self._lent = False
+
+    def block(self, waiter: Waiter) -> None:
+        running = current.running.get()
+        self._waiters[waiter] = running[2][0] if running else "a task"
+        self._waited = True
+        if not self._lent:
+            if any(route.is_starving() for route in self._calls.routes.values()) or any(
+                pool.wants_more() for pool in self._pools.all()
+            ):
+                self._lend_if_blocked()
+            else:
+                self._timer.arm(_LEND_AFTER)
+
+    def unblock(self, waiter: Waiter) -> None:
+        del self._waiters[waiter]
+        if self._lent and not self._timer.due:
+            self._waited = False
+            self._timer.arm(_RESUME_AFTER)
+
+    def _is_blocked(self) -> bool:
+        return any(waiter.remaining for waiter in self._waiters)
+
+    def _tell(self, lent: bool) -> None:
+        if self.lease and lent != self._lent:
+            self._lent = lent
+            self._session.tell_head(Blocked(self.lease, lent))
+
+    def _lend_if_blocked(self) -> None:
+        if self._is_blocked():
+            self._tell(True)
+
+    def _resume_if_running(self) -> None:
+        """Before a sublease goes back, lest the head sublet to a new parent what is no longer free."""
+        if not self._is_blocked():
+            self._tell(False)
+
+    def _on_timer(self) -> None:
+        if self._is_blocked():
+            self._tell(True)
+        elif self._lent and self._waited:
+            self._timer.arm(_RESUME_AFTER)
+        else:
+            self._tell(False)
+        self._waited = False
+
+    def _endless(self) -> Iterable[Watch]:
+        return (each for each in self._waiters if isinstance(each, Watch) and each.serial and each.remaining)
+
+    def _on_deadlocked(self, message: Deadlocked) -> None:
+        for watch in self._endless():
+            if watch.serial == message.serial:
+                watch.deadlock = message.text
+                self._reactor.wake(watch)
+
+    def _on_explain(self, message: Explain) -> None:
+        known: dict[Call, frozenset[Blocker]] = {}
+        wait = None
+        for watch in self._endless():
+            # Oldest first: a call depends only on older ones, so each is worked out once.
+            refs = sorted(watch.pending, key=lambda ref: ref._serial)
+            groups = Counter(self._blockers(ref, known) for ref in refs)
+            wait = Wait(watch.serial, self._waiters[watch], watch.slack, [(list(b), n) for b, n in groups.items()])
+        shared = [(id, self._objects.shared.get(id)) for id in message.objects]
+        objects = [(id, list(self._blockers(ref, known)) if ref else []) for id, ref in shared]
+        self._session.tell_head(Explanation(message.round, wait, objects))
+
+    def _blockers(self, ref: Ref, known: dict[Call, frozenset[Blocker]]) -> frozenset[Blocker]:
+        """All outside this process that must move before a ref is ready."""
+
+        def sources(refs: Iterable[Ref]) -> list[Blocker | Call]:
+            return [ref._call or Blocker("object", ref.binary()) for ref in refs if ref._value is PENDING]
+
+        found: set[Blocker] = set()
+        todo, seen = sources([ref]), set()
+        while todo:
+            item = todo.pop()
+            if isinstance(item, Blocker):
+                found.add(item)
+            elif item in known:
+                found |= known[item]
+            elif item not in seen and not item.done:
+                seen.add(item)
+                todo += sources(item.dependencies()) + self._calls.route(item.target.key).blockers(item)
+        blockers = frozenset(found)
+        if ref._call:
+            known[ref._call] = blockers
+        return blockers

@@ -1,0 +1,109 @@
+"""All that a program or a worker needs in order to make calls and hold refs."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from shoal.client.session import Session, greet
+from shoal.model import ids
+from shoal.model.errors import ClusterError
+from shoal.model.messages.cluster import Welcome
+from shoal.model.messages.leases import Need
+from shoal.runtime import current
+from shoal.runtime.blocking import Blocking
+from shoal.runtime.calls import Calls, Route
+from shoal.runtime.futures import Futures
+from shoal.runtime.handover import Handover
+from shoal.runtime.lines import Line, Lines
+from shoal.runtime.objects import Objects
+from shoal.runtime.pools import Pool, Pools
+from shoal.runtime.targets import ActorKey, Scope
+from shoal.runtime.values import Values
+from shoal.store.views import Views
+from shoal.wire.channel import Channel
+
+if TYPE_CHECKING:
+    from shoal.runtime.executor import Executor
+
+# How long idle leases are kept. A worker's are often sublet, and the head does not ask those back for a new parent.
+_PROGRAM_LINGER = 1.0
+_WORKER_LINGER = 0.02
+
+
+class Runtime:
+    executor: Executor | None = None  # in a worker
+
+    def __init__(
+        self, channel: Channel, welcome: Welcome, arena: int, namespace: str, scope: Scope, *, is_worker: bool
+    ) -> None:
+        self.namespace = namespace
+        self.scope = scope
+        self.session = session = Session(channel, welcome)
+        self.reactor = session.reactor
+        self.objects = Objects(session)
+        self.values = Values(session, self.objects, Views(arena, welcome.spill_dir))
+        os.close(arena)
+        self.calls = Calls(session, self.objects, self.values)
+        self.calls.open_route = self._open_route
+        self.pools = Pools(self.calls, _WORKER_LINGER if is_worker else _PROGRAM_LINGER)
+        self._lines = Lines(self.calls)
+        self.blocking = Blocking(self.calls, self.pools)
+        self.futures = Futures(self.reactor, self.objects, self.values, self.blocking)
+        self.handover = Handover(self.calls, self.pools, mortal=is_worker)
+
+    def start(self, early: list[bytes], on_lost: Callable[[], None] | None = None) -> None:
+        self.session.start(on_lost or self._fail_all, early)
+
+    def _open_route(self, key: Need | ActorKey) -> Route:
+        return Pool(self.pools, key) if isinstance(key, Need) else Line(self._lines, key)
+
+    def _fail_all(self) -> None:
+        self.calls.fail_all()
+        self.objects.fail_all()
+
+    def close(self) -> None:
+        self.session.close("Shoal has been shut down.")
+        self.futures.close()
+        self.values.views.close()
+
+
+class _Forking(threading.local):
+    guard: socket.socket | None = None
+
+
+_forking = _Forking()
+_inherited: list[object] = []  # a forked child must neither use nor finalize these
+
+
+def _before_fork() -> None:
+    """The child can see this process's views. A connection that only it keeps open holds their ranges."""
+    runtime = current.runtime
+    if runtime is None or not (blobs := runtime.values.views.kept()):
+        return
+    try:
+        _forking.guard, welcome, arena = greet(runtime.session.address, runtime.session.process[ids.APP])
+    except ClusterError:
+        return  # nothing is left that could reuse them
+    os.close(arena)
+    runtime.reactor.run(runtime.objects.grant, welcome.process, blobs)
+
+
+def _after_fork_in_parent() -> None:
+    if _forking.guard:
+        _forking.guard.close()
+        _forking.guard = None
+
+
+def _after_fork_in_child() -> None:
+    _inherited.extend((_forking.guard, current.runtime))
+    _forking.guard = None
+    if current.runtime:
+        current.runtime.reactor.closed = True
+        current.runtime = None
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

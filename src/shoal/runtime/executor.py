@@ -1,0 +1,193 @@
+"""Runs one call in a worker: arguments in; results, items or an error out."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from shoal.model.messages.leases import Birth, Cancel, Credit, Ending, Leaving, Retire
+from shoal.runtime import current
+from shoal.runtime.calls import cancellation
+from shoal.runtime.failures import Failure, capture
+from shoal.runtime.refs import ObjectRef
+from shoal.runtime.streams import UNLIMITED
+from shoal.runtime.targets import STREAMING
+from shoal.runtime.values import SCALARS
+
+if TYPE_CHECKING:
+    from shoal.runtime.core import Runtime
+    from shoal.runtime.current import Running
+    from shoal.runtime.objects import Ref
+
+CHECK_CALLER = 0.5  # how often a generator that waits for credit looks whether its caller is still there
+_ATEXIT_LIMIT = 3.0
+
+_set_running = current.running.set
+
+
+class ActorExit(BaseException):
+    """Raised by `exit_actor`."""
+
+
+class Emitter:
+    """The worker's side of a generator."""
+
+    def __init__(self, executor: Executor, running: Running) -> None:
+        self._executor = executor
+        self._peer, self._serial, routine = running
+        self._id = self._peer.call_id(self._serial)
+        self._sent = 0
+        self.limit = routine[5] or UNLIMITED
+        self.gate: Ref | None = None
+
+    def __enter__(self) -> Emitter:
+        self._executor.emitters[self._id] = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        del self._executor.emitters[self._id]
+
+    def emit(self, encoded: object) -> None:
+        self._peer.reply(-self._serial, encoded, self._sent)
+        self._sent += 1
+
+    def closed_gate(self) -> Ref | None:
+        """None if another item may be produced; otherwise what to wait for before asking again."""
+        if self._sent < self.limit:
+            return None
+        self.gate = ObjectRef(self._executor.runtime.objects, 0)
+        return self.gate if self._sent >= self.limit and self._peer.send(b"") else None
+
+
+class Executor:
+    """What task workers and actors have in common."""
+
+    def __init__(self, runtime: Runtime, birth: Birth) -> None:
+        self.runtime = runtime
+        self.birth = birth
+        self.need = birth.need
+        self.values = runtime.values
+        self.cancelled: set[bytes] = set()
+        self.emitters: dict[bytes, Emitter] = {}
+        self.interruptible: Running | None = None  # the call whose own code is running
+        self.retiring = os.eventfd(0)  # readable once this worker should exit
+        runtime.executor = self
+        runtime.session.listen({Cancel: self._on_cancel, Credit: self._on_credit, Retire: lambda _: self.retire()})
+
+    def execute(self, running: Running, find: Callable[[Any], Any], args: Any, kwargs: dict[str, Any] | None) -> None:
+        began = perf_counter()
+        peer, serial, routine = running
+        _set_running(running)
+        try:
+            try:
+                self.interruptible = running
+                if self.cancelled:
+                    self.raise_if_cancelled(running)
+                if kwargs or tuple in map(type, args):
+                    value = self.invoke(find(routine[1]), args, kwargs)
+                else:
+                    value = find(routine[1])(*args)
+                if routine[2] == STREAMING:
+                    self._stream(running, value)
+                    value = None
+                elif routine[2] != 1 or type(value) not in SCALARS:
+                    value = self.encode_results(running, value)
+            finally:
+                self.interruptible = None
+        except BaseException as error:
+            value = self.to_failure(running, error)
+        peer.reply(serial, value, perf_counter() - began)
+        if self.cancelled:
+            self.cancelled.discard(peer.call_id(serial))
+
+    def invoke(self, function: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any] | None) -> Any:
+        decode = self.values.decode
+        return function(*map(decode, args), **{name: decode(value) for name, value in (kwargs or {}).items()})
+
+    def encode_results(self, running: Running, value: Any) -> Any:
+        title, _, returns, *_ = running[2]
+        if returns == 1:
+            return self.values.encode(value)
+        if returns == 0:
+            return None
+        results = [self.values.encode(each) for each in value]
+        if len(results) != returns:
+            raise ValueError(f"{title}() returned {len(results)} values, but num_returns is {returns}.")
+        return results
+
+    def _stream(self, running: Running, items: Iterable[Any]) -> None:
+        with Emitter(self, running) as emitter:
+            for item in items:
+                encoded = self.values.encode(item)
+                self.interruptible = None  # half a frame would ruin the link
+                emitter.emit(encoded)
+                del item, encoded
+                while not self.is_cancelled(running) and (gate := emitter.closed_gate()):
+                    self.runtime.blocking.wait([gate], 1, CHECK_CALLER)
+                self.interruptible = running
+                self.raise_if_cancelled(running)
+
+    def is_cancelled(self, running: Running) -> bool:
+        return bool(self.cancelled) and running[0].call_id(running[1]) in self.cancelled
+
+    def raise_if_cancelled(self, running: Running) -> None:
+        if self.is_cancelled(running):
+            raise KeyboardInterrupt
+
+    def to_failure(self, running: Running, error: BaseException) -> Failure:
+        if isinstance(error, ActorExit):
+            raise error
+        if isinstance(error, SystemExit):
+            crash(error)
+        title, _, _, retry_on, *_ = running[2]
+        if self.is_cancelled(running):
+            return cancellation(title)
+        retryable = retry_on if isinstance(retry_on, bool) else isinstance(error, self.values.decode(retry_on))
+        return capture(error, title, self.values.encode, retryable)
+
+    def _on_cancel(self, message: Cancel) -> None:
+        self.cancelled.add(message.call)
+        self.interrupt(message.call)
+        self._on_credit(Credit(message.call, 0))
+        if message.recursive:
+            calls = self.runtime.calls
+            for call in list(calls.pending.values()):
+                if not call.done and call.parent and call.parent[0].call_id(call.parent[1]) == message.call:
+                    calls.cancel(call.ref, force=False, recursive=True)
+
+    def interrupt(self, call: bytes) -> None:
+        """Stop a cancelled call that is running, where that can be done."""
+
+    def _on_credit(self, message: Credit) -> None:
+        if emitter := self.emitters.get(message.call):
+            emitter.limit = max(emitter.limit, message.limit)
+            if emitter.gate:
+                self.runtime.objects.resolve(emitter.gate, None)
+
+    def retire(self) -> None:
+        os.eventfd_write(self.retiring, 1)
+
+    def finalize(self) -> None:
+        """Users' code to run before an orderly exit."""
+
+    def leave(self, ending: Ending) -> NoReturn:
+        self.runtime.session.send(Leaving(ending))
+        self.finalize()
+        self.runtime.handover.give_up_all()
+        # `multiprocessing` waits at exit for any process that a task left running.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, _ATEXIT_LIMIT)
+        atexit._run_exitfuncs()
+        os._exit(0)
+
+
+def crash(request: SystemExit) -> NoReturn:
+    """`sys.exit` in a call ends the worker, as it would any program."""
+    if not isinstance(request.code, int | None):
+        print(request.code, file=sys.stderr)
+    os._exit(request.code if isinstance(request.code, int) else int(request.code is not None))

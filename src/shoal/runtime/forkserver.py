@@ -1,0 +1,157 @@
+"""The process that an application's workers are forked from. It has one thread, and never imports users' code.
+
+Its standard input is a packet socket to the agent. It is a subreaper, so when that closes it can end every descendant.
+A worker that holds GPUs or is an actor also gets a keeper, a subreaper of its own, which reports the worker's exit only
+after all its descendants have gone. What other workers leave in their process group is killed with them.
+"""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from setproctitle import setproctitle
+
+from shoal import linux
+from shoal.model.messages import Message
+from shoal.model.messages.leases import End, Exited, Fork, Forked
+from shoal.runtime import worker
+from shoal.wire.codec import decoder, encode
+
+_decode = decoder(Fork, End)
+_KEEPER_SIGNALS = {signal.SIGTERM, signal.SIGCHLD}
+
+
+class ForkServer:
+    def __init__(self) -> None:
+        self._agent = socket.socket(fileno=os.dup(0))
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        self._children: dict[int, Fork] = {}
+        self._pids: dict[bytes, int] = {}
+        self._signals, self._signals_in = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._signals_in, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def run(self) -> None:
+        while True:
+            readable, _, _ = select.select([self._agent.fileno(), self._signals], [], [])
+            if self._signals in readable:
+                os.read(self._signals, 4096)
+                self._reap()
+            if self._agent.fileno() in readable and not self._receive():
+                break
+        for pid in self._children:
+            self._end(pid)
+        while self._children:
+            self._children.pop(os.wait()[0], None)
+
+    def _receive(self) -> bool:
+        try:
+            payload, fds, _, _ = socket.recv_fds(self._agent, 4096, 6)
+        except ConnectionResetError:
+            return False
+        match _decode(payload)[1] if payload else None:
+            case Fork() as request:
+                self._fork(request, fds)
+            case End(id) if id in self._pids:
+                self._end(self._pids[id])
+        return bool(payload)
+
+    def _report(self, message: Message) -> None:
+        with contextlib.suppress(OSError):
+            self._agent.send(encode(message))
+
+    def _end(self, pid: int) -> None:
+        os.kill(pid, signal.SIGTERM if self._children[pid].kept else signal.SIGKILL)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            # Until a worker is reaped, its id cannot come to name somebody else's process group.
+            while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if request := self._children.pop(exited.si_pid, None):
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(exited.si_pid, signal.SIGKILL)
+                code = os.waitstatus_to_exitcode(os.waitpid(exited.si_pid, 0)[1])
+                if request:
+                    del self._pids[request.worker]
+                    self._report(Exited(request.worker, code))  # the agent ignores it if a keeper has reported
+
+    def _fork(self, request: Fork, fds: list[int]) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _KEEPER_SIGNALS)
+        try:
+            pid = _spawn(lambda: self._in_child(request, fds))
+        except OSError:
+            self._report(Exited(request.worker, 1))
+        else:
+            self._children[pid] = request
+            self._pids[request.worker] = pid
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _KEEPER_SIGNALS)
+        for fd in fds:
+            os.close(fd)
+
+    def _in_child(self, request: Fork, fds: list[int]) -> None:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.close(self._signals)
+        os.close(self._signals_in)
+        (self._keep if request.kept else self._work)(request, fds)
+
+    def _keep(self, request: Fork, fds: list[int]) -> None:
+        linux.become_subreaper()
+        linux.signal_on_parent_death(signal.SIGTERM)
+        pid = _spawn(lambda: self._work(request, fds))
+        setproctitle("shoal: keeper")
+        for fd in fds:
+            os.close(fd)
+        while True:
+            exited, status = os.waitpid(-1, os.WNOHANG)
+            if exited == pid:
+                break
+            if not exited and signal.sigwait(_KEEPER_SIGNALS) == signal.SIGTERM:
+                os.kill(pid, signal.SIGKILL)
+        linux.end_descendants()
+        self._report(Exited(request.worker, os.waitstatus_to_exitcode(status)))
+
+    def _work(self, request: Fork, fds: list[int]) -> NoReturn:
+        linux.signal_on_parent_death(signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _KEEPER_SIGNALS)
+        self._report(Forked(request.worker, os.getpid()))
+        self._agent.close()
+        control, listener, cursor, arena, stdout, stderr = fds
+        for stream, fd in enumerate((stdout, stderr), 1):
+            os.dup2(fd, stream)
+            os.close(fd)
+        for fd in (control, listener, cursor):
+            os.set_inheritable(fd, False)
+        worker.run(control, listener, cursor, arena)
+
+
+def _spawn(body: Callable[[], None]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        body()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def main() -> None:
+    linux.become_subreaper()
+    setproctitle("shoal: fork server")
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    server = ForkServer()
+    gc.freeze()  # the collector would otherwise write to, and so copy, the pages that workers share
+    server.run()
+    linux.end_descendants()
+    os._exit(0)

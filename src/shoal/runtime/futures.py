@@ -1,0 +1,91 @@
+"""Refs as asyncio and `concurrent.futures` futures."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from shoal.runtime.blocking import Blocking
+from shoal.runtime.objects import Objects, Ref
+from shoal.runtime.values import Values
+from shoal.wire.reactor import Reactor, Waiter
+
+if TYPE_CHECKING:
+    import asyncio
+    from concurrent.futures import Future
+
+
+class Futures:
+    def __init__(self, reactor: Reactor, objects: Objects, values: Values, blocking: Blocking) -> None:
+        self._reactor = reactor
+        self._objects = objects
+        self._values = values
+        self._blocking = blocking
+        self._ready: SimpleQueue[tuple[Future[Any], Ref] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._batches: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+
+    def _when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
+        # Whether a task will block on the future cannot be known, and if it did without lending it could hang.
+        if self._blocking.lease:
+            waiter = Waiter()
+            self._blocking.block(waiter)
+            self._objects.when_ready(ref, lambda: self._blocking.unblock(waiter))
+        self._objects.when_ready(ref, callback)
+
+    def ready(self, ref: Ref) -> asyncio.Future[None]:
+        """Done, on the running loop, when the ref has its value."""
+        import asyncio
+
+        future = asyncio.get_running_loop().create_future()
+        self._reactor.run(self._when_ready, ref, lambda: self._add_to_batch(future))
+        return future
+
+    def _add_to_batch(self, future: asyncio.Future[None]) -> None:
+        if not self._batches:
+            self._reactor.run(self._send_batches)
+        self._batches.setdefault(future.get_loop(), []).append(future)
+
+    def _send_batches(self) -> None:
+        while self._batches:
+            loop, futures = self._batches.popitem()
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(_complete, futures)
+
+    def concurrent(self, ref: Ref) -> Future[Any]:
+        from concurrent.futures import Future
+
+        future: Future[Any] = Future()
+        self._reactor.run(self._when_ready, ref, lambda: self._hand_to_thread(future, ref))
+        return future
+
+    def _hand_to_thread(self, future: Future[Any], ref: Ref) -> None:
+        """Unpickling and a future's callbacks are users' code, which must not run under the reactor's lock."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="shoal-futures", daemon=True)
+            self._thread.start()
+        self._ready.put((future, ref))
+
+    def _serve(self) -> None:
+        while self._settle(self._ready.get()):
+            pass
+
+    def _settle(self, item: tuple[Future[Any], Ref] | None) -> bool:
+        if item and item[0].set_running_or_notify_cancel():
+            try:
+                item[0].set_result(self._values.open(item[1]._value))
+            except Exception as error:
+                item[0].set_exception(error)
+        return item is not None
+
+    def close(self) -> None:
+        self._ready.put(None)
+
+
+def _complete(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

@@ -1,0 +1,112 @@
+"""A worker that runs tasks, for one lease after another."""
+
+from __future__ import annotations
+
+import select
+import signal
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
+from pickle import loads
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from shoal.model.cursor import claim
+from shoal.model.messages.leases import Birth, Cause, Ending, Idle
+from shoal.runtime.executor import Executor
+from shoal.runtime.functions import load_code
+from shoal.runtime.peers import Peer
+from shoal.runtime.targets import Scope
+
+if TYPE_CHECKING:
+    from shoal.runtime.core import Runtime
+
+
+class _Functions(dict[int, Callable[..., Any]]):
+    """One caller's functions. Each is unpickled within its first task, so that an error is that task's."""
+
+    def __init__(self, load: Callable[[Any], Callable[..., Any]]) -> None:
+        self._load = load
+        self._encoded: dict[int, Any] = {}
+
+    def learn(self, news: dict[int, Any]) -> None:
+        for number, encoded in news.items():
+            if encoded is None:
+                self.pop(number, None)
+                del self._encoded[number]
+            else:
+                self._encoded[number] = encoded
+
+    def __missing__(self, number: int) -> Callable[..., Any]:
+        function = self[number] = self._load(self._encoded[number])
+        return function
+
+
+class TaskWorker(Executor):
+    def __init__(self, runtime: Runtime, birth: Birth, listener: socket.socket, cursor: int) -> None:
+        super().__init__(runtime, birth)
+        self._listener = listener
+        self._cursor = cursor
+        self._runs: Counter[str] = Counter()  # of functions that have `max_calls`
+        self._load_cached = lru_cache(maxsize=256)(lambda encoded: load_code(runtime.values, encoded))
+        self._main = threading.get_ident()
+        signal.signal(signal.SIGINT, self._on_interrupt)
+
+    def run(self) -> NoReturn:
+        poll = select.poll()
+        poll.register(self._listener, select.POLLIN)
+        poll.register(self.retiring, select.POLLIN)
+        while self.retiring not in dict(poll.poll()):
+            peer = Peer(self.runtime, self._listener.accept()[0])
+            self._serve(peer)
+            peer.close()
+            self.cancelled.clear()
+            self.runtime.reactor.run(self.runtime.blocking.enter, 0)
+            self.runtime.session.send(Idle())
+        self.leave(Ending(Cause.RELEASED))
+
+    def _serve(self, peer: Peer) -> None:
+        functions = _Functions(self._load)
+        while (payloads := peer.read()) is not None:
+            if self.runtime.blocking.lease != peer.lease:
+                self._enter(peer)
+            for payload in payloads:
+                self._run_batch(peer, functions, payload)
+
+    def _enter(self, peer: Peer) -> None:
+        assert peer.need
+        self.need = peer.need
+        scope = Scope(peer.need.env, peer.need.depth + 1)
+        if scope != self.runtime.scope:
+            self.runtime.scope = scope
+        self.runtime.reactor.run(self.runtime.blocking.enter, peer.lease)
+
+    def _run_batch(self, peer: Peer, functions: _Functions, payload: bytes) -> None:
+        epoch, news, batch = loads(payload)
+        if news:
+            functions.learn(news)
+        find, cursor, execute = functions.__getitem__, self._cursor, self.execute
+        batch.reverse()
+        while batch:
+            serial, routine, args, kwargs = batch.pop()
+            if claim(cursor) != epoch:
+                continue
+            execute((peer, serial, routine), find, args, kwargs)
+            if routine[4]:
+                self._runs[routine[0]] += 1
+                if self._runs[routine[0]] >= routine[4]:
+                    self.leave(Ending(Cause.FINISHED, "reached max_calls"))
+
+    def _load(self, encoded: Any) -> Callable[..., Any]:
+        # A function that holds refs is not kept beyond its lease, since that would keep them alive.
+        return load_code(self.values, encoded) if encoded[2] else self._load_cached(encoded)
+
+    def interrupt(self, call: bytes) -> None:
+        signal.pthread_kill(self._main, signal.SIGINT)
+
+    def _on_interrupt(self, signum: int, frame: object) -> None:
+        running = self.interruptible
+        if running and self.is_cancelled(running):
+            self.interruptible = None
+            raise KeyboardInterrupt

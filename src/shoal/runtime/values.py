@@ -1,0 +1,166 @@
+"""Users' values as they travel and are kept.
+
+An encoded value is either the value itself, if it is small, immutable and built in, or a tuple: the pickle, its
+out-of-band buffers, the refs inside it, and its place in shared memory. In a large value the first two are empty, the
+place says where they lie, and the last ref stands for that range.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from types import NoneType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+
+from shoal.client.session import Session
+from shoal.model.messages.objects import Allocate
+from shoal.runtime import current
+from shoal.runtime.failures import Failure, revive
+from shoal.runtime.objects import Objects, Ref
+from shoal.runtime.refs import ObjectRef
+from shoal.store.views import Views, blob_size
+
+LARGE = 100 * 1024
+SCALARS = frozenset({int, float, bool, NoneType})
+
+Coder = Callable[[Any], Any]
+coders: dict[type, tuple[Coder, Coder]] = {}
+
+
+def register_class(cls: type, serializer: Coder | None = None, deserializer: Coder | None = None) -> None:
+    """Give a class its own encoding or, with neither function, send the class and its module by value.
+
+    No class needs this to be passed. `serializer` turns an instance into anything that can be pickled, and
+    `deserializer` turns that back. By value suits a module that workers cannot import.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"register_class() takes a class, not {cls!r}.")
+    if serializer and deserializer:
+        coders[cls] = serializer, deserializer
+    elif serializer or deserializer:
+        raise ValueError("register_class() needs both serializer and deserializer, or neither.")
+    else:
+        coders.pop(cls, None)
+        if module := sys.modules.get(cls.__module__):
+            cloudpickle.register_pickle_by_value(module)
+
+
+def _restore(cls: type, coder: tuple[Coder, Coder], state: object) -> Any:
+    coders.setdefault(cls, coder)  # so that it can be sent on from here
+    return coder[1](state)
+
+
+class _Loading(threading.local):
+    refs: tuple[Ref, ...] = ()
+
+
+_loading = _Loading()
+
+
+def _ref_at(place: int) -> Ref:
+    return _loading.refs[place]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.pieces: list[Any] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.refs: list[Ref] = []
+        super().__init__(SimpleNamespace(write=self.pieces.append), 5, self.buffers.append)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is ObjectRef:
+            current.of(value)
+            self.refs.append(value)
+            return _ref_at, (len(self.refs) - 1,)
+        if kind in coders:
+            return _restore, (kind, coders[kind], coders[kind][0](value))
+        if value is _ref_at:
+            return NotImplemented
+        return cloudpickle.Pickler.reducer_override(self, value)
+
+    def reset(self) -> None:
+        self.clear_memo()
+        for part in (self.pieces, self.buffers, self.refs, self.globals_ref):
+            part.clear()
+
+
+class Values:
+    """Never call these inside `reactor.run`: they run users' code, and may wait for the agent."""
+
+    def __init__(self, session: Session, objects: Objects, views: Views) -> None:
+        self._session = session
+        self._objects = objects
+        self.views = views
+        self._picklers: list[_Pickler] = []
+
+    def encode(self, value: Any) -> Any:
+        """A copy that later changes to the value do not reach."""
+        kind = type(value)
+        if kind in SCALARS or ((kind is str or kind is bytes) and len(value) < LARGE):
+            return value
+        try:
+            pickler = self._picklers.pop()
+        except IndexError:
+            pickler = _Pickler()
+        pickler.dump(value)
+        pieces, refs = pickler.pieces, tuple(pickler.refs)
+        length = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
+        buffers = [buffer.raw() for buffer in pickler.buffers] if pickler.buffers else ()
+        if length + sum(map(len, buffers)) < LARGE:
+            encoded: Any = b"".join(pieces), tuple(map(bytes, buffers)), refs, None
+        else:
+            encoded = self._store([pieces, *([buffer] for buffer in buffers)], refs)
+        pickler.reset()
+        if length < 4096:  # a pickler's memo never shrinks, and a large one is slow to clear
+            self._picklers.append(pickler)
+        return encoded
+
+    def _store(self, parts: list[list[Any]], refs: tuple[Ref, ...]) -> tuple[Any, ...]:
+        sizes = tuple(sum(map(len, pieces)) for pieces in parts)
+        self._objects.sweep()  # what has just been dropped is the best place to write
+        blob = self._objects.new_shared()
+        offset: int | None = self._session.ask(Allocate(blob.binary(), blob_size(sizes)), int | None)  # type: ignore[arg-type]
+        self.views.write(blob.binary(), offset, parts)
+        return b"", (), (*refs, blob), (offset, sizes)
+
+    def decode(self, encoded: Any) -> Any:
+        if type(encoded) is not tuple:
+            return encoded
+        data, buffers, refs, place = encoded
+        if not refs:
+            return pickle.loads(data, buffers=buffers)
+        if place:
+            data, *buffers = self.views.read(refs[-1].binary(), place[0], place[1], keep=refs[-1])
+        outer, _loading.refs = _loading.refs, refs
+        try:
+            return pickle.loads(data, buffers=buffers)
+        finally:
+            _loading.refs = outer
+
+    def open(self, encoded: Any) -> Any:
+        """What `get` gives for a ref's value."""
+        kind = type(encoded)
+        if kind is tuple:
+            return self.decode(encoded)
+        if kind is Failure:
+            raise revive(encoded, self.decode)
+        return encoded
+
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, list[Ref]]:
+        """The encoded arguments, with top-level refs left in place, and those refs."""
+        refs = []
+
+        def encode(value: Any) -> Any:
+            if type(value) is not ObjectRef:
+                return self.encode(value)
+            current.of(value)
+            refs.append(value)
+            return value
+
+        return tuple(map(encode, args)), {name: encode(value) for name, value in kwargs.items()} or None, refs

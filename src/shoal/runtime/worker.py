@@ -1,0 +1,51 @@
+"""How a freshly forked process becomes a worker."""
+
+import os
+import pickle
+import socket
+from typing import NoReturn
+
+from setproctitle import setproctitle
+
+from shoal.model.messages.leases import Birth
+from shoal.runtime import current
+from shoal.runtime.actor_worker import ActorWorker
+from shoal.runtime.core import Runtime
+from shoal.runtime.interfaces import Launch
+from shoal.runtime.targets import Scope
+from shoal.runtime.task_worker import TaskWorker
+from shoal.wire.channel import Channel, private
+from shoal.wire.codec import decoder
+
+_decode_birth = decoder(Birth)
+
+
+def run(control: int, listener: int, cursor: int, arena: int) -> NoReturn:
+    channel = Channel(socket.socket(fileno=control), blocking=True)
+    while not (payloads := channel.read()):
+        if payloads is None:
+            os._exit(1)
+    birth: Birth = _decode_birth(payloads[0])[1]
+    os.environ.update(birth.environ)
+    setproctitle(f"shoal: {birth.actor.title if birth.actor else 'tasks'}")
+
+    # An actor's tasks are no deeper than the actor, so they do not go before the program's own.
+    scope = Scope(birth.need.env, birth.need.depth)
+    runtime = current.runtime = Runtime(channel, birth.welcome, arena, birth.namespace, scope, is_worker=True)
+    sock = private(socket.socket(fileno=listener))
+    sock.setblocking(True)
+    worker = _actor(runtime, birth, sock, cursor) if birth.actor else TaskWorker(runtime, birth, sock, cursor)
+    runtime.start(payloads[1:], on_lost=lambda: os._exit(1))
+    del payloads
+    worker.run()
+
+
+def _actor(runtime: Runtime, birth: Birth, listener: socket.socket, cursor: int) -> ActorWorker:
+    assert birth.actor
+    launch: Launch = pickle.loads(birth.actor.record)
+    birth.actor.record = b""
+    if not launch.is_async:
+        return ActorWorker(runtime, birth, listener, cursor, launch)
+    from shoal.runtime.async_worker import AsyncActorWorker  # only these pay for importing asyncio
+
+    return AsyncActorWorker(runtime, birth, listener, cursor, launch)

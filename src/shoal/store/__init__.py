@@ -1,0 +1,1 @@
+"""Shared memory, and the count of who holds each object."""

@@ -1,0 +1,1 @@
+"""Frames, connections and the loop that serves them."""

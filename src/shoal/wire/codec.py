@@ -1,0 +1,73 @@
+"""Control messages as bytes, and the table that says who handles each."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from shoal.model import errors
+from shoal.model.messages import Answer, Message, Refusal
+
+T = TypeVar("T")
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def encode(message: Message, ticket: int = 0) -> bytes:
+    return _encode((ticket, message))
+
+
+def answer(value: object) -> Answer:
+    return Answer(_encode(value))
+
+
+def outcome(reply: Answer | Refusal, kind: type[T]) -> T:
+    """The value of an answer; a refusal is raised."""
+    if isinstance(reply, Refusal):
+        raise getattr(errors, reply.error)(reply.text)
+    return msgspec.msgpack.decode(reply.value, type=kind)
+
+
+def decoder(*kinds: type[Message]) -> Callable[[bytes], tuple[int, Any]]:
+    """Reads a ticket and a message, and raises `msgspec.DecodeError` for any but these kinds."""
+    return msgspec.msgpack.Decoder(tuple.__class_getitem__((int, reduce(or_, kinds)))).decode
+
+
+class Router:
+    """Accepts only the messages that it has a handler for."""
+
+    def __init__(self, *tables: Mapping[Any, Any]) -> None:
+        self.handlers = {kind: handler for table in tables for kind, handler in table.items()}
+        self.decode = decoder(*self.handlers)
+
+    def notify(self, payload: bytes, *context: object) -> None:
+        """Call `handler(*context, message)`."""
+        _, message = self.decode(payload)
+        self.handlers[type(message)](*context, message)
+
+    def serve(self, process: bytes, payload: bytes, reply: Callable[[bytes, Message, int], None]) -> None:
+        """Call `handler(sender, message)`, and if the sender asked, reply with what that returns or raises."""
+        ticket, message = self.decode(payload)
+        respond(Sender(process, ticket), self.handlers[type(message)], message, reply)
+
+
+class Sender(NamedTuple):
+    process: bytes
+    ticket: int
+
+
+LATER = object()  # what a handler returns when it will reply by itself
+
+
+def respond(
+    sender: Sender, handler: Callable[..., object], message: Message, reply: Callable[[bytes, Message, int], None]
+) -> None:
+    try:
+        value = handler(sender, message)
+    except errors.ShoalError as error:
+        reply(sender.process, Refusal(type(error).__name__, str(error)), sender.ticket)
+    else:
+        if sender.ticket and value is not LATER:
+            reply(sender.process, answer(value), sender.ticket)

@@ -1,0 +1,282 @@
+"""The event loop of a program or a worker, run by whichever thread is waiting.
+
+A thread that waits for a reply polls the sockets itself, which saves two thread switches a call. A background thread
+polls whenever no other does, so calls move on even if the program never waits. All state that handlers touch is guarded
+by one lock, which `run` takes.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal.signal` converts to enums and costs ten times as much
+import contextlib
+import heapq
+import itertools
+import os
+import select
+import signal
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from threading import get_ident
+from time import monotonic
+from typing import Any
+
+from shoal.wire.channel import Channel
+
+_NAP = 0.002  # how long the background thread stands back after another has polled
+_SIGINT = int(signal.SIGINT)
+_READABLE = select.EPOLLIN | select.EPOLLHUP | select.EPOLLERR
+_set_handler = _signal.signal
+
+
+class Waiter:
+    """One thread's wait for `remaining` to reach 0."""
+
+    __slots__ = ("bell", "remaining", "thread")
+
+    def __init__(self, remaining: int = 1) -> None:
+        self.remaining = remaining
+        self.thread = get_ident()
+        self.bell: SimpleQueue[None] | None = None  # set once it has slept while another thread polled
+
+
+class Timer:
+    """Calls its action once for any number of `arm` calls, at the earliest time asked for. Use it inside `run`."""
+
+    __slots__ = ("_reactor", "action", "due")
+
+    def __init__(self, reactor: "Reactor", action: Callable[[], None]) -> None:
+        self._reactor = reactor
+        self.action = action
+        self.due = 0.0  # 0 when not armed
+
+    def arm(self, delay: float) -> None:
+        due = monotonic() + delay
+        if not self.due or due < self.due:
+            self.due = due
+            self._reactor.schedule(self)
+
+
+class Reactor:
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._channels: dict[int, tuple[Channel, Callable[[list[bytes] | None], None]]] = {}
+        self._closing: set[int] = set()
+        self._timers: list[tuple[float, int, Timer]] = []
+        self._order = itertools.count()
+        self._lock = threading.RLock()
+        self._inside = 0  # the thread that is in `run`
+        self._deferred: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._posted: deque[Callable[[], object]] = deque()
+        self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._epoll.register(self._alarm, select.EPOLLIN)
+        # A handler that was not set from Python could not be put back.
+        self._main = threading.main_thread().ident if signal.getsignal(signal.SIGINT) is not None else None
+        self._interrupted = False
+
+        self._seat: dict[int, int] = {}  # holds the polling thread; `setdefault` takes it in one step
+        self._sleepers: set[Waiter] = set()
+        self._recent = False  # whether a thread has waited since the background thread last looked
+        self._parked = False
+        self._nudge: SimpleQueue[None] = SimpleQueue()
+        self.closed = False
+        self._thread = threading.Thread(target=self._stand_by, name="shoal", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        """Stop polling and close every channel."""
+        self.closed = True
+        self._ring()
+        self._nudge.put(None)
+        if self._thread.is_alive() and self._thread.ident != get_ident():
+            self._thread.join()
+        with self._lock:
+            for channel, _ in self._channels.values():
+                channel.close()
+            self._channels.clear()
+            self._timers.clear()
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # Only now can no finalizer ring it any more.
+        close(self._alarm)
+
+    # Entering
+
+    def run(self, action: Callable[..., object], *args: Any) -> None:
+        """Run an action under the lock. Ctrl-C is held until it is over, so that it never stops halfway.
+
+        A finalizer or a signal handler may call this from inside another action; it then runs after that one.
+        """
+        me = get_ident()
+        if self._inside == me:
+            self._deferred.append((action, args))
+            return
+        previous = _set_handler(_SIGINT, self._hold_interrupt) if me == self._main else None
+        try:
+            with self._lock:
+                self._inside = me
+                try:
+                    action(*args)
+                    deferred = self._deferred
+                    while deferred:
+                        action, args = deferred.popleft()
+                        action(*args)
+                finally:
+                    self._inside = 0
+        finally:
+            if previous is not None:
+                _set_handler(_SIGINT, previous)
+                if self._interrupted:
+                    self._interrupted = False
+                    signal.raise_signal(_SIGINT)
+
+    def _hold_interrupt(self, signum: int, frame: object) -> None:
+        self._interrupted = True
+
+    @property
+    def reentered(self) -> bool:
+        return self._inside == get_ident()
+
+    def post(self, action: Callable[[], object]) -> None:
+        """Have the polling thread run an action. It takes no lock, so `__del__` may call it."""
+        if not self.closed:
+            self._posted.append(action)
+            self._ring()
+
+    def _ring(self) -> None:
+        os.eventfd_write(self._alarm, 1)
+
+    # Inside `run`
+
+    def schedule(self, timer: Timer) -> None:
+        heapq.heappush(self._timers, (timer.due, next(self._order), timer))
+        if self._timers[0][2] is timer and self._seat.get(0, self._inside) != self._inside:
+            self._ring()
+
+    def watch(self, channel: Channel, on_read: Callable[[list[bytes] | None], None]) -> None:
+        """`on_read` gets payloads as they come, and None at the end, by when the channel is closed."""
+        self._channels[channel.fd] = channel, on_read
+        self._epoll.register(channel.fd, select.EPOLLIN)
+
+    def write(self, channel: Channel, data: bytes) -> None:
+        if channel.write(data):
+            self._epoll.modify(channel.fd, select.EPOLLIN | select.EPOLLOUT)
+
+    def drop(self, channel: Channel, *, flushed: bool = False) -> None:
+        """Close a channel: now, or once its backlog has left."""
+        if flushed and channel.backlog:
+            self._closing.add(channel.fd)
+        elif self._channels.get(channel.fd, (None,))[0] is channel:
+            self._epoll.unregister(channel.fd)
+            del self._channels[channel.fd]
+            self._closing.discard(channel.fd)
+            channel.close()
+
+    def wake(self, waiter: Waiter) -> None:
+        """Say that a wait is over."""
+        waiter.remaining = 0
+        if waiter.bell is not None:
+            self._sleepers.discard(waiter)
+            waiter.bell.put(None)
+        if waiter.thread != self._inside and self._seat.get(0) == waiter.thread:
+            self._ring()
+
+    # Waiting
+
+    def wait(self, waiter: Waiter, timeout: float | None = None) -> bool:
+        """Whether the wait ended in time."""
+        me = waiter.thread
+        if self._inside == me:
+            raise RuntimeError("Shoal cannot wait inside a finalizer or a signal handler that interrupted it.")
+        deadline = None if timeout is None else monotonic() + timeout
+        seat = self._seat
+        try:
+            while waiter.remaining > 0 and not self.closed:
+                self._recent = True
+                if seat.setdefault(0, me) != me:
+                    self._sleep(waiter, timeout)
+                elif waiter.remaining > 0:  # it may have ended just before the seat was taken
+                    self._turn(timeout)
+                if deadline is not None and (timeout := deadline - monotonic()) <= 0:
+                    break
+        finally:
+            if seat.get(0) == me:
+                del seat[0]
+                if self._parked or self._sleepers:
+                    self._nudge.put(None)
+        return waiter.remaining <= 0
+
+    def _sleep(self, waiter: Waiter, timeout: float | None) -> None:
+        bell = waiter.bell = SimpleQueue()
+        try:
+            self._sleepers.add(waiter)
+            if waiter.remaining > 0 and self._seat:
+                bell.get(timeout=timeout and min(timeout, 3600))
+        except Empty:
+            pass
+        finally:
+            self._sleepers.discard(waiter)
+
+    def _stand_by(self) -> None:
+        me, seat = get_ident(), self._seat
+        while not self.closed:
+            if self._recent and (seat or not self._sleepers):
+                self._recent = False
+                with contextlib.suppress(Empty):
+                    self._nudge.get(timeout=_NAP)
+            elif seat.setdefault(0, me) == me:
+                while not self.closed and (self._sleepers or not self._recent):
+                    try:
+                        self._turn(None)
+                    except Exception:
+                        traceback.print_exc()  # a fault of ours; stopping would hang every other call too
+                del seat[0]
+            else:
+                self._parked = True
+                if seat:
+                    self._nudge.get()
+                self._parked = False
+
+    def _turn(self, timeout: float | None) -> None:
+        limit = 3600.0 if timeout is None or timeout > 3600 else timeout
+        with contextlib.suppress(IndexError):
+            limit = max(0.0, min(limit, self._timers[0][0] - monotonic()))
+        self.run(self._handle, self._epoll.poll(limit, 64))
+
+    def _handle(self, events: list[tuple[int, int]]) -> None:
+        for fd, mask in events:
+            watched = self._channels.get(fd)
+            if watched is None:
+                if fd == self._alarm:
+                    self._run_posted()
+                continue
+            channel, on_read = watched
+            if mask & _READABLE:
+                payloads = channel.read()
+                if payloads is None:
+                    self.drop(channel)
+                    on_read(None)
+                    continue
+                if payloads:
+                    on_read(payloads)
+            if mask & select.EPOLLOUT and self._channels.get(fd) is watched and channel.flush():
+                self._epoll.modify(fd, select.EPOLLIN)
+                if fd in self._closing:
+                    self.drop(channel)
+        timers = self._timers
+        if timers:
+            now = monotonic()
+            while timers and timers[0][0] <= now:
+                due, _, timer = heapq.heappop(timers)
+                if timer.due == due:
+                    timer.due = 0.0
+                    timer.action()
+
+    def _run_posted(self) -> None:
+        if not self.closed:  # once closed it stays readable, for every thread that may still be polling
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(self._alarm)
+        while self._posted:
+            self._posted.popleft()()
