@@ -107,11 +107,11 @@ def memory_added(make: Callable[[], object]) -> int:
 
 
 def growth_per_task(effort: Effort, run_batch: Callable[[], object]) -> float:
-    """The bytes that each task leaves behind, after a tenth as many have filled the caches."""
+    """The bytes that each task leaves behind, once earlier ones have filled the caches."""
 
     def run(tasks: int) -> None:
         for _ in range(tasks // len(BATCH)):
             run_batch()
 
-    run(effort.tasks // 10)
+    run(max(effort.tasks // 10, 5 * len(BATCH)))
     return memory_added(lambda: run(effort.tasks)) / effort.tasks
