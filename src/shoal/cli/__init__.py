@@ -1,0 +1,44 @@
+"""The `shoal` command: parsing and printing only.
+
+Every command pays for what this package imports, so its modules import the rest of Shoal inside their commands.
+"""
+
+import io
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from shoal.cli import config, simulate
+from shoal.model.errors import ShoalError
+from shoal.model.text import printable
+
+app = typer.Typer(
+    help="Share a team's machines, with a guaranteed part for each group.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(config.app, name="config")
+app.command()(simulate.simulate)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may hold letters that the locale lacks
+    try:
+        app(prog_name="shoal")
+    except ShoalError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+    except Exception as error:
+        _fail(f"Shoal failed with {error!r}. This is a bug; SHOAL_DEBUG=1 shows where it happened.")
+
+
+def _fail(message: str) -> NoReturn:
+    if os.environ.get("SHOAL_DEBUG"):
+        raise
+    sys.exit("Error: " + "\n".join(map(printable, message.split("\n"))))
