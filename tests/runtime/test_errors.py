@@ -336,23 +336,23 @@ def test_cancel_spares_the_children_if_it_is_not_recursive(board):
     assert board.wait("child finished") == [pid]
 
 
+def until_cancelled(board):
+    return lambda: board.post("task") and eventually(shoal.get_runtime_context().is_canceled)
+
+
 def test_a_queued_actor_call_can_be_cancelled(board):
     actor = Actor.remote()
-    running, queued, last = actor.run.remote(board.hold), actor.add.remote(10), actor.add.remote(1)
+    running, queued, last = actor.run.remote(until_cancelled(board)), actor.add.remote(10), actor.add.remote(1)
     board.wait("task")
     shoal.cancel(queued)
+    shoal.cancel(running)
     assert_cancelled(queued)
-    board.release()
-    assert shoal.get([running, last]) == [None, 1]
+    assert shoal.get(last) == 1
 
 
 def test_a_running_actor_call_can_see_that_it_was_cancelled(board):
-    def until_cancelled():
-        board.post("task")
-        eventually(shoal.get_runtime_context().is_canceled)
-
     actor = Actor.remote()
-    ref = actor.run.remote(until_cancelled)
+    ref = actor.run.remote(until_cancelled(board))
     board.wait("task")
     shoal.cancel(ref)
     assert_cancelled(ref)

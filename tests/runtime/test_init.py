@@ -1,5 +1,6 @@
 """Starting and stopping Shoal."""
 
+import gc
 import os
 import threading
 
@@ -129,6 +130,7 @@ def test_restarts_leak_no_threads_or_descriptors():
         shoal.shutdown()
 
     def held():
+        gc.collect()
         return threading.active_count(), psutil.Process().num_fds()
 
     cycle()

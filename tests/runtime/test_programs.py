@@ -172,7 +172,7 @@ def test_an_interrupt_at_any_moment_of_get_loses_no_result(programs):
     output, _ = programs.run("""
         import signal
         from tests.runtime.calls import Actor, echo
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         actor, interrupts = Actor.remote(), 0
         for attempt in range(400):
             size = attempt % 20 + 1

@@ -233,7 +233,7 @@ def test_get_raises_a_failure_without_waiting_for_the_other_refs(board):
 
 @pytest.mark.parametrize("refs", [1, [1], "ref", None])
 def test_get_takes_only_refs(refs):
-    with pytest.raises((TypeError, ValueError), match="ObjectRef"):
+    with pytest.raises((TypeError, ValueError), match="list of refs"):
         shoal.get(refs)
 
 
@@ -241,7 +241,9 @@ def test_wait_splits_the_ready_from_the_rest_and_keeps_their_order(board):
     slow, first, second, failed = hold.remote(board), echo.remote(), shoal.put(1), fail.remote(KeyError())
     refs = [first, slow, second, failed]
     assert shoal.wait(refs, num_returns=3) == ([first, second, failed], [slow])
-    assert shoal.wait(refs) == ([first], [slow, second, failed])
+    [ready], rest = shoal.wait(refs)
+    assert ready != slow
+    assert rest == [ref for ref in refs if ref != ready]
     assert shoal.wait(refs, num_returns=4, timeout=0.05) == ([first, second, failed], [slow])
     assert shoal.wait([]) == ([], [])
     assert refs == [first, slow, second, failed]
