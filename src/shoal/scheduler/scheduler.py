@@ -1,45 +1,126 @@
 """The scheduler's public face."""
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from shoal.model.config import Config
+from shoal.model.errors import ConfigError, InfeasibleError
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Strategy
-from shoal.model.resources import Resources
-from shoal.scheduler.types import Action, Lease, QueueUsage, Request
+from shoal.model.resources import UNIT, Resources
+from shoal.scheduler.amounts import CPU, add, resources_of, tally, with_cpus
+from shoal.scheduler.entries import candidates, entries_for, reaches_of
+from shoal.scheduler.gangs import fits_when_empty
+from shoal.scheduler.nodes import Node, Room, Spot
+from shoal.scheduler.offers import Offers
+from shoal.scheduler.partition import Partition
+from shoal.scheduler.reasons import why_impossible, why_not_booked, why_waiting
+from shoal.scheduler.reclaim import Reclaimer
+from shoal.scheduler.records import Demand, Right
+from shoal.scheduler.rights import Booking
+from shoal.scheduler.shares import UNGUARANTEED, Share
+from shoal.scheduler.state import State
+from shoal.scheduler.sublet import spare_on
+from shoal.scheduler.types import Action, AskBack, GiveUp, Lease, QueueUsage, Request
 
 
 class Scheduler:
-    leases: Mapping[int, Lease]  # every lease that has not been released
+    """Events only record what happened. Decisions are made in `schedule`, so many events can share one pass."""
 
     def __init__(self, config: Config, first_lease_id: int = 1) -> None:
-        raise NotImplementedError
+        self._state = State(config, first_lease_id)
+        self._offers = Offers(self._state)
+        self._reclaimer = Reclaimer(self._state)
+        self._now = 0.0  # of the last event that changed nodes or the configuration
+        self.leases: Mapping[int, Lease] = self._state.leases  # every lease that has not been released
+
+    @property
+    def config(self) -> Config:
+        return self._state.config
+
+    def _current(self, now: float | None = None) -> State:
+        if self._state.outdated:
+            self._state.refresh(self._now if now is None else now)
+        return self._state
+
+    # The cluster
 
     def reload(self, config: Config, now: float) -> None:
         """Apply a configuration whole, or raise `ConfigError` and change nothing."""
-        raise NotImplementedError
+        state = self._state
+        busy = {app.queue for app in state.admission.apps.values()}
+        busy.update(tenancy.demand.app.queue for tenancy in state.tenancies.values())
+        if lost := sorted(busy - {queue.name for queue in config.leaves}):
+            raise ConfigError(
+                f"Queue {lost[0]!r} still has work, so it cannot be removed or given children. "
+                "Stop it, and reload again once it has drained."
+            )
+        state.config = state.admission.config = config
+        state.outdated, self._now = True, now
+        self._start_applications(now)
 
     def add_node(self, spec: NodeSpec, now: float) -> None:
-        """Offer a node's room."""
-        raise NotImplementedError
+        state = self._state
+        if spec.name in state.nodes:
+            raise ValueError(f"There is already a node {spec.name!r}.")
+        if spec.resources.gpus != len(spec.gpus) * UNIT:
+            raise ValueError(
+                f"Node {spec.name!r} offers {spec.resources.gpus / UNIT:g} GPUs but lists {len(spec.gpus)}."
+            )
+        if spec.partition not in state.partitions:
+            state.partitions[spec.partition] = Partition(spec.partition, state.config)
+        state.nodes[spec.name] = state.partitions[spec.partition].pool.add(spec)
+        state.outdated, self._now = True, now
 
     def remove_node(self, name: str, now: float) -> list[Lease]:
-        """Forget a node. Its leases, which are returned, have ended. Bookings there wait for another node."""
-        raise NotImplementedError
+        """Forget a node. Its leases, which are returned, have ended. Bookings there look for another node."""
+        state = self._state
+        node = state.nodes.pop(name)
+        claims = list(dict.fromkeys(hold.claim for hold in node.holds))
+        for claim in claims:
+            state.drop(claim)
+        tenancies = list(node.tenancies.values())
+        for tenancy in reversed(tenancies):
+            state.release(tenancy, now)
+        node.pool.remove(node)
+        state.outdated, self._now = True, now
+        for claim in claims:
+            if claim.right is Right.BOOKING:
+                self._book(claim.entry.demand, now)
+        return [tenancy.lease for tenancy in tenancies]
+
+    # Applications
 
     def add_application(
         self, id: str, user: str, groups: Sequence[str], queue: str | None, priority: int, now: float
     ) -> str:
         """Admit an application and give its queue's full name, or raise `AdmissionError`."""
-        raise NotImplementedError
+        return self._state.admission.add(id, user, groups, queue, priority).queue
 
     def remove_application(self, id: str, now: float) -> list[Lease]:
         """Withdraw its requests. Its leases, which are returned, keep their room until each is released."""
-        raise NotImplementedError
+        state = self._state
+        app = state.admission.apps[id]
+        for demand in list(app.demands.values()):
+            state.withdraw(demand)
+        for tenancy in app.tenancies.values():
+            state.expect_end(tenancy)
+        state.admission.remove(app)
+        self._start_applications(now)
+        return [tenancy.lease for tenancy in app.tenancies.values()]
+
+    def _start_applications(self, now: float) -> None:
+        for app in self._state.admission.start_others():
+            for demand in app.demands.values():
+                if demand.count:
+                    self._state.enrol(demand, now)
+
+    # Requests
 
     def submit(self, request: Request, count: int, now: float, wait_if_infeasible: bool = False) -> None:
         """Ask for `count` leases, or raise `InfeasibleError`. The request stays registered until it is withdrawn."""
-        raise NotImplementedError
+        self._register(request, (request.resources,), None, count, now, wait_if_infeasible)
 
     def submit_gang(
         self,
@@ -50,56 +131,215 @@ class Scheduler:
         wait_if_infeasible: bool = False,
     ) -> None:
         """Ask for one lease for each bundle, all or none. `set_count(id, 1)` asks for the whole gang again."""
-        raise NotImplementedError
+        if not bundles:
+            raise ValueError("A gang needs at least one bundle.")
+        self._register(request, tuple(bundles), Strategy(strategy), 1, now, wait_if_infeasible)
 
     def book(self, request: Request, now: float) -> str:
-        """Promise one lease and name its node, or raise `InfeasibleError`. A later pass grants it."""
-        raise NotImplementedError
+        """Promise one lease and name its node, or raise `InfeasibleError`. Room that tasks hold counts as free.
+
+        A later pass grants the lease: on that node, unless another has room sooner.
+        """
+        demand = self._register(request, (request.resources,), None, 1, now, False, booked=True)
+        if refusal := self._book(demand, now):
+            self._state.withdraw(demand)
+            raise InfeasibleError(refusal)
+        return demand.claims[0].holds[0].spot.node.name
+
+    def _book(self, demand: Demand, now: float) -> str:
+        """Hold room for a booked demand, or say why not."""
+        state = self._current(now)
+        planners = [Booking(state, entry, now) for entry in demand.entries]
+        if any(map(self._reclaimer.claim, planners)):
+            return ""
+        return why_not_booked(planners[0]) if planners else why_waiting(state, demand)
+
+    def _register(
+        self,
+        request: Request,
+        bundles: tuple[Resources, ...],
+        strategy: Strategy | None,
+        count: int,
+        now: float,
+        wait_if_infeasible: bool,
+        booked: bool = False,
+    ) -> Demand:
+        state = self._current(now)
+        if request.id in state.demands:
+            raise ValueError(f"There is already a request {request.id!r}.")
+        if count < 0:
+            raise ValueError(f"A request cannot want {count} leases.")
+        app = state.admission.apps[request.app]
+        if request.time_limit is not None:
+            if not 0 <= request.time_limit < math.inf:
+                raise ValueError(f"A time limit must be a number of seconds or None, not {request.time_limit!r}.")
+            if (most := state.config.by_name[app.queue].max_run_time) is not None and request.time_limit > most:
+                raise InfeasibleError(
+                    f"{request.name} has a time limit of {request.time_limit:g} s; queue {app.queue!r} allows "
+                    f"{most:g} s. Ask for less time, or use another queue."
+                )
+        demand = Demand(request, app, bundles, strategy)
+        demand.booked, demand.since = booked, now
+        entries = entries_for(state, demand, now)
+        if not entries and not wait_if_infeasible:
+            raise InfeasibleError(why_impossible(state, demand))
+        state.demands[request.id] = app.demands[request.id] = demand
+        state.want(demand, count, now, entries)
+        return demand
 
     def set_count(self, request_id: Hashable, count: int, now: float) -> None:
         """Say how many further leases a request wants. Each grant lowers that by one. An unknown id is ignored."""
-        raise NotImplementedError
+        if count < 0:
+            raise ValueError(f"A request cannot want {count} leases.")
+        demand = self._state.demands.get(request_id)
+        if demand and demand.count != count:
+            again = demand.booked and not demand.count
+            self._state.want(demand, count, now)
+            if again:
+                self._book(demand, now)
 
     def withdraw(self, request_id: Hashable) -> None:
         """Forget a request. Its leases go on. An unknown id is ignored."""
-        raise NotImplementedError
+        if demand := self._state.demands.get(request_id):
+            self._state.withdraw(demand)
+
+    # Leases
 
     def release(self, lease_id: int, now: float) -> None:
         """Free a lease's room. An unknown id is ignored."""
-        raise NotImplementedError
+        if tenancy := self._state.tenancies.get(lease_id):
+            self._state.release(tenancy, now)
+
+    def expect_release(self, lease_id: int) -> None:
+        """Say that a lease's work is being ended, so that its room can be booked and nothing is evicted for it."""
+        if tenancy := self._state.tenancies.get(lease_id):
+            self._state.expect_end(tenancy)
 
     def set_blocked(self, lease_id: int, blocked: bool, now: float) -> None:
         """While a lease is blocked, its CPUs are sublet to its own application on that node."""
-        raise NotImplementedError
+        state = self._state
+        tenancy = state.tenancies.get(lease_id)
+        if tenancy and tenancy.blocked != blocked:
+            tenancy.blocked = blocked
+            state.sublets.update(tenancy)
+            state.stirred = True
+            for hold in tenancy.spot.node.holds:
+                state.ripe[hold.claim] = None
+
+    # Decisions
 
     def schedule(self, now: float) -> list[Action]:
         """Run one pass. Call it after any batch of events, and at `next_deadline`."""
-        raise NotImplementedError
+        state = self._current(now)
+        if state.actions:  # a booking asks leases back between passes, and some may have come back since
+            state.actions = [ask for ask in state.actions if isinstance(ask, AskBack) and ask.lease.id in state.leases]
+        if state.time_limits.next() <= now:
+            for tenancy in state.time_limits.due(now):
+                limit = tenancy.ends - tenancy.lease.start
+                state.evict(tenancy, f"It reached its time limit of {limit:g} s.", preempted=False)
+        if state.fall_backs.next() <= now:
+            for demand in state.fall_backs.due(now):
+                state.enrol(demand, now)
+        for tenancy in state.sublets.surplus():
+            state.ask_back(tenancy, now)
+        self._offers.run(now)
+        while self._give_up(now) | self._reclaimer.run(now):
+            self._offers.run(now)
+        if state.newcomers or state.new_tasks:
+            self._reclaimer.recall_idle()
+        for partition in state.partitions.values():
+            partition.shapes.sweep()
+        actions, state.actions = state.actions, []
+        return actions
+
+    def _give_up(self, now: float) -> bool:
+        state = self._state
+        if state.give_ups.next() > now:
+            return False
+        for demand in state.give_ups.due(now):
+            reason = f"It waited {demand.request.max_wait:g} s. {why_waiting(state, demand)}"
+            state.actions.append(GiveUp(demand.request, reason))
+            state.withdraw(demand)
+        return True
 
     def next_deadline(self) -> float | None:
         """When to call `schedule` if no event comes first."""
-        raise NotImplementedError
+        state = self._state
+        timers = state.time_limits.next(), state.fall_backs.next(), state.give_ups.next(), state.reviews.next()
+        deadline = min(self._reclaimer.next_deadline(), *timers)
+        return deadline if deadline < math.inf else None
+
+    # Queries
 
     def reason(self, request_id: Hashable) -> str:
-        """Why a request waits, as of the last pass; empty if it does not wait."""
-        raise NotImplementedError
+        """Why a request waits after a pass; empty if it wants nothing or is unknown."""
+        state = self._current()
+        demand = state.demands.get(request_id)
+        return why_waiting(state, demand) if demand and demand.count else ""
 
     def capacity(self, node: str | None = None) -> Resources:
         """What one node has, or all."""
-        raise NotImplementedError
+        if node is not None:
+            return self._state.nodes[node].spec.resources
+        total = tally()
+        for partition in self._state.partitions.values():
+            add(total, partition.pool.capacity)
+        return resources_of(total)
 
     def available(self, node: str | None = None, app: str | None = None) -> Resources:
-        """What is free on one node, or on all, with the CPUs that `app` may sublet."""
-        raise NotImplementedError
+        """What is in no lease on one node, or on all, with the CPUs that `app` may sublet."""
+        state = self._state
+        total = tally()
+        if node is not None:
+            add(total, state.nodes[node].idle.amounts)
+        for partition in state.partitions.values() if node is None else ():
+            add(total, partition.pool.capacity)
+            add(total, partition.root.used, -1)
+        if app is not None and (borrower := state.admission.apps.get(app)):
+            total[CPU] += sum(spare_on(borrower, where) for where in borrower.lenders if node in (None, where.name))
+        return resources_of(total)
 
     def usage(self, partition: str = "") -> list[QueueUsage]:
         """Each queue's use against its guarantee, parents first."""
-        raise NotImplementedError
+        state = self._current()
+        found = state.partitions.get(partition) or Partition(partition, state.config)
+        waiting: Counter[Share] = Counter()
+        for demand, leaf in {entry.demand: entry.seat.leaf for entry in found.waiting}.items():
+            waiting.update(dict.fromkeys(leaf.queues, demand.count * len(demand.bundles)))
+        return [
+            QueueUsage(
+                name,
+                queue.is_leaf,
+                resources_of(queue.used).amounts(),
+                resources_of(queue.limits.guarantee).amounts(),
+                resources_of(queue.limits.max).amounts(),
+                level if (level := queue.level(queue.used)) < UNGUARANTEED else math.inf,
+                state.admission.admitted[name],
+                waiting[queue],
+            )
+            for name, queue in found.queues.items()
+            if name
+        ]
 
     def fits_without(self, request_id: Hashable, lease_ids: Iterable[int]) -> bool:
         """Could the request fit on some node if only these leases remained, their CPUs not counted?"""
-        raise NotImplementedError
+        state = self._current()
+        demand = state.demands[request_id]
+        staying: defaultdict[Node, list[Spot]] = defaultdict(list)
+        for spot in (state.tenancies[id].spot for id in set(lease_ids) if id in state.tenancies):
+            staying[spot.node].append(Spot(spot.node, with_cpus(spot.need, 0), spot.cards))
+
+        def room(node: Node) -> Room:
+            left = node.empty.copy()
+            for spot in staying.get(node, ()):
+                left.add(spot, -1)
+            return left
+
+        entries = candidates(state, demand, reaches_of(state, demand.request.placement)[-1], [])
+        return any(fits_when_empty(entry.shape, entry.partition.pool, room) for entry in entries)
 
     def check(self) -> None:
         """Raise `AssertionError` if an invariant is broken."""
-        raise NotImplementedError
+        from shoal.scheduler.invariants import check  # on use: most runs never check
+
+        check(self._current())

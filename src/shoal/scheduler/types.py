@@ -29,6 +29,7 @@ class Request(Struct, frozen=True):
     time_limit: float | None = None  # seconds from the grant to the eviction
     max_wait: float | None = None  # seconds without a grant before the scheduler gives up
     placement: Placement = ANYWHERE
+    name: str = "This request"  # the subject of errors, such as "train()"
 
 
 class Lease(Struct, frozen=True):

@@ -1,0 +1,92 @@
+"""From a request as it was written to the shapes in which it can be served."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from shoal.model.placement import ANYWHERE, Placement
+from shoal.scheduler.limits import Excess, excess
+from shoal.scheduler.partition import Partition
+from shoal.scheduler.records import Demand, Entry
+from shoal.scheduler.shapes import ShapeKey
+from shoal.scheduler.types import Kind
+
+if TYPE_CHECKING:
+    from shoal.scheduler.state import State
+
+
+def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
+    """The ways to serve the demand that could ever succeed, as far from its preferred nodes as it may go by now."""
+    reaches = reaches_of(state, demand.request.placement)
+    widest = len(reaches) - 1
+    wait = state.config.scheduler.locality_wait
+    demand.reach = widest if demand.booked else min(demand.reach, widest)
+    while True:
+        demand.widening = demand.reach < widest
+        if not demand.widening or now < demand.since + (demand.reach + 1) * wait:
+            found = candidates(state, demand, reaches[demand.reach], reaches[: demand.reach])
+            entries = [entry for entry in found if entry.shape.possible and not lasting_excess(entry)]
+            if entries or not demand.widening:
+                return entries
+        demand.reach += 1
+
+
+def reaches_of(state: State, placement: Placement) -> list[Placement]:
+    """Ever wider placements, in each of which the nodes and racks bind."""
+    if placement is ANYWHERE:
+        return [placement]
+    nodes, racks = placement.nodes, placement.racks
+    steps: list[tuple[tuple[str, ...], tuple[str, ...]]] = [(nodes, ())] if nodes else []
+    if not placement.strict:
+        theirs = [state.nodes[name].spec.rack for name in nodes if name in state.nodes]
+        racks = tuple(dict.fromkeys(filter(None, (*racks, *theirs))))
+    if racks:
+        steps.append((nodes, racks))
+    if not (placement.strict and steps):
+        steps.append(((), ()))
+    return [replace(placement, partition="", strict=False, nodes=nodes, racks=racks) for nodes, racks in steps]
+
+
+def home_of(state: State, demand: Demand) -> str:
+    return demand.request.placement.partition or state.config.by_name[demand.app.queue].default_partition
+
+
+def candidates(state: State, demand: Demand, reach: Placement, preferred: list[Placement]) -> Iterator[Entry]:
+    request, queue = demand.request, state.config.by_name[demand.app.queue]
+    home = home_of(state, demand)
+    partitions = [state.partitions[home]] if home in state.partitions and queue.may_use(home) else []
+    if not home and request.preemptible and len(state.partitions) > 1:
+        partitions += [partition for partition in state.partitions.values() if partition.shared]
+    time_limit = request.time_limit
+    if queue.max_run_time is not None and (time_limit is None or time_limit > queue.max_run_time):
+        time_limit = queue.max_run_time
+    for partition in partitions:
+        nearby = tuple(map(partition.pool.named, preferred))
+        for card_memory in _card_sizes(partition, demand) if reach.gpu_memory else (0,):
+            key = ShapeKey(
+                demand.bundles,
+                demand.strategy,
+                reach,
+                card_memory,
+                time_limit,
+                request.kind is Kind.TASK,
+                request.preemptible,
+                partition.name != home,
+            )
+            yield Entry(demand, partition, partition.shapes.get(key), nearby)
+
+
+def _card_sizes(partition: Partition, demand: Demand) -> list[int]:
+    """The sizes of card of which `gpu_memory` can be a fraction, smallest first; or 0 if it only picks cards."""
+    if demand.strategy or demand.bundles[0].gpus:
+        return [0]
+    sizes = {gpu.memory for node, _ in partition.pool.builds() for gpu in node.spec.gpus}
+    return sorted(size for size in sizes if size >= demand.request.placement.gpu_memory) or [0]
+
+
+def lasting_excess(entry: Entry) -> Excess | None:
+    """A ceiling that the entry breaks even in an empty queue."""
+    return excess(entry, entry.shape.need, lambda share: {})

@@ -1,0 +1,97 @@
+"""The ceilings that can refuse a lease for which a node has room."""
+
+from collections.abc import Callable, Iterator
+from enum import Enum
+
+from msgspec import Struct
+
+from shoal.model.config import Amounts
+from shoal.scheduler.amounts import plus
+from shoal.scheduler.records import Entry, Right
+from shoal.scheduler.shares import QueueShare, Share
+
+Use = Callable[[Share], Amounts]  # what a share counts as using
+
+
+class Limit(Enum):
+    MAXIMUM = "maximum"
+    GUARANTEE = "guarantee"  # binds work that cannot be preempted
+    USER = "user limit"
+
+
+class Excess(Struct):
+    limit: Limit
+    share: Share
+    resource: str
+    used: int
+    allowed: int
+
+
+def in_use(share: Share) -> Amounts:
+    return share.used
+
+
+def in_use_or_promised(entry: Entry) -> Use:
+    """What counts against an ordinary grant: also what is held for other requests."""
+    claims, key = entry.demand.claims, entry.shape.key
+    own = claims[-1].entry if claims and claims[-1].right is not Right.RESERVATION else None
+    leaf = entry.seat.leaf
+    reserved = leaf.reservation if not key.yields and not claims else None
+
+    def use(share: Share) -> Amounts:
+        used = plus(share.used, share.promised)
+        if own and share in own.seat.charged:
+            used = plus(used, own.shape.need, -1)
+        if reserved and share is leaf and leaf.caps and key.preemptible:
+            used = plus(used, reserved.entry.shape.need)
+        return used
+
+    return use
+
+
+def is_limited(entry: Entry) -> bool:
+    """Whether `excess` can find anything."""
+    leaf = entry.seat.leaf
+    return bool(leaf.capped) or leaf.limits_users or not entry.shape.key.preemptible
+
+
+def excess(entry: Entry, need: Amounts, use: Use) -> Excess | None:
+    """The first ceiling that granting `need` would break."""
+    return next(_excesses(entry, need, use), None) if is_limited(entry) else None
+
+
+def _excesses(entry: Entry, need: Amounts, use: Use) -> Iterator[Excess]:
+    leaf, key = entry.seat.leaf, entry.shape.key
+    for queue in leaf.capped:
+        used = use(queue)
+        for name, amount in need.items():
+            if name in queue.caps and used.get(name, 0) + amount > queue.caps[name]:
+                yield Excess(Limit.MAXIMUM, queue, name, used.get(name, 0), queue.caps[name])
+    if not key.preemptible and entry.shape.need:
+        yield from beyond_guarantee(leaf, need, use(leaf))
+    if leaf.limits_users and not key.guest:
+        used = use(entry.seat.user)
+        # As in YARN, a user is refused only once already above the limit.
+        for name in need:
+            if (allowed := _user_limit(leaf, name)) is not None and used.get(name, 0) > allowed:
+                yield Excess(Limit.USER, entry.seat.user, name, used[name], allowed)
+
+
+def beyond_guarantee(queue: QueueShare, need: Amounts, used: Amounts) -> Iterator[Excess]:
+    """Where the queue would be above its guarantee with `need` added."""
+    guarantee = queue.limits.guarantee
+    for name, total in plus(used, need).items():
+        allowed = guarantee.get(name) if queue.guaranteed else 0
+        if allowed is not None and total > allowed:
+            yield Excess(Limit.GUARANTEE, queue, name, used.get(name, 0), allowed)
+
+
+def _user_limit(leaf: QueueShare, name: str) -> int | None:
+    config, guarantee = leaf.config, leaf.limits.guarantee.get(name)
+    limits = []
+    if config.min_user_percent < 100 and (guarantee is not None or not leaf.guaranteed):
+        part = max(1 / max(1, leaf.waiting_users), config.min_user_percent / 100)
+        limits.append(round(max(guarantee or 0, leaf.used[name]) * part))
+    if config.user_limit_factor is not None and guarantee is not None:
+        limits.append(round(guarantee * config.user_limit_factor))
+    return min(limits, default=None)

@@ -1,0 +1,218 @@
+"""Granting the room that there is: to claims, then from blocked leases, then down the tree of shares."""
+
+import math
+from functools import reduce
+from operator import or_
+
+from shoal.scheduler.amounts import CPU, GPU, plus
+from shoal.scheduler.gangs import arrange_now
+from shoal.scheduler.limits import Excess, Limit, excess, in_use, in_use_or_promised, is_limited
+from shoal.scheduler.nodes import Node, Room, Spot
+from shoal.scheduler.partition import Partition
+from shoal.scheduler.records import App, Claim, Entry, Right
+from shoal.scheduler.reservations import Reserver
+from shoal.scheduler.state import State
+from shoal.scheduler.sublet import spare_on
+
+
+class Offers:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._reserver = Reserver(state)
+
+    def run(self, now: float) -> None:
+        state = self._state
+        again = True
+        while again:
+            if state.claims:
+                self._serve_claims(now)
+            for app in list(state.sublets.apps):
+                self._sublet(app, now)
+            again = False
+            for partition in state.partitions.values():
+                self._offer(partition, now)
+            # A grant can end a claim, which frees the room that it held.
+            for partition in state.partitions.values():
+                again = again or bool(partition.pool.freed)
+
+    # Claims
+
+    def _serve_claims(self, now: float) -> None:
+        state = self._state
+        claims, state.ripe = state.ripe, {}
+        for partition in state.partitions.values():
+            for node in partition.pool.freed:
+                for hold in node.holds:
+                    claims[hold.claim] = None
+            if partition.pool.freed:
+                claims.update((claim, None) for claim in partition.reservations if len(claim.holds) != 1)
+        for claim in sorted(claims, key=lambda claim: claim.turn):
+            if claim in state.claims:
+                self._serve(claim, now)
+
+    def _serve(self, claim: Claim, now: float) -> None:
+        state, entry = self._state, claim.entry
+        reserved = claim.right is Right.RESERVATION
+        spots = self._held_spots(claim)
+        if spots is None and reserved and len(claim.holds) > 1 and self._may_fit(entry):
+            # A gang may fit partly in the room that it holds and partly elsewhere.
+            freed = entry.partition.pool.freed.copy()
+            state.free_room(claim)
+            spots = self._place(entry, now)
+            state.keep_room(claim)
+            entry.partition.pool.freed = freed
+        if spots is None:
+            return
+        need = spots[0].need if len(spots) == 1 else entry.shape.need
+        over = excess(entry, need, in_use_or_promised(entry) if reserved else in_use)
+        if not claim.holds:
+            if not over:
+                self._end_wait_for_maximum(claim, now)
+        elif not over:
+            state.grant(entry, spots, now, claim)
+        elif reserved:
+            state.drop(claim)
+        else:
+            state.ripe[claim] = None
+
+    def _end_wait_for_maximum(self, claim: Claim, now: float) -> None:
+        if spots := self._place(claim.entry, now):
+            self._state.grant(claim.entry, spots, now, claim)
+        else:
+            self._state.drop(claim)
+            self._reserver.reserve(claim.entry, now)
+
+    def _held_spots(self, claim: Claim) -> list[Spot] | None:
+        """Where the claim can start now, leaving what is held for the claims before it."""
+        parts = claim.entry.shape.parts
+        rooms: dict[Node, Room] = {}
+        spots = []
+        for part, hold in zip(parts, claim.holds, strict=False):
+            node = hold.spot.node
+            if node not in rooms:
+                rooms[node] = node.idle.copy()
+                for other in node.holds:
+                    if other.claim is claim:
+                        break
+                    rooms[node].add(other.spot, -1)
+            room = rooms[node]
+            sublet = min(part.resources.cpus, spare_on(claim.entry.demand.app, node)) if len(parts) == 1 else 0
+            spot = node.fit(room, part, sublet)
+            if spot and spot.cards != hold.spot.cards:
+                # Its own cards if they are free, and else only cards that no later claim is waiting for.
+                own = Room(room.amounts, [free * (card in hold.spot.cards) for card, free in enumerate(room.cards)])
+                unheld = room.copy()
+                for other in node.holds:
+                    if other.claim.turn > claim.turn and other.claim.right is not Right.RESERVATION:
+                        unheld.add(Spot(node, {GPU: other.spot.need.get(GPU, 0)}, other.spot.cards), -1)
+                spot = node.fit(own, part, sublet) or node.fit(unheld, part, sublet)
+            if spot is None:
+                return None
+            room.add(spot, -1)
+            spots.append(spot)
+        return spots
+
+    # Sublets
+
+    def _sublet(self, app: App, now: float) -> None:
+        for partition, seat in app.seats.items():
+            if seat.lanes:
+                for node in [node for node in app.lenders if node.pool is partition.pool]:
+                    while seat.lanes and node in app.lenders and self._sublet_one(seat.heads(), node, now):
+                        pass
+
+    def _sublet_one(self, heads: list[Entry], node: Node, now: float) -> bool:
+        spare = spare_on(heads[0].demand.app, node)
+        waiting_depth = -math.inf
+        for entry in heads:
+            shape, depth = entry.shape, entry.demand.request.depth
+            if shape.key.yields and depth < waiting_depth:
+                continue  # a new parent would only block in its turn, and cost a process
+            if CPU in shape.need and len(shape.parts) == 1 and shape.nodes & node.bit:
+                part = shape.parts[0]
+                spot = node.fit(node.unreserved(), part, min(spare, part.resources.cpus))
+                if spot and not (is_limited(entry) and excess(entry, spot.need, in_use_or_promised(entry))):
+                    self._state.grant(entry, [spot], now)
+                    return True
+                if shape.key.yields:
+                    waiting_depth = max(waiting_depth, depth)
+            elif shape.key.yields and shape.bit & entry.partition.shapes.blocked and CPU not in shape.need:
+                waiting_depth = max(waiting_depth, depth)
+        return False
+
+    # Free room
+
+    def _offer(self, partition: Partition, now: float) -> None:
+        shapes, pool, root = partition.shapes, partition.pool, partition.root
+        freed, pool.freed = pool.freed, {}
+        if not root.waiting:
+            shapes.blocked = 0
+            return
+        # Blocked shapes are tried only while one of the nodes that gained room may still suit them.
+        woken = {node: mask for node in freed if (mask := shapes.woken_by(node, now))} if shapes.blocked else {}
+        failed = 0
+        for kind in (shapes.all ^ shapes.guests, shapes.guests) if shapes.guests else (shapes.all,):
+            wanted = kind & (~shapes.blocked | reduce(or_, woken.values(), 0)) & ~failed
+            while root.offer & wanted and (entry := root.first(wanted)):
+                if is_limited(entry) and (over := excess(entry, entry.shape.need, in_use_or_promised(entry))):
+                    _park(entry, over)
+                    continue
+                spots = self._place(entry, now)
+                if spots is None:
+                    failed |= entry.shape.bit
+                    shapes.blocked |= failed
+                elif self._reserver.protect_those_ahead(entry, now):
+                    continue
+                else:
+                    self._state.grant(entry, spots, now)
+                    for spot in spots if woken else ():
+                        if spot.node in woken:
+                            if mask := shapes.woken_by(spot.node, now):
+                                woken[spot.node] = mask
+                            else:
+                                del woken[spot.node]
+                    if pool.freed:
+                        # Whoever is first should have the choice of that room too, so start over.
+                        pool.freed = {**dict.fromkeys(woken), **pool.freed}
+                        return
+                    if (not woken and not shapes.blocked) or len(woken) > 32:
+                        continue
+                wanted = kind & (~shapes.blocked | reduce(or_, woken.values(), 0)) & ~failed
+        if woken:
+            shapes.blocked &= ~reduce(or_, woken.values()) | failed
+
+    @staticmethod
+    def _may_fit(entry: Entry) -> bool:
+        """A quick test for gangs, whose placement takes a step for each part."""
+        capacity, used = entry.partition.pool.capacity, entry.partition.root.used
+        return all(used[name] + amount <= capacity[name] for name, amount in entry.shape.need.items())
+
+    def _place(self, entry: Entry, now: float) -> list[Spot] | None:
+        shape, pool = entry.shape, entry.partition.pool
+        borrowable = pool.reserved if shape.key.yields else 0
+        if shape.key.time_limit is not None and not borrowable:
+            for claim in entry.partition.reservations:
+                if now + shape.key.time_limit <= claim.starts < math.inf:
+                    borrowable = reduce(or_, (hold.spot.node.bit for hold in claim.holds), borrowable)
+        for nodes in (*entry.preferred, shape.nodes):
+            if len(shape.parts) == 1:
+                if spot := pool.find(shape.parts[0], nodes & shape.nodes if entry.preferred else nodes, borrowable):
+                    return [spot]
+            elif self._may_fit(entry) and (spots := arrange_now(shape, pool, nodes, borrowable)):
+                return spots
+        return None
+
+
+def _park(entry: Entry, over: Excess) -> None:
+    """Stop offering the shapes that this ceiling refuses, until something under it changes."""
+    shapes, seat = entry.partition.shapes, entry.seat
+    refused = entry.shape.bit
+    if over.limit is Limit.USER:
+        share = seat if seat.fifo else seat.user
+        seat.leaf.limited[share] = None
+        share.park(refused | shapes.all & ~shapes.within({over.resource: 0}) & ~shapes.guests)
+        return
+    if over.limit is Limit.MAXIMUM:
+        taken = plus(over.share.used, over.share.promised)[over.resource]
+        refused |= shapes.all ^ shapes.within({over.resource: max(0, over.allowed - taken)})
+    over.share.park(refused)

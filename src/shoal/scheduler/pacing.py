@@ -1,0 +1,65 @@
+"""Deadlines, and a limit on how much searching the scheduler does in a second."""
+
+import heapq
+import math
+from collections.abc import Hashable, Iterator
+from itertools import count
+from typing import Generic, TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Timers(Generic[Key]):
+    """At most one deadline for each key. Equal deadlines come in the order in which they were set."""
+
+    def __init__(self) -> None:
+        self._live: dict[Key, tuple[float, int, Key]] = {}
+        self._heap: list[tuple[float, int, Key]] = []  # also holds cancelled entries, until they surface
+        self._order = count()
+
+    def set(self, key: Key, when: float) -> None:
+        self._live[key] = entry = (when, next(self._order), key)
+        heapq.heappush(self._heap, entry)
+        if len(self._heap) > 2 * len(self._live) + 64:
+            self._heap = sorted(self._live.values())
+
+    def cancel(self, key: Key) -> None:
+        self._live.pop(key, None)
+
+    def next(self) -> float:
+        heap = self._heap
+        while heap and self._live.get(heap[0][2]) is not heap[0]:
+            heapq.heappop(heap)
+        return heap[0][0] if heap else math.inf
+
+    def due(self, now: float) -> Iterator[Key]:
+        while self.next() <= now:
+            key = heapq.heappop(self._heap)[2]
+            del self._live[key]
+            yield key
+
+
+class Budget:
+    """Keeps searches whose cost grows with the cluster to a small part of the head's time, without a clock.
+
+    Work is counted in steps of very roughly a microsecond. A small cluster never runs out.
+    """
+
+    BURST = 500_000
+    PER_SECOND = 40_000
+
+    def __init__(self) -> None:
+        self._steps: float = self.BURST
+        self._as_of = -math.inf
+
+    def spend(self, steps: int) -> None:
+        self._steps -= steps
+
+    def is_open(self, now: float) -> bool:
+        if now > self._as_of:
+            self._steps = min(self.BURST, self._steps + (now - self._as_of) * self.PER_SECOND)
+            self._as_of = now
+        return self._steps > 0
+
+    def reopens(self) -> float:
+        return self._as_of + max(0, -self._steps) / self.PER_SECOND + 0.01

@@ -1,0 +1,273 @@
+"""Planning how to make room for one request: which node, and which leases must go. Nothing is changed for good here.
+
+`Planner` searches. Its subclasses in `rights` say which leases may be taken, and at what price.
+"""
+
+import math
+from collections.abc import Generator, Iterable, Iterator
+from itertools import chain, islice
+
+from shoal.scheduler.amounts import CPU, dominant, with_cpus
+from shoal.scheduler.forecast import Forecast
+from shoal.scheduler.gangs import arrange
+from shoal.scheduler.limits import Excess, excess
+from shoal.scheduler.nodes import Node, Part, Room, Spot
+from shoal.scheduler.records import Claim, Entry, Hold, Right, Tenancy
+from shoal.scheduler.state import State
+from shoal.scheduler.sublet import descendants, spare_on
+
+# A class of harm, and an amount. Several leases cost the worst class among them and the sum of the amounts.
+Price = tuple[float, float]
+
+_COMPARED = 8  # the cheapest of this many workable nodes is taken
+
+
+def total_price(prices: Iterable[Price]) -> Price:
+    worst, total = -math.inf, 0.0
+    for harm, amount in prices:
+        worst, total = max(worst, harm), total + amount
+    return worst, total
+
+
+class Planner:
+    right: Right
+
+    def __init__(self, state: State, entry: Entry, now: float, previous: Claim | None = None) -> None:
+        self.state = state
+        self.entry = entry
+        self.now = now
+        self.previous = previous  # the claim that this plan renews
+        self.forecast = state.forecasts[self.right] if self.right < len(state.forecasts) else Forecast()
+        self.steps = 20  # for the budget
+        self.retry_at = math.inf  # when time alone may make a plan possible
+        self.refusal: Excess | None = None  # the ceiling that no plan could get under
+        self._may_sublet = len(entry.shape.parts) == 1
+        self._placed: dict[Node, list[Spot]] = {}
+        self._chosen: list[Tenancy] = []  # marked in the forecast while the search lasts
+        self._victims: list[Tenancy] = []
+        self._ceiling: Excess | None = None
+
+    def suspects(self) -> Iterable[Tenancy]:
+        """All leases that might be taken, roughly the cheapest first."""
+        raise NotImplementedError
+
+    def price(self, tenancy: Tenancy) -> Price | None:
+        """None for a lease that may never be taken."""
+        raise NotImplementedError
+
+    def entitled(self, tenancy: Tenancy) -> bool:
+        """Whether the lease may be taken on top of those that are leaving already."""
+        return True
+
+    def respects(self, hold: Hold) -> bool:
+        return hold.claim.right <= self.right
+
+    def allowed(self) -> int:
+        return self.entry.partition.pool.everyone
+
+    def company(self, tenancy: Tenancy) -> list[Tenancy]:
+        """The lease, and those that must go with it for its room to be freed."""
+        own = self._may_sublet and tenancy.seat is self.entry.seat
+        tasks = [] if own or not tenancy.lent else [other for other in descendants(tenancy) if other.yields]
+        return list(dict.fromkeys([*tenancy.mates(), *tasks]))
+
+    def nodes(self, part: Part, among: int) -> Iterator[Node]:
+        """Where to look once the nodes with free room have been tried. It may repeat itself."""
+        pool = self.entry.partition.pool
+        self.steps += len(self.forecast.leaving) // 4
+        yield from [tenancy.spot.node for tenancy in self.forecast.leaving]
+        for node in pool.each(among & pool.held):
+            self.steps += 2
+            if not all(map(self.respects, node.holds)):
+                yield node
+        for tenancy in self.suspects():
+            self.steps += 2
+            if tenancy.spot.node.bit & among and self.price(tenancy) and self.entitled(tenancy):
+                yield tenancy.spot.node
+
+    def plan(self) -> Claim | None:
+        entry = self.entry
+        self._ceiling = excess(entry, entry.shape.need, self.forecast.use)
+        spots = arrange(entry.shape, self.allowed(), self._options)
+        if spots is None:
+            return None
+        self._mark(self._victims)
+        try:
+            return Claim(entry, self.right, spots, self._chosen.copy()) if self._get_under_ceilings(spots) else None
+        finally:
+            self._unmark(self._chosen.copy())
+
+    def _mark(self, tenancies: list[Tenancy]) -> None:
+        for tenancy in tenancies:
+            self.forecast.mark(tenancy)
+        self._chosen += tenancies
+        self.steps += 10 * len(tenancies)
+
+    def _unmark(self, tenancies: list[Tenancy]) -> None:
+        for tenancy in tenancies:
+            self.forecast.unmark(tenancy)
+            self._chosen.remove(tenancy)
+
+    def _options(self, part: Part, among: int) -> Generator[Spot, None, None]:
+        pool = self.entry.partition.pool
+        # Staying on the same nodes keeps the warnings that were given in force.
+        before = [hold.spot.node for hold in self.previous.holds] if self.previous else []
+        before = [node for node in dict.fromkeys(before) if node.bit & among and pool.nodes.get(node.place) is node]
+        free = [pool.find(part, among & nodes) for nodes in (*self.entry.preferred, among)]
+        lending = self.entry.demand.app.lenders if self._may_sublet else ()
+        candidates = chain(lending, (spot.node for spot in free if spot), before, self.nodes(part, among))
+        workable = self._workable(part, among, candidates)
+        while batch := self._batch(workable):
+            for _, spot, victims in sorted(batch, key=lambda option: option[0]):
+                self._mark(victims)
+                self._placed.setdefault(spot.node, []).append(spot)
+                self._victims = self._chosen.copy()
+                try:
+                    yield spot
+                finally:
+                    self._placed[spot.node].pop()
+                    self._unmark(victims)
+
+    @staticmethod
+    def _batch(workable: Iterator[tuple[Price, Spot, list[Tenancy]]]) -> list[tuple[Price, Spot, list[Tenancy]]]:
+        batch = []
+        for option in islice(workable, _COMPARED):
+            batch.append(option)
+            if not option[2]:
+                break  # nothing is cheaper than taking no lease
+        return batch
+
+    def _workable(self, part: Part, among: int, nodes: Iterable[Node]) -> Iterator[tuple[Price, Spot, list[Tenancy]]]:
+        pool = self.entry.partition.pool
+        for node in nodes:
+            self.steps += 1
+            if node.pool is pool and node.bit & among:
+                among ^= node.bit
+                if option := self._clear(node, part):
+                    yield option
+                if not among:
+                    return
+
+    def freed(self, tenancy: Tenancy) -> Spot:
+        """The room that the asker gains when this lease ends."""
+        spot = tenancy.spot
+        if not (tenancy.blocked or tenancy.lent or tenancy.loans):
+            return spot
+        cpus = spot.need.get(CPU, 0)
+        if self._may_sublet and tenancy.seat is self.entry.seat:
+            if tenancy.blocked:
+                # What it does not lend is counted as spare. What it lends comes from its borrowers, if they can yield.
+                cpus = sum(lent for other, lent in tenancy.lent.items() if other.yields and not self.price(other))
+                return Spot(spot.node, with_cpus(spot.need, cpus), spot.cards)
+            cpus += sum(loan for lender, loan in tenancy.loans.items() if lender.blocked)
+        staying = [other for other in descendants(tenancy) if not other.yields and other not in self.forecast.leaving]
+        cpus -= sum(sum(other.loans.values()) for other in staying)
+        return Spot(spot.node, with_cpus(spot.need, cpus), spot.cards)
+
+    def room(self, node: Node) -> Room:
+        """What the asker can count on with no further lease taken."""
+        room = node.idle.copy()
+        for spot in chain((hold.spot for hold in node.holds if self.respects(hold)), self._placed.get(node, ())):
+            room.add(spot, -1)
+        for tenancy in node.tenancies.values():
+            if tenancy in self.forecast.leaving:
+                room.add(self.freed(tenancy))
+        if self._may_sublet:
+            room.amounts[CPU] += spare_on(self.entry.demand.app, node)
+        self.steps += 10 + len(node.tenancies) + 2 * len(node.holds)
+        return room
+
+    def _priced(self, tenancies: Iterable[Tenancy]) -> list[tuple[Price, Tenancy]]:
+        priced = []
+        for tenancy in tenancies:
+            self.steps += 4
+            if tenancy not in self.forecast.leaving and (price := self._company_price(tenancy)):
+                if self._ceiling and self._ceiling.share not in tenancy.seat.charged:
+                    price = (price[0] + 100, price[1])  # a lease under the ceiling makes room in both senses
+                priced.append((price, tenancy))
+        return sorted(priced, key=lambda item: (item[0], -item[1].lease.id))
+
+    def _company_price(self, tenancy: Tenancy) -> Price | None:
+        if not (tenancy.gang or tenancy.lent):
+            return self.price(tenancy)
+        prices = [self.price(member) for member in self.company(tenancy) if member not in self.forecast.leaving]
+        return total_price(filter(None, prices)) if all(prices) else None
+
+    def _clear(self, node: Node, part: Part) -> tuple[Price, Spot, list[Tenancy]] | None:
+        room = self.room(node)
+        if spot := node.fit(room, part):
+            return total_price(()), spot, []
+        cheapest = self._priced(node.tenancies.values())
+        if option := self._take(node, part, room.copy(), cheapest):
+            return option
+        # Small leases can use up all that may be taken from their queue, where one large lease would have done.
+        capacity = node.empty.amounts
+        largest = sorted(cheapest, key=lambda item: (-dominant(item[1].spot.need, capacity), item[1].spot.cards))
+        return self._take(node, part, room, largest) if largest != cheapest else None
+
+    def _take(
+        self, node: Node, part: Part, room: Room, priced: list[tuple[Price, Tenancy]]
+    ) -> tuple[Price, Spot, list[Tenancy]] | None:
+        taken: list[tuple[Price, list[Tenancy], list[Spot]]] = []
+        try:
+            lacking = node.lacks(room, part)
+            for price, tenancy in priced:
+                if not lacking:
+                    break
+                self.steps += 4
+                useful = any(name in tenancy.spot.need or name in self.freed(tenancy).need for name in lacking)
+                if useful and tenancy not in self.forecast.leaving and self.entitled(tenancy):
+                    members = [member for member in self.company(tenancy) if member not in self.forecast.leaving]
+                    self._mark(members)
+                    gains = [self.freed(member) for member in members if member.spot.node is node]
+                    taken.append((price, members, gains))
+                    for gain in gains:
+                        room.add(gain)
+                    lacking = node.lacks(room, part)
+            if lacking:
+                return None
+            needed = [item for item in reversed(taken) if not self._can_spare(node, part, room, item[2])]
+            spot = node.fit(room, part)
+            assert spot is not None
+            return total_price(item[0] for item in needed), spot, [member for item in needed for member in item[1]]
+        finally:
+            for _, members, _ in taken:
+                self._unmark(members)
+
+    @staticmethod
+    def _can_spare(node: Node, part: Part, room: Room, gains: list[Spot]) -> bool:
+        """Take the gains out of `room`, if the part fits without them."""
+        for gain in gains:
+            room.add(gain, -1)
+        if node.fit(room, part):
+            return True
+        for gain in gains:
+            room.add(gain)
+        return False
+
+    def _get_under_ceilings(self, spots: list[Spot]) -> bool:
+        """Take further leases, anywhere, for as long as a ceiling refuses the request."""
+        entry, need = self.entry, self.entry.shape.need
+        if self._ceiling is None:
+            return True
+        if self._may_sublet and CPU in need:
+            node = spots[0].node
+            own = [other for other in node.tenancies.values() if other.seat is entry.seat]
+            returned = (
+                self.freed(t).need.get(CPU, 0) - t.spot.need.get(CPU, 0) for t in own if t in self.forecast.leaving
+            )
+            need = with_cpus(need, need[CPU] - max(0, spare_on(entry.demand.app, node) + sum(returned)))
+        priced = None
+        while over := excess(entry, need, self.forecast.use):
+            priced = self._priced(self.suspects()) if priced is None else priced
+            for _, tenancy in priced:
+                self.steps += 1
+                useful = over.resource in tenancy.spot.need and over.share in tenancy.seat.charged
+                useful = useful and tenancy not in self.forecast.leaving and over.resource in self.freed(tenancy).need
+                if useful and self.entitled(tenancy):
+                    self._mark([member for member in self.company(tenancy) if member not in self.forecast.leaving])
+                    break
+            else:
+                self.refusal = over
+                return False
+        return True

@@ -1,0 +1,142 @@
+"""The nodes of one partition, indexed by what they are and by what they have free. Sets of nodes are bit masks."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+
+from shoal.model.nodes import NodeSpec
+from shoal.model.placement import Placement
+from shoal.scheduler.amounts import GPU, add, amounts_of, in_words, tally
+from shoal.scheduler.ladder import Ladder, members
+from shoal.scheduler.nodes import Node, Part, Spot
+from shoal.scheduler.packing import Packer
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.nodes: dict[int, Node] = {}  # by place
+        self.everyone = 0
+        self.capacity = tally()
+        self.held = 0  # nodes with holds
+        self.reserved = 0  # nodes whose last hold is a reservation
+        self.changed: set[Node] = set()  # not indexed since their free room changed
+        self.freed: dict[Node, None] = {}  # gained room since the last offers, in that order
+        self._vacant: list[int] = []
+        self._free: dict[str, Ladder] = {}  # by resource, from the first request for it
+        self._named: dict[str, int] = {}
+        self._racks: defaultdict[str, int] = defaultdict(int)
+        self._labels: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self._builds: defaultdict[Hashable, int] = defaultdict(int)  # nodes with the same hardware
+        self.packer = Packer(self.nodes, self._free)
+
+    def add(self, spec: NodeSpec) -> Node:
+        node = Node(spec, self, self._vacant.pop() if self._vacant else len(self.nodes))
+        self.nodes[node.place] = node
+        self._named[node.name] = node.bit
+        self._toggle(node, 1)
+        self.changed.add(node)
+        return node
+
+    def remove(self, node: Node) -> None:
+        del self.nodes[node.place], self._named[node.name]
+        self._toggle(node, -1)
+        self._vacant.append(node.place)
+        self.changed.discard(node)
+        self.freed.pop(node, None)
+        self.packer.remove(node)
+        for ladder in self._free.values():
+            ladder.remove(node.place)
+
+    def _toggle(self, node: Node, sign: int) -> None:
+        spec = node.spec
+        add(self.capacity, amounts_of(spec.resources), sign)
+        self.everyone ^= node.bit
+        self._racks[spec.rack] ^= node.bit
+        self._builds[spec.resources, tuple((gpu.model, gpu.memory) for gpu in spec.gpus)] ^= node.bit
+        for label in spec.labels.items():
+            self._labels[label] ^= node.bit
+
+    def each(self, mask: int) -> Iterator[Node]:
+        return map(self.nodes.__getitem__, members(mask))
+
+    def builds(self) -> Iterable[tuple[Node, int]]:
+        """One node of each kind of hardware, with the set of all that are like it."""
+        return [(next(self.each(mask)), mask) for mask in self._builds.values() if mask]
+
+    def named(self, placement: Placement) -> int:
+        """The nodes that a placement lists, by name or by rack."""
+        mask = 0
+        for name in placement.nodes:
+            mask |= self._named.get(name, 0)
+        for rack in placement.racks:
+            mask |= self._racks.get(rack, 0)
+        return mask
+
+    def admit(self, part: Part, placement: Placement) -> None:
+        """Find the nodes that could ever hold the part, and prepare the index for it."""
+        filters: list[tuple[str, int]] = []
+        if placement.nodes or placement.racks:
+            filters.append((f"not in {', '.join((*placement.nodes, *placement.racks))}", self.named(placement)))
+        for key, value in placement.labels:
+            filters.append((f"without the label {key}={value}", self._labels.get((key, value), 0)))
+        builds = self.builds()
+        if cards := part.cards:
+            wanted = " or ".join(cards.models) or "card"
+            wanted += f" with {cards.least_memory / 2**30:.4g} GiB" if cards.least_memory else ""
+            having = sum(mask for node, mask in builds if any(map(cards.accepts, node.spec.gpus)))
+            filters.append((f"without any {wanted}", having))
+        lacking = [(node.lacks(node.empty, part), mask) for node, mask in builds]
+        for name, amount in part.need.items():
+            large_enough = sum(mask for lacks, mask in lacking if name not in lacks)
+            filters.append((f"too small for {in_words(name, amount)}", large_enough))
+            if name not in self._free:
+                self._free[name] = Ladder()
+                self.changed.update(self.nodes.values())
+            self._free[name].add_rung(amount)
+        part.filters = filters
+        part.nodes = self.everyone
+        for _, passing in filters:
+            part.nodes &= passing
+
+    def _index(self) -> None:
+        for node in self.changed:
+            free, place, bit = node.free, node.place, node.bit
+            for name, ladder in self._free.items():
+                ladder.set(place, bit, free.largest_gpu_request() if name == GPU else free.amounts.get(name, 0))
+            self.packer.update(node)
+        self.changed.clear()
+
+    def with_room(self, part: Part, among: int, *, surely: bool = False) -> int:
+        """All of `among` that have free room for the part and perhaps a few more, or `surely` perhaps a few less."""
+        if self.changed:
+            self._index()
+        for name, amount in part.need.items():
+            ladder = self._free[name]
+            among &= ladder.at_least(amount) if surely else ladder.perhaps_at_least(amount)
+        return among
+
+    def find(self, part: Part, among: int, borrowable: int = 0) -> Spot | None:
+        """The best free spot. On the nodes of `borrowable`, reserved room counts as free."""
+        likely = untried = self.with_room(part, among, surely=True)
+        while untried:
+            node = self.nodes[self.packer.choose(part, untried)]
+            if spot := node.fit(node.free, part):
+                return spot
+            untried ^= node.bit
+        for node in self.each(self.with_room(part, among) ^ likely):
+            if spot := node.fit(node.free, part):
+                return spot
+        for node in self.each(among & borrowable):
+            if spot := node.fit(node.unreserved(), part):
+                return spot
+        return None
+
+    def roomiest(self, part: Part, among: int) -> Iterator[Node]:
+        """The nodes of `among`, roughly in the order of how much of the part's need they have free."""
+        if self.changed:
+            self._index()
+        while among:
+            best = among
+            for name in reversed(part.need):  # the scarcer kinds of resource come last in a need
+                best = self._free[name].highest(best)
+            among ^= best
+            yield from self.each(best)

@@ -1,0 +1,233 @@
+"""Making room for requests that the offers could not serve: asking back, warning and evicting."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from shoal.scheduler.amounts import CPU, plus, resources_of
+from shoal.scheduler.pacing import Budget
+from shoal.scheduler.partition import Partition
+from shoal.scheduler.plans import Planner
+from shoal.scheduler.records import Claim, Entry, Right, Tenancy
+from shoal.scheduler.rights import PROMPT, TURN, YIELD_WAIT, Booking, Fairness, Guarantee, is_owed, starves_at
+from shoal.scheduler.shapes import Shape
+from shoal.scheduler.shares import QueueShare, Seat, Share
+from shoal.scheduler.state import State
+from shoal.scheduler.types import AskBack, Warn
+
+_CROWD = 32  # with more than this waiting, an idle lease is taken to be of use to somebody
+
+
+class Reclaimer:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._budget = Budget()
+        self._agenda: deque[Callable[[float], None]] = deque()  # what is left of a round, if the budget ran out
+        self._retry_at = math.inf
+        self._changed = False
+
+    def next_deadline(self) -> float:
+        return self._budget.reopens() if self._agenda else self._retry_at
+
+    def run(self, now: float) -> bool:
+        """Review the claims that are due and make new ones. Tells whether any were made or dropped."""
+        state = self._state
+        self._changed = False
+        for claim in state.reviews.due(now) if state.claims else ():
+            self._review(claim, now)
+        while True:
+            if not self._agenda:
+                if not state.stirred and now < self._retry_at:
+                    break
+                state.stirred, self._retry_at = False, math.inf
+                for partition in state.partitions.values():
+                    if partition.waiting:
+                        self._agenda.append(partial(self._survey, partition))
+            elif self._budget.is_open(now):
+                self._agenda.popleft()(now)
+            else:
+                break
+        return self._changed
+
+    def _survey(self, partition: Partition, now: float) -> None:
+        if len(partition.queues) > 2 or partition.shared:
+            leaves = list(partition.root.leaves())
+            self._budget.spend(len(leaves))
+            self._agenda.extend(partial(self._serve_guarantee, partition, leaf) for leaf in leaves)
+        if partition.tasks:
+            seats = list(partition.root.seats())
+            self._budget.spend(2 * len(seats))
+            self._agenda.extend(partial(self._serve_fairness, partition, seat) for seat in seats)
+
+    def _serve_guarantee(self, partition: Partition, leaf: QueueShare, now: float) -> None:
+        """Claim all that the leaf is owed, with its users taking turns."""
+        forecast = self._state.forecasts[Right.GUARANTEE]
+        failed: set[Shape] = set()
+        self._budget.spend(5)
+
+        def may_be_owed() -> int:
+            return (
+                partition.shapes.within(plus(leaf.limits.guarantee, forecast.use(leaf), -1)) if leaf.guaranteed else 0
+            )
+
+        def attempts(share: Share) -> Iterator[bool]:
+            for seat in share.seats():
+                self._budget.spend(2 + len(seat.lanes) // 4)
+                closed = {shape for shape in seat.lanes if not shape.bit & owed or shape in failed}
+                for entry in seat.entries(closed) if len(closed) < len(seat.lanes) else ():
+                    self._budget.spend(5)
+                    while self._wants(entry, Right.GUARANTEE):
+                        if is_owed(entry, forecast) and self.claim(Guarantee(self._state, entry, now)):
+                            yield True
+                        else:
+                            failed.add(entry.shape)
+                            closed.add(entry.shape)
+                            break
+
+        if not leaf.waiting or not (owed := may_be_owed()):
+            return
+        users: list[Share] = [leaf] if leaf.config.order == "fifo" else [place[-1] for place in leaf.line()]
+        turns = [(user.level(forecast.use(user)), index, user, attempts(user)) for index, user in enumerate(users)]
+        self._budget.spend(2 * len(users))
+        heapq.heapify(turns)
+        while turns and owed:
+            _, index, user, remaining = heapq.heappop(turns)
+            if next(remaining, False):
+                if not self._budget.is_open(now):
+                    self._agenda.append(partial(self._serve_guarantee, partition, leaf))
+                    return
+                owed = may_be_owed()
+                heapq.heappush(turns, (user.level(forecast.use(user)), index, user, remaining))
+
+    def _serve_fairness(self, partition: Partition, seat: Seat, now: float) -> None:
+        alone = all(seat.used[name] == amount for name, amount in partition.root.used.items())
+        for lane in seat.lanes.values():
+            for place in lane:
+                entry: Entry = place[-1]
+                self._budget.spend(2)
+                if alone and (starves := starves_at(entry.demand, TURN)) > now:
+                    self._retry_at = min(self._retry_at, starves)
+                    continue
+                claimed = True
+                while claimed and self._wants(entry, Right.FAIRNESS):
+                    if not self._budget.is_open(now):
+                        self._agenda.append(partial(self._serve_fairness, partition, seat))
+                        return
+                    claimed = self.claim(Fairness(self._state, entry, now))
+                if not claimed and not entry.demand.held and not entry.shape.key.yields:
+                    break  # those behind it have no better right
+
+    @staticmethod
+    def _wants(entry: Entry, right: Right) -> bool:
+        """Whether the demand wants a lease for which it has no claim as strong as this."""
+        demand = entry.demand
+        if demand.widening or not entry.shape.need:
+            return False
+        return demand.count > len(demand.claims) or any(claim.right > right for claim in demand.claims)
+
+    def claim(self, planner: Planner) -> bool:
+        """Hold room by the planner's plan, if it finds one."""
+        state, demand = self._state, planner.entry.demand
+        claim = planner.plan()
+        self._budget.spend(planner.steps)
+        if claim is None:
+            self._retry_at = min(self._retry_at, planner.retry_at)
+            return False
+        weakest = max(demand.claims, key=lambda other: other.right, default=None)
+        if weakest and (weakest.right is Right.RESERVATION or len(demand.claims) >= demand.count):
+            state.drop(weakest)
+        previous = planner.previous
+        order = previous.turn[1] if previous else next(state.arrivals)
+        claim.turn = (-1 if isinstance(planner, Fairness) and planner.jumps_ahead else claim.right, order)
+        state.hold(claim)
+        state.reviews.set(claim, self._press(claim, planner))
+        self._changed = True
+        return True
+
+    def _review(self, claim: Claim, now: float) -> None:
+        """Plan the claim anew. This is also how every condition for an eviction is checked at the moment of it."""
+        state, demand = self._state, claim.entry.demand
+        state.drop(claim)
+        self._changed = True
+        if claim.right is Right.RESERVATION:
+            demand.lapses += 1
+            demand.lapsed_until = now + YIELD_WAIT
+            return
+        kinds: dict[Right, type[Planner]] = {Right.BOOKING: Booking, Right.GUARANTEE: Guarantee}
+        for entry in sorted(demand.entries, key=lambda entry: entry.shape.key != claim.entry.shape.key):
+            if claim.right is Right.GUARANTEE and not is_owed(entry, state.forecasts[Right.GUARANTEE]):
+                continue
+            if self.claim(kinds.get(claim.right, Fairness)(state, entry, now, claim)):
+                return
+        state.stirred = True
+
+    def _press(self, claim: Claim, planner: Planner) -> float:
+        """Do what is due to the claim's victims, and tell when to look at it again."""
+        state, now = self._state, planner.now
+        for victim in claim.victims:
+            if victim.yields:
+                state.ask_back(victim, now)
+        asked = [victim.asked for victim in claim.victims if victim.asked is not None]
+        waits = [start + wait for start in asked for wait in (PROMPT, YIELD_WAIT) if start + wait > now]
+        if isinstance(planner, Guarantee):
+            doomed = [v for v in claim.victims if planner.must_be_evicted(v) and v.lease.request.preemptible]
+            deadlines = [self._warn(victim, planner) for victim in doomed]
+            if doomed and max(deadlines) > now:
+                waits.append(max(deadlines))
+            elif len(doomed) == len(claim.victims):
+                for victim in doomed:
+                    state.evict(victim, _why(claim.entry, victim), preempted=True)
+            if not claim.victims:  # it rides on the evictions of other claims
+                beside = [other for hold in claim.holds for other in hold.spot.node.tenancies.values()]
+                waits += [other.deadline for other in beside if other.deadline is not None and other.deadline > now]
+        return min(waits, default=now + (YIELD_WAIT if claim.victims or isinstance(planner, Guarantee) else PROMPT))
+
+    def _warn(self, victim: Tenancy, planner: Guarantee) -> float:
+        deadline = planner.standing_deadline(victim)
+        if deadline is None:
+            deadline = victim.deadline = planner.now + self._state.config.scheduler.preempt_grace
+            self._state.actions.append(Warn(victim.lease, deadline, _why(planner.entry, victim)))
+        return deadline
+
+    def recall_idle(self) -> None:
+        """Tell the holders of task leases that somebody waits for not to keep them once idle."""
+        state = self._state
+        if newcomers := [entry for entry in state.newcomers if entry.place]:
+            self._recall(list(state.cached), newcomers)
+        for tenancy in state.new_tasks:
+            if waiting := tenancy.partition.waiting:
+                self._recall([tenancy], list(islice(waiting, _CROWD + 1)))
+        state.newcomers.clear()
+        state.new_tasks.clear()
+
+    def _recall(self, tenancies: list[Tenancy], waiting: list[Entry]) -> None:
+        cached, crowd = self._state.cached, len(waiting) > _CROWD
+        for tenancy in tenancies:
+            if tenancy in cached and ((crowd and tenancy.spot.need) or any(_helps(tenancy, e) for e in waiting)):
+                del cached[tenancy]
+                self._state.actions.append(AskBack(tenancy.lease, when_idle=True))
+
+
+def _helps(tenancy: Tenancy, entry: Entry) -> bool:
+    if entry.demand is tenancy.demand or entry.partition is not tenancy.partition:
+        return False
+    shape, room = entry.shape, tenancy.spot.need
+    if entry.seat is tenancy.seat:
+        if shape.key.yields and entry.demand.request.depth < tenancy.lease.request.depth:
+            return False
+        room = {**room, CPU: 1} if tenancy.loans else room
+    return not room.keys().isdisjoint(shape.need) and bool(
+        shape.nodes & tenancy.spot.node.bit or entry.seat.leaf.capped
+    )
+
+
+def _why(entry: Entry, victim: Tenancy) -> str:
+    asker, holder = entry.seat.leaf, victim.seat.leaf
+    wanted = f"queue {asker.config.name!r} needs {resources_of(entry.shape.need)} within its guarantee"
+    if victim.guest:
+        return f"It borrowed idle room in partition {entry.partition.name!r}, where {wanted}."
+    guarantee = resources_of(holder.limits.guarantee)
+    return f"Queue {holder.config.name!r} uses {resources_of(holder.used)} and is guaranteed {guarantee}, and {wanted}."

@@ -1,0 +1,177 @@
+"""The scheduler's own records of applications, requests, leases and the room that is held for requests."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from shoal.model.placement import Strategy
+from shoal.model.resources import Resources
+from shoal.scheduler.types import Kind, Lease, Request
+
+if TYPE_CHECKING:
+    from shoal.scheduler.nodes import Node, Spot
+    from shoal.scheduler.partition import Partition
+    from shoal.scheduler.shapes import Shape
+    from shoal.scheduler.shares import Place, Seat
+
+
+class App:
+    __slots__ = ("arrival", "demands", "id", "lenders", "priority", "queue", "running", "seats", "tenancies", "user")
+
+    def __init__(self, id: str, user: str, queue: str, priority: int, arrival: int) -> None:
+        self.id = id
+        self.user = user
+        self.queue = queue
+        self.priority = priority
+        self.arrival = arrival
+        self.running = False  # else it waits under a limit on running applications, and its requests are in no line
+        self.seats: dict[Partition, Seat] = {}
+        self.demands: dict[Hashable, Demand] = {}
+        self.tenancies: dict[int, Tenancy] = {}
+        self.lenders: dict[Node, dict[Tenancy, None]] = {}  # blocked, with CPUs to spare, in the order they blocked
+
+
+class Demand:
+    """A registered request. It is in line, with one entry or more, while it wants a lease that it could ever get."""
+
+    __slots__ = (
+        "app",
+        "arrival",
+        "bare_since",
+        "booked",
+        "bundles",
+        "claims",
+        "count",
+        "entries",
+        "held",
+        "lapsed_until",
+        "lapses",
+        "reach",
+        "request",
+        "since",
+        "strategy",
+        "widening",
+    )
+
+    def __init__(self, request: Request, app: App, bundles: tuple[Resources, ...], strategy: Strategy | None) -> None:
+        self.request = request
+        self.app = app
+        self.bundles = bundles
+        self.strategy = strategy
+        self.booked = False
+        self.count = 0  # further leases wanted
+        self.held = 0  # leases that it has
+        self.arrival = 0  # its turn, taken when `count` rose from 0
+        self.since = 0.0  # when that was
+        self.bare_since = 0.0  # when that was, or when it last lost a lease
+        self.reach = 0  # how many times it has fallen back from its preferred nodes
+        self.widening = False  # it will fall back again
+        self.entries: list[Entry] = []
+        self.claims: list[Claim] = []  # no more than `count`
+        self.lapses = 0  # of its reservations
+        self.lapsed_until = -math.inf
+
+
+class Entry:
+    """One way to serve a demand: in one partition, and for `gpu_memory` on one size of card."""
+
+    __slots__ = ("demand", "partition", "place", "preferred", "seat", "shape")
+
+    def __init__(self, demand: Demand, partition: Partition, shape: Shape, preferred: tuple[int, ...]) -> None:
+        self.demand = demand
+        self.partition = partition
+        self.shape = shape
+        self.seat = partition.seat(demand.app)
+        self.preferred = preferred  # sets of nodes to try first
+        self.place: Place = ()
+
+
+class Tenancy:
+    """A live lease."""
+
+    __slots__ = (
+        "asked",
+        "blocked",
+        "deadline",
+        "demand",
+        "ending",
+        "ends",
+        "gang",
+        "guest",
+        "lease",
+        "lent",
+        "loans",
+        "partition",
+        "released",
+        "seat",
+        "spot",
+        "waited",
+        "yields",
+    )
+
+    def __init__(self, lease: Lease, entry: Entry, spot: Spot, waited: float) -> None:
+        key = entry.shape.key
+        self.lease = lease
+        self.demand = entry.demand
+        self.partition = entry.partition
+        self.seat = entry.seat
+        self.guest = key.guest
+        self.yields = key.yields
+        self.spot = spot  # what is charged: the lease's resources, less the CPUs of `loans`
+        self.waited = waited  # for how long its request had held nothing
+        self.ends = math.inf if key.time_limit is None else lease.start + key.time_limit
+        self.gang: list[Tenancy] | None = None  # all that were granted with it, itself included
+        self.blocked = False
+        self.loans: dict[Tenancy, int] = {}  # CPUs sublet from older leases
+        self.lent: dict[Tenancy, int] = {}  # the same, seen from the lender
+        self.asked: float | None = None  # when it was asked to yield after its running task
+        self.deadline: float | None = None  # of the last warning
+        self.ending = False  # it will be released without more being done
+        self.released = False
+
+    def mates(self) -> list[Tenancy]:
+        """Itself, and the live members of its gang."""
+        return [member for member in self.gang if not member.released] if self.gang else [self]
+
+    @property
+    def fragility(self) -> int:
+        """Evictions go in this order: guests, what can restart, what cannot, and of those the actors last."""
+        request = self.lease.request
+        return 0 if self.guest else 1 if request.restartable else 3 if request.kind is Kind.ACTOR else 2
+
+
+class Right(IntEnum):
+    """Why room is held for a request. A claim disregards the weaker ones, which come later here."""
+
+    BOOKING = 0  # tasks yield to it, whoever they belong to
+    GUARANTEE = 1  # its queue is owed the room; borrowed work yields or is evicted
+    FAIRNESS = 2  # it evens out shares, or takes its turn; tasks yield to it
+    RESERVATION = 3  # it is being overtaken; it waits for leases to end
+
+
+class Claim:
+    """Room held for one lease, or one gang, until the leases that are in the way have gone."""
+
+    __slots__ = ("entry", "holds", "right", "starts", "turn", "victims")
+
+    def __init__(self, entry: Entry, right: Right, spots: list[Spot], victims: list[Tenancy]) -> None:
+        self.entry = entry
+        self.right = right
+        # One for each part of the shape. A reservation that only waits for its queue's maximum has none.
+        self.holds = [Hold(self, spot) for spot in spots]
+        self.victims = victims
+        self.turn: tuple[int, int] = (right, 0)  # the order among the holds of one node
+        self.starts = math.inf  # for a reservation, when time limits will have freed its room
+
+
+class Hold:
+    __slots__ = ("awaited", "claim", "kept", "spot")
+
+    def __init__(self, claim: Claim, spot: Spot) -> None:
+        self.claim = claim
+        self.spot = spot
+        self.awaited: list[Tenancy] = []  # leases here that are sure to end before a reservation starts
+        self.kept = spot  # what is taken out of the free room: `spot`, less what those will bring

@@ -1,0 +1,217 @@
+"""Who may take room from whom: one planner for each `Right`."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from shoal.model.config import Amounts
+from shoal.scheduler.amounts import dominant, plus
+from shoal.scheduler.forecast import Forecast
+from shoal.scheduler.limits import beyond_guarantee
+from shoal.scheduler.nodes import Node, Part
+from shoal.scheduler.plans import Planner, Price
+from shoal.scheduler.records import Claim, Demand, Entry, Hold, Right, Tenancy
+from shoal.scheduler.shares import QueueShare, Seat, Share
+from shoal.scheduler.sublet import descendants
+
+TURN = 0.05  # seconds without a lease after which a request takes one from its own application's tasks
+SLICE = 1.0  # the same between applications, where there are too few leases to share out evenly
+PROMPT = 0.1  # a task lease that has not come back after this long is running a long task, so others are asked too
+YIELD_WAIT = 1.0  # a queue that is owed room waits this long for a task to end before that lease is warned
+
+# Classes of harm. Evictions add `Tenancy.fragility` to theirs.
+_UNDER_WAY, _WARNED, _YIELD, _SLOW_YIELD, _EVICTION, _NO_MEANS = 0, 1, 2, 3, 4, 9
+
+
+def is_owed(entry: Entry, forecast: Forecast) -> bool:
+    """Whether the entry draws on its queue's guarantee and keeps the queue within it."""
+    leaf, shape = entry.seat.leaf, entry.shape
+    if shape.key.guest or not any(map(leaf.limits.guarantee.get, shape.need)):
+        return False
+    return not any(beyond_guarantee(leaf, shape.need, forecast.use(leaf)))
+
+
+def starves_at(demand: Demand, patience: float) -> float:
+    """When the demand will have gone without a lease, or a promise of one, for this long."""
+    if demand.held or (demand.claims and demand.claims[0].right is not Right.RESERVATION):
+        return math.inf
+    return demand.bare_since + patience
+
+
+def _fork(asker: Seat, holder: Seat) -> tuple[Share, Share]:
+    """The two siblings at which the ways down to two applications part."""
+    return next((ours, theirs) for ours, theirs in zip(asker.path, holder.path, strict=False) if ours is not theirs)
+
+
+class _Asking(Planner):
+    """What the planners that ask task leases back have in common."""
+
+    def suspects(self) -> Iterable[Tenancy]:
+        return reversed(self.entry.partition.tasks)
+
+    def price(self, tenancy: Tenancy) -> Price | None:
+        if not tenancy.yields:
+            return None
+        if tenancy.asked is not None:
+            return _UNDER_WAY if self.now < tenancy.asked + PROMPT else _SLOW_YIELD, 1
+        # Guests go first, and then the leases of the request that has most. A blocked task is far from done.
+        return _YIELD, (0.5 if tenancy.guest else 1 + 1 / tenancy.demand.held) + 2 * tenancy.blocked
+
+    def borrows(self, seat: Seat, top: Share) -> bool:
+        """Whether every queue from `top` down to the seat's leaf is above its guarantee."""
+        self.steps += 4
+        queues = seat.leaf.queues[len(top.path) - 2 :]
+        return all(queue.level(self.forecast.use(queue)) > 1 for queue in queues)
+
+
+class Booking(_Asking):
+    right = Right.BOOKING
+
+
+class Guarantee(_Asking):
+    right = Right.GUARANTEE
+
+    def suspects(self) -> Iterable[Tenancy]:
+        partition = self.entry.partition
+        return chain(*map(reversed, (partition.tasks, *partition.others)))
+
+    def respects(self, hold: Hold) -> bool:
+        if hold.claim.right is not Right.RESERVATION:
+            return super().respects(hold)
+        # Else small requests could starve a large one with as good a right to the room.
+        other = hold.claim.entry
+        if other.demand is self.entry.demand or self.entry.shape.key.yields:
+            return False
+        return other.seat.leaf is self.entry.seat.leaf or is_owed(other, self.forecast)
+
+    def company(self, tenancy: Tenancy) -> list[Tenancy]:
+        members = tenancy.mates()
+        return list(dict.fromkeys(chain(members, *map(descendants, members))))
+
+    def must_be_evicted(self, tenancy: Tenancy) -> bool:
+        return not tenancy.yields or (tenancy.asked is not None and self.now >= tenancy.asked + YIELD_WAIT)
+
+    def standing_deadline(self, tenancy: Tenancy) -> float | None:
+        """A warning that nothing followed lapses, so that no eviction comes long after its warning."""
+        if tenancy.deadline is None or self.now <= tenancy.deadline + YIELD_WAIT:
+            return tenancy.deadline
+        return tenancy.deadline if self.previous and tenancy in self.previous.victims else None
+
+    def price(self, tenancy: Tenancy) -> Price | None:
+        if tenancy.seat.leaf is self.entry.seat.leaf and not tenancy.guest:
+            return None
+        if not self.must_be_evicted(tenancy):
+            return super().price(tenancy)
+        if not tenancy.lease.request.preemptible:
+            return (_NO_MEANS, 1) if tenancy.yields else None
+        size = dominant(tenancy.spot.need, self.entry.partition.pool.capacity)
+        loss = size * (self.now - tenancy.lease.start + 1e-3)
+        return _EVICTION + tenancy.fragility if self.standing_deadline(tenancy) is None else _WARNED, loss
+
+    def entitled(self, tenancy: Tenancy) -> bool:
+        return tenancy.guest or self.borrows(tenancy.seat, _fork(self.entry.seat, tenancy.seat)[1])
+
+
+class Fairness(_Asking):
+    right = Right.FAIRNESS
+    jumps_ahead = False
+
+    def _has_come(self, when: float) -> bool:
+        if when > self.now:
+            self.retry_at = min(self.retry_at, when)
+        return when <= self.now
+
+    def _unblocks(self, node: Node) -> bool:
+        """Whether those who hold room here may be waiting for a task that in turn waits for this request."""
+        request = self.entry.demand.request
+        return any(
+            other.blocked
+            and other.asked is not None
+            and other.seat is self.entry.seat
+            and (other.lease.request.depth < request.depth or not self.entry.shape.key.yields)
+            for other in node.tenancies.values()
+        ) and self._has_come(starves_at(self.entry.demand, TURN))
+
+    def respects(self, hold: Hold) -> bool:
+        ignorable = self.entry.shape.key.yields or hold.claim.entry.demand is self.entry.demand
+        if ignorable and hold.claim.right is Right.RESERVATION:
+            return False
+        return not self._unblocks(hold.spot.node)
+
+    def price(self, tenancy: Tenancy) -> Price | None:
+        entry = self.entry
+        if not tenancy.yields or tenancy.demand is entry.demand or entry.shape.key.guest > tenancy.guest:
+            return None
+        deeper = tenancy.seat is entry.seat and tenancy.lease.request.depth > entry.demand.request.depth
+        if deeper and (entry.shape.key.yields or tenancy.loans):
+            return None
+        return super().price(tenancy)
+
+    def entitled(self, tenancy: Tenancy) -> bool:
+        entry = self.entry
+        own = tenancy.seat is entry.seat
+        # A lease that was long waited for is left alone for a while, or turns would be too short to use.
+        safe_until = tenancy.lease.start + min(tenancy.waited, TURN if own else SLICE)
+        if own:
+            return self._has_come(max(safe_until, starves_at(entry.demand, TURN)))
+        if tenancy.guest > entry.shape.key.guest:
+            return True
+        ours, theirs = _fork(entry.seat, tenancy.seat)
+        lead = 0
+        if isinstance(ours, QueueShare) and isinstance(theirs, QueueShare):
+            if not self.borrows(tenancy.seat, theirs):
+                return False
+            lead = ours.priority - theirs.priority
+            if lead < 0 and ours.level(plus(self.forecast.use(ours), entry.shape.need)) <= 1:
+                lead = 0
+        elif isinstance(ours, Seat) and isinstance(theirs, Seat):
+            lead = ours.app.priority - theirs.app.priority or ours.fifo * (theirs.app.arrival - ours.app.arrival)
+        if lead:
+            return lead > 0 and self._has_come(safe_until)
+        return self._has_come(max(safe_until, self._fair_from(ours, theirs)))
+
+    def _fair_from(self, ours: Share, theirs: Share) -> float:
+        """From when `ours` may take a lease of `theirs`: at once if that evens them out, and else perhaps in turn."""
+        self.steps += 10
+        need = self.entry.shape.need
+
+        def contested(used: Amounts) -> Amounts:
+            return {name: used.get(name, 0) for name in need}
+
+        before, other = self.forecast.use(ours), self.forecast.use(theirs)
+        after, their_level = plus(before, need), theirs.level(contested(other))
+        if ours.level(after) < theirs.level(other) and ours.level(contested(after)) < their_level:
+            return -math.inf
+        return starves_at(self.entry.demand, SLICE) if ours.level(contested(before)) < their_level else math.inf
+
+    def plan(self) -> Claim | None:
+        claim = super().plan()
+        if claim is None:
+            return None
+        self.jumps_ahead = any(self._unblocks(hold.spot.node) for hold in claim.holds)
+        # With nobody to ask, the room is on its way to others, and the order of offers says who gets the rest.
+        # Only a request that starves may take it out of turn.
+        return claim if claim.victims or self._has_come(starves_at(self.entry.demand, TURN)) else None
+
+
+class Reservation(Planner):
+    """Takes nothing. Its victims are the leases whose end it waits for, and their price is when that will be."""
+
+    right = Right.RESERVATION
+
+    def suspects(self) -> Iterable[Tenancy]:
+        return ()
+
+    def nodes(self, part: Part, among: int) -> Iterator[Node]:
+        pool = self.entry.partition.pool
+        return islice(pool.roomiest(part, among), 64)
+
+    def allowed(self) -> int:
+        pool = self.entry.partition.pool
+        return pool.everyone ^ pool.reserved
+
+    def company(self, tenancy: Tenancy) -> list[Tenancy]:
+        return [tenancy]
+
+    def price(self, tenancy: Tenancy) -> Price | None:
+        return self.now if tenancy.yields or tenancy.ending else tenancy.ends, 1

@@ -1,0 +1,158 @@
+"""Requests that are alike to placement share a shape, so that what is learned from one holds for all.
+
+Sets of shapes are bit masks. A shape that has failed to fit is not tried again until a node gains room that may suit.
+"""
+
+import math
+
+from msgspec import Struct
+
+from shoal.model.config import Amounts
+from shoal.model.placement import Placement, Strategy
+from shoal.model.resources import UNIT, Resources
+from shoal.scheduler.amounts import GPU, add, dominant, resources_of, rounded_up, tally
+from shoal.scheduler.gangs import fits_when_empty
+from shoal.scheduler.ladder import Ladder, members
+from shoal.scheduler.nodes import CardFilter, Node, Part, Room
+from shoal.scheduler.pool import Pool
+
+_KEPT_UNUSED = 512  # shapes that nothing waits for are kept, up to about this many, as they tend to come back
+
+
+class ShapeKey(Struct, frozen=True, gc=False):
+    bundles: tuple[Resources, ...]
+    strategy: Strategy | None  # None for all but gangs
+    placement: Placement  # its nodes and racks bind
+    card_memory: int  # the size of card for which `gpu_memory` was turned into a fraction, or 0
+    time_limit: float | None
+    yields: bool  # for tasks
+    preemptible: bool
+    guest: bool  # borrows the idle room of a shared partition that it did not name
+
+
+class Shape:
+    __slots__ = ("bit", "key", "need", "nodes", "parts", "place", "possible", "waiting", "whole")
+
+    def __init__(self, key: ShapeKey, place: int, pool: Pool, min_allocation: Resources) -> None:
+        self.key = key
+        self.place = place
+        self.bit = 1 << place
+        self.waiting = 0
+        parts = [_part(key, index, min_allocation) for index in range(len(key.bundles))]
+        self.parts = sorted(parts, key=lambda part: -dominant(part.need, pool.capacity))
+        total = tally()
+        self.nodes = 0
+        admitted: dict[Resources, Part] = {}
+        for part in self.parts:
+            like = admitted.setdefault(part.resources, part)
+            if like is part:
+                pool.admit(part, key.placement)
+            part.nodes, part.filters = like.nodes, like.filters
+            self.nodes |= part.nodes
+            add(total, part.need)
+        self.need: Amounts = dict(total)
+        self.whole = self.parts[0]  # what a node that takes all parts must at least have
+        if len(parts) > 1:
+            gpus = max(total[GPU] // UNIT * UNIT, *(part.gpus for part in parts))
+            self.whole = Part(resources_of({**total, GPU: gpus}))
+            pool.admit(self.whole, key.placement)
+        self.possible = all(part.nodes for part in parts) and (len(parts) == 1 or fits_when_empty(self, pool))
+
+
+def _part(key: ShapeKey, index: int, min_allocation: Resources) -> Part:
+    asked, placement = key.bundles[index], key.placement
+    gpus, least_memory = asked.gpus, 0
+    if key.card_memory:
+        gpus, least_memory = max(1, placement.gpu_memory * UNIT // key.card_memory), key.card_memory
+    elif placement.gpu_memory:
+        least_memory = placement.gpu_memory * UNIT // min(gpus or UNIT, UNIT)
+    models = tuple(filter(None, placement.gpu_model.split("|")))
+    cards = None
+    if (models or least_memory) and (gpus or key.strategy is None):
+        cards = CardFilter(models, least_memory, key.card_memory or None)
+    return Part(rounded_up(Resources(asked.cpus, asked.memory, gpus, asked.custom), min_allocation), cards, index)
+
+
+class Catalogue:
+    """The shapes of one partition."""
+
+    def __init__(self, pool: Pool, min_allocation: Resources) -> None:
+        self._pool = pool
+        self._min_allocation = min_allocation
+        self._by_key: dict[ShapeKey, Shape] = {}
+        self._by_place: dict[int, Shape] = {}
+        self._vacant: list[int] = []
+        self._sweep_at = _KEPT_UNUSED
+        self._needs: dict[str, Ladder] = {}  # of a gang, the least that any of its parts needs
+        self._durations = Ladder(exact=256)  # whole seconds
+        self._pinned = 0  # with constraints beyond their size
+        self._timed = 0
+        self._yielding = 0
+        self.all = 0
+        self.guests = 0
+        self.blocked = 0  # fit on no node, except perhaps on those in `Pool.freed`
+
+    def get(self, key: ShapeKey) -> Shape:
+        return self._by_key.get(key) or self._add(key)
+
+    def _add(self, key: ShapeKey) -> Shape:
+        shape = Shape(key, self._vacant.pop() if self._vacant else len(self._by_key), self._pool, self._min_allocation)
+        self._by_key[key] = self._by_place[shape.place] = shape
+        self._toggle(shape)
+        for name in shape.need:
+            if least := min(part.need.get(name, 0) for part in shape.parts):
+                ladder = self._needs.setdefault(name, Ladder(exact=256))
+                ladder.add_rung(least)
+                ladder.set(shape.place, shape.bit, least)
+        if key.time_limit is not None:
+            self._durations.add_rung(int(key.time_limit))
+            self._durations.set(shape.place, shape.bit, int(key.time_limit))
+        return shape
+
+    def _toggle(self, shape: Shape) -> None:
+        key, bit = shape.key, shape.bit
+        self.all ^= bit
+        self.guests ^= bit * key.guest
+        self._yielding ^= bit * key.yields
+        self._timed ^= bit * (key.time_limit is not None)
+        self._pinned ^= bit * (key.placement != Placement() or key.strategy is not None)
+
+    def sweep(self) -> None:
+        """Forget the shapes that nothing waits for, if they have piled up."""
+        if len(self._by_key) < self._sweep_at:
+            return
+        for shape in [shape for shape in self._by_key.values() if not shape.waiting]:
+            del self._by_key[shape.key], self._by_place[shape.place]
+            self._vacant.append(shape.place)
+            self._toggle(shape)
+            for ladder in (self._durations, *self._needs.values()):
+                ladder.remove(shape.place)
+        self.blocked &= self.all
+        self._sweep_at = 2 * len(self._by_key) + _KEPT_UNUSED
+
+    def within(self, limits: Amounts) -> int:
+        """Every shape that is no larger than `limits` in the resources named there, and perhaps a few more."""
+        too_large = 0
+        for name, ladder in self._needs.items():
+            if name in limits:
+                too_large |= ladder.at_least(limits[name] + 1)
+        return self.all ^ too_large
+
+    def _fitting(self, room: Room) -> int:
+        too_large = 0
+        for name, ladder in self._needs.items():
+            too_large |= ladder.at_least((room.largest_gpu_request() if name == GPU else room.amounts.get(name, 0)) + 1)
+        return self.all ^ too_large
+
+    def woken_by(self, node: Node, now: float) -> int:
+        """The blocked shapes that may fit on this node."""
+        woken = self._fitting(node.free)
+        if self._pool.reserved & node.bit and (borrowers := self._yielding | self._timed):
+            starts = node.holds[-1].claim.starts
+            late = self._timed if starts == math.inf else self._durations.at_least(int(starts - now) + 2)
+            woken |= self._fitting(node.unreserved()) & (borrowers & ~late | self._yielding)
+        woken &= self.blocked
+        for place in members(woken & self._pinned):
+            if not self._by_place[place].nodes & node.bit:
+                woken ^= 1 << place
+        return woken

@@ -1,0 +1,284 @@
+"""The tree down which one partition's room is offered: queues, then users, then applications, then requests."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from shoal.model.config import Amounts, Limits, Queue
+from shoal.scheduler.amounts import dominant, tally
+
+if TYPE_CHECKING:
+    from shoal.scheduler.records import App, Claim, Entry
+    from shoal.scheduler.shapes import Shape
+
+# Using what is not guaranteed at all counts as this many guarantees, and then some for the amount,
+# so that such queues come last and still take turns among themselves.
+UNGUARANTEED = 2.0**40
+
+Place = tuple[Any, ...]  # a sort key that is unique in its line, followed by the one who stands there
+
+
+class Share:
+    """Someone who uses room and waits for it."""
+
+    __slots__ = (
+        "_line",
+        "_moved",
+        "_place",
+        "capacity",
+        "offer",
+        "parent",
+        "parked",
+        "path",
+        "promised",
+        "used",
+        "waiting",
+    )
+
+    def __init__(self, parent: Share | None, capacity: Amounts) -> None:
+        self.capacity = capacity  # of the partition
+        self.used = tally()
+        self.promised = tally()  # to claims other than reservations
+        self.waiting = 0  # entries at or below this share
+        # Shapes worth offering here. It may have too many, which a fruitless search then clears.
+        self.offer = 0
+        self.parked = 0  # shapes taken out of `offer` because of this share's own limit
+        self._line: list[Place] = []  # the children that wait, in order
+        self._moved: set[Share] = set()  # children whose place in the line is out of date
+        self._place: Place | None = None
+        self.attach(parent)
+
+    def attach(self, parent: Share | None) -> None:
+        self.parent = parent
+        self.path: tuple[Share, ...] = (*parent.path, self) if parent else (self,)
+
+    def level(self, used: Amounts) -> float:
+        """How much this is, as a share that can be compared with a sibling's."""
+        return dominant(used, self.capacity)
+
+    def _rank(self) -> Place:
+        raise NotImplementedError
+
+    def charge(self, need: Amounts, sign: int) -> None:
+        used = self.used
+        for name, amount in need.items():
+            used[name] += sign * amount
+        if self.waiting and self.parent:
+            self.parent._moved.add(self)
+        if self.parked and sign < 0:
+            self.unpark()
+
+    def line(self) -> list[Place]:
+        line = self._line
+        for child in self._moved:
+            if child._place:
+                del line[bisect_left(line, child._place)]
+            child._place = child._rank()
+            insort(line, child._place)
+        self._moved.clear()
+        return line
+
+    def first(self, wanted: int) -> Entry | None:
+        """The first entry in order whose shape is wanted and not parked."""
+        wanted &= self.offer
+        for place in self.line() if self._moved else self._line:
+            child: Share = place[-1]
+            if child.offer & wanted and (entry := child.first(wanted)):
+                return entry
+        self.offer ^= wanted
+        return None
+
+    def seats(self) -> Iterator[Seat]:
+        """The applications that wait, in order."""
+        for place in self.line():
+            yield from place[-1].seats()
+
+    def park(self, shapes: int) -> None:
+        self.parked |= shapes & self.offer
+        self.offer &= ~shapes
+
+    def unpark(self) -> None:
+        for share in self.path:
+            share.offer |= self.parked
+        self.parked = 0
+
+    def _join(self, bit: int) -> None:
+        for share in self.path:
+            share.offer |= bit
+            share.waiting += 1
+            if share.waiting == 1 and share.parent:
+                share.parent._moved.add(share)
+
+    def _leave(self) -> None:
+        for share in self.path:
+            share.waiting -= 1
+            if not share.waiting:
+                share.offer = share.parked = 0
+                if parent := share.parent:
+                    parent._moved.discard(share)
+                    if share._place:
+                        del parent._line[bisect_left(parent._line, share._place)]
+                        share._place = None
+
+
+class QueueShare(Share):
+    """A queue, or the root."""
+
+    def __init__(self, parent: QueueShare | None, capacity: Amounts, config: Queue) -> None:
+        super().__init__(parent, capacity)
+        self.queues: tuple[QueueShare, ...] = (*parent.queues, self) if parent else ()  # `path` without the root
+        self.config = config
+        self.is_leaf = False
+        self.limits = Limits({}, {})
+        self.guaranteed = False  # anything at all
+        self.caps: Amounts = {}  # the maxima that the parent's, or the nodes themselves, do not already enforce
+        self.capped: tuple[QueueShare, ...] = ()  # those of `queues` that have caps
+        self.inherited: Amounts = {}  # its use when the limits were set, which may have been above them
+        self.limits_users = False
+        self.may_use = True
+        self.priority = 0  # as it counts: 0 where the parent has switched priorities off
+        self._tie_break = (0.0, 0)
+        self.users: dict[str, UserShare] = {}
+        self.waiting_users = 0
+        self.limited: dict[Share, None] = {}  # parked by the user limit
+        self.reservation: Claim | None = None
+
+    def configure(self, config: Queue, limits: Limits, partition: str, index: int, is_leaf: bool) -> None:
+        """Parents first, and while nothing waits."""
+        self.config, self.limits, self.is_leaf = config, limits, is_leaf
+        self.inherited = dict(self.used)
+        self.guaranteed = any(limits.guarantee.values())
+        self.limits_users = config.user_limit_factor is not None or config.min_user_percent < 100
+        self.may_use = config.may_use(partition)
+        self._tie_break = (-dominant(limits.guarantee, self.capacity), index)
+        if isinstance(parent := self.parent, QueueShare):
+            self.priority = config.priority if parent.config.use_priority else 0
+            self.caps = {name: most for name, most in limits.max.items() if most < parent.limits.max[name]}
+            self.capped = (*parent.capped, self) if self.caps else parent.capped
+
+    def level(self, used: Amounts) -> float:
+        """The dominant share of the guarantee. A resource that the guarantee omits is ignored."""
+        guarantee = self.limits.guarantee
+        most = 0.0 if self.guaranteed else math.inf
+        for name, amount in used.items():
+            if amount and (size := guarantee.get(name)) is not None:
+                part = amount / size if size else math.inf
+                if part > most:
+                    most = part
+        return most if most < math.inf else UNGUARANTEED * (1 + dominant(used, self.capacity))
+
+    def _rank(self) -> Place:
+        level = self.level(self.used)
+        # Priority never outranks a guarantee that is still unmet.
+        return not self.may_use, level >= 1, -self.priority, level, self._tie_break, self
+
+    def leaves(self) -> Iterator[QueueShare]:
+        """The leaves that wait, in order."""
+        if self.is_leaf:
+            yield self
+        else:
+            for place in self.line():
+                yield from place[-1].leaves()
+
+    def unpark_users(self) -> None:
+        for share in self.limited:
+            share.unpark()
+        self.limited.clear()
+
+
+class UserShare(Share):
+    """One user in one leaf. It outlives the user's applications, to remember past use."""
+
+    __slots__ = ("_arrival", "_past", "_past_as_of", "_past_rank", "entries", "name")
+
+    def __init__(self, leaf: QueueShare, name: str) -> None:
+        super().__init__(leaf, leaf.capacity)
+        self.name = name
+        self.entries = 0  # as `waiting`, which stays 0 in a FIFO leaf, where users do not stand in line
+        self._arrival = len(leaf.users)
+        self._past = self._past_as_of = 0.0
+        self._past_rank = -math.inf
+
+    def remember(self, need: Amounts, start: float, now: float, half_life: float) -> None:
+        """Add a lease that has ended to past use."""
+        if now > start and need:
+            faded = self._past and self._past * 0.5 ** (max(0, now - self._past_as_of) / half_life)
+            self._past = faded - dominant(need, self.capacity) * math.expm1((start - now) / half_life * math.log(2))
+            self._past_as_of = now
+            # All users fade at one rate, so in this form their order does not change as time passes.
+            self._past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
+
+    def _rank(self) -> Place:
+        return dominant(self.used, self.capacity), self._past_rank, self._arrival, self
+
+
+class Seat(Share):
+    """One application in one partition."""
+
+    __slots__ = ("app", "charged", "fifo", "lanes", "leaf", "user")
+
+    def __init__(self, leaf: QueueShare, app: App) -> None:
+        self.user = leaf.users.get(app.user) or leaf.users.setdefault(app.user, UserShare(leaf, app.user))
+        super().__init__(self.user, leaf.capacity)
+        self.app = app
+        self.leaf = leaf
+        self.charged: tuple[Share, ...] = self.path  # everyone that its leases count against
+        self.lanes: dict[Shape, list[Place]] = {}  # its waiting entries, each lane in order
+        self.configure()
+
+    def configure(self) -> None:
+        self.fifo = self.leaf.config.order == "fifo"
+        self.attach(self.leaf if self.fifo else self.user)
+
+    def _rank(self) -> Place:
+        return -self.app.priority, 0 if self.fifo else dominant(self.used, self.capacity), self.app.arrival, self
+
+    def join(self, entry: Entry) -> None:
+        insort(self.lanes.setdefault(entry.shape, []), entry.place)
+        self._join(entry.shape.bit)
+        self.leaf.waiting_users += not self.user.entries
+        self.user.entries += 1
+
+    def leave(self, entry: Entry) -> None:
+        lane = self.lanes[entry.shape]
+        del lane[bisect_left(lane, entry.place)]
+        if not lane:
+            del self.lanes[entry.shape]
+            self.offer &= ~entry.shape.bit
+        self._leave()
+        self.user.entries -= 1
+        if not self.user.entries:
+            self.leaf.waiting_users -= 1
+            self.leaf.unpark_users()
+
+    def first(self, wanted: int) -> Entry | None:
+        wanted &= self.offer
+        if heads := [lane[0] for shape, lane in self.lanes.items() if shape.bit & wanted]:
+            entry: Entry = min(heads)[-1]
+            return entry
+        self.offer ^= wanted
+        return None
+
+    def seats(self) -> Iterator[Seat]:
+        yield self
+
+    def heads(self) -> list[Entry]:
+        """The first entry of each shape, in order."""
+        return [place[-1] for place in sorted([lane[0] for lane in self.lanes.values()])]
+
+    def entries(self, closed: set[Shape]) -> Iterator[Entry]:
+        """Its entries in order, passing over the shapes that the caller adds to `closed`."""
+
+        def open_part(shape: Shape, lane: list[Place]) -> Iterator[Place]:
+            for place in lane:
+                if shape in closed:
+                    return
+                yield place
+
+        for place in heapq.merge(*(open_part(*item) for item in self.lanes.items())):
+            if place[-1].shape not in closed:
+                yield place[-1]

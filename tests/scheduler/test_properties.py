@@ -1,0 +1,237 @@
+"""Any order of events keeps the invariants, leaves nothing waiting that could start, and ends with all work served."""
+
+from collections import Counter
+from contextlib import suppress
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from shoal.model.errors import InfeasibleError
+from shoal.model.placement import Strategy
+from shoal.scheduler import AskBack, Evict, GiveUp, Grant, Kind, Warn
+from shoal.scheduler.limits import excess, in_use_or_promised
+from tests.scheduler.support import ACTOR, JOB, TASK, Cluster, GiB, config, queue, size
+
+SHARED = [{"name": "x", "exclusive": False}]
+POLICIES = [
+    [queue("p"), queue("p.a", "50%"), queue("p.b", "50%"), queue("c", "100%")],
+    [queue("p", "60%"), queue("p.a", "50%"), queue("p.b", "50%", priority=1), queue("c", "40%")],
+    [
+        queue("p", "50%", max="75%"),
+        queue("p.a", "70%", order="fifo"),
+        queue("p.b", "30%", max="60%"),
+        queue("c", "50%"),
+    ],
+    [
+        queue("p", "70%", partition={"x": {"guarantee": "100%"}}),
+        queue("p.a", "50%", min_user_percent=25, partition={"x": {"guarantee": "100%"}}),
+        queue("p.b", "50%", user_limit_factor=1, max_running_applications=1),
+        queue("c", {"gpus": 1}, max_run_time="40s"),
+    ],
+]
+APPS = {
+    "a1": ("a", "ann"),
+    "a2": ("a", "bob"),
+    "a3": ("a", "ann"),
+    "b1": ("b", "bob"),
+    "b2": ("b", "cy"),
+    "c1": ("c", "di"),
+}
+NODES = {
+    "n0": {"cpus": 4, "gpus": 2, "gib": 8, "model": "A", "card_gib": 16, "rack": "r0"},
+    "n1": {"cpus": 2, "gib": 4, "rack": "r0", "labels": {"disk": "ssd"}},
+    "n2": {"cpus": 4, "gpus": 1, "gib": 4, "model": "B", "card_gib": 8, "rack": "r1", "custom": {"key": 1}},
+    "n3": {"cpus": 2, "gpus": 1, "gib": 4, "partition": "x"},
+}
+
+apps = st.sampled_from(sorted(APPS))
+amounts = st.sampled_from([(1, 0, 0), (1, 0, 0), (2, 0, 1), (4, 0, 0), (0.5, 0.5, 0), (1, 1, 2), (0, 2, 0), (0, 0, 0)])
+options = st.sampled_from(
+    [
+        *({}, {}, {}, {}),
+        *({"depth": 1}, {"depth": 2}, {"priority": -1}, {"preemptible": False}, {"restartable": False}),
+        *({"time_limit": 2}, {"time_limit": 20}, {"max_wait": 3}, {"custom": {"key": 1}}),
+        *({"nodes": ("n1",)}, {"racks": ("r1",), "strict": True}, {"labels": (("disk", "ssd"),)}),
+        *({"gpu_model": "A"}, {"gpu_memory": 4 * GiB}, {"partition": "x"}),
+    ]
+)
+picks = st.integers(0, 40)
+
+
+def pick(items, index):
+    return list(items)[index % len(items)]
+
+
+class Machine(RuleBasedStateMachine):
+    """Keeps its own books from the actions alone, as the head does."""
+
+    @initialize(policy=st.sampled_from(POLICIES), nodes=st.integers(1, len(NODES)))
+    def set_up(self, policy, nodes):
+        self.cluster = Cluster(*policy, partitions=SHARED, preempt_grace="5s", locality_wait="1s")
+        self.scheduler = self.cluster.scheduler
+        self.nodes, self.wanted, self.parts, self.leases = set(), {}, {}, {}
+        self.asked, self.warned, self.ending = set(), {}, set()
+        for name in list(NODES)[:nodes]:
+            self.toggle_node(name)
+        for name, (leaf, user) in APPS.items():
+            self.cluster.app(name, leaf, user)
+
+    def expect(self, request, count, parts=1):
+        self.wanted[request.id], self.parts[request.id] = count, (request, parts)
+
+    @rule(
+        app=apps, amount=amounts, kind=st.sampled_from([TASK, TASK, JOB, ACTOR]), count=st.integers(1, 6), keys=options
+    )
+    def submit(self, app, amount, kind, count, keys):
+        request = self.cluster.request(app, *amount, kind=kind, **keys)
+        self.scheduler.submit(request, count, self.cluster.now, wait_if_infeasible=True)
+        self.expect(request, count)
+        self.run()
+
+    @rule(app=apps, bundles=st.lists(amounts, min_size=1, max_size=3), strategy=st.sampled_from(Strategy), keys=options)
+    def submit_gang(self, app, bundles, strategy, keys):
+        request = self.cluster.request(app, **keys)
+        with suppress(InfeasibleError):
+            self.scheduler.submit_gang(request, [size(*bundle) for bundle in bundles], strategy, self.cluster.now)
+            self.expect(request, 1, len(bundles))
+
+    @rule(app=apps, amount=amounts, keys=options)
+    def book(self, app, amount, keys):
+        request = self.cluster.request(app, *amount, kind=ACTOR, **keys)
+        with suppress(InfeasibleError):
+            assert self.scheduler.book(request, self.cluster.now) in self.nodes
+            self.expect(request, 1)
+
+    @precondition(lambda self: self.wanted)
+    @rule(index=picks, count=st.none() | st.integers(0, 4))
+    def change_count(self, index, count):
+        id = pick(self.wanted, index)
+        if count is None:
+            self.scheduler.withdraw(id)
+            del self.wanted[id]
+        else:
+            self.scheduler.set_count(id, count, self.cluster.now)
+            self.wanted[id] = count
+
+    @precondition(lambda self: self.leases)
+    @rule(index=picks)
+    def release(self, index):
+        self.end(pick(self.leases, index))
+        self.run()
+
+    def end(self, id):
+        self.scheduler.release(id, self.cluster.now)
+        del self.leases[id]
+
+    @rule()
+    def obey(self):
+        for id in [id for id in self.leases if id in self.ending or (id, False) in self.asked]:
+            self.end(id)
+        self.run()
+
+    @precondition(lambda self: self.leases)
+    @rule(index=picks, blocked=st.sampled_from([True, True, False]))
+    def block(self, index, blocked):
+        if (lease := self.leases[pick(self.leases, index)]).request.kind is Kind.TASK:
+            self.scheduler.set_blocked(lease.id, blocked, self.cluster.now)
+            self.run()
+
+    @rule(name=st.sampled_from(sorted(NODES)))
+    def toggle_node(self, name):
+        if name in self.nodes:
+            lost = self.scheduler.remove_node(name, self.cluster.now)
+            assert lost == [lease for lease in self.leases.values() if lease.node == name]
+            for lease in lost:
+                del self.leases[lease.id]
+        else:
+            self.cluster.node(name, **NODES[name])
+        self.nodes ^= {name}
+
+    @rule(policy=st.sampled_from(POLICIES))
+    def reload(self, policy):
+        self.scheduler.reload(
+            config(*policy, partitions=SHARED, preempt_grace="5s", locality_wait="1s"), self.cluster.now
+        )
+
+    @rule(app=apps)
+    def restart_application(self, app):
+        self.ending.update(lease.id for lease in self.scheduler.remove_application(app, self.cluster.now))
+        self.wanted = {id: count for id, count in self.wanted.items() if self.parts[id][0].app != app}
+        self.cluster.app(app, *APPS[app])
+
+    @rule(seconds=st.sampled_from([0.06, 1.1, 6]))
+    def wait(self, seconds):
+        self.run()
+        end = self.cluster.now + seconds
+        while (deadline := self.scheduler.next_deadline()) is not None and deadline <= end:
+            assert deadline > self.cluster.now
+            self.cluster.now = deadline
+            self.run()
+        self.cluster.now = end
+
+    def run(self):
+        actions = self.cluster.run()
+        for action in actions:
+            self.note(action)
+        for id, leases in Counter(actions.requests).items():
+            assert leases % self.parts[id][1] == 0, "half a gang"
+        assert self.leases == self.scheduler.leases
+        self.check_waiting()
+        return actions
+
+    def note(self, action):
+        match action:
+            case Grant(lease):
+                self.leases[lease.id] = lease
+                self.wanted[lease.request.id] -= lease.bundle == 0
+                assert self.wanted[lease.request.id] >= 0
+            case AskBack(lease, when_idle):
+                assert lease.request.kind is Kind.TASK and lease.id in self.leases
+                assert (lease.id, when_idle) not in self.asked
+                self.asked.add((lease.id, when_idle))
+            case Warn(lease, deadline, reason):
+                assert lease.request.preemptible and reason and deadline == self.cluster.now + 5
+                self.warned[lease.id] = deadline
+            case Evict(lease, reason, preempted):
+                assert reason and lease.id in self.leases and lease.id not in self.ending
+                assert not preempted or self.warned[lease.id] <= self.cluster.now
+                self.ending.add(lease.id)
+            case GiveUp(request, reason):
+                assert request.max_wait and reason and self.wanted.pop(request.id)
+
+    def check_waiting(self):
+        """Tries every node, with none of the indexes and memos that the scheduler skips work by."""
+        state = self.scheduler._state
+        assert {id: demand.count for id, demand in state.demands.items()} == self.wanted
+        for id, demand in state.demands.items():
+            assert bool(self.scheduler.reason(id)) == bool(demand.count)
+            for entry in demand.entries if len(demand.bundles) == 1 and not demand.claims else ():
+                if not excess(entry, entry.shape.need, in_use_or_promised(entry)):
+                    for node in entry.partition.pool.each(entry.shape.nodes):
+                        room = node.unreserved() if demand.request.kind is Kind.TASK else node.free
+                        assert not node.fit(room, entry.shape.parts[0]), self.scheduler.reason(id)
+
+    def teardown(self):
+        """Once leases end promptly, every request that is in line is served."""
+        if not hasattr(self, "cluster"):
+            return
+        self.wait(2.5)
+        while self.leases:
+            for id in list(self.leases):
+                self.end(id)
+            self.run()
+        state = self.scheduler._state
+        assert not state.claims and not any(demand.entries for demand in state.demands.values())
+        assert self.scheduler.available() == self.scheduler.capacity()
+
+
+TestAnyOrderOfEvents = Machine.TestCase
+TestAnyOrderOfEvents.settings = settings(
+    max_examples=120,
+    stateful_step_count=50,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
