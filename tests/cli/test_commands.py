@@ -19,7 +19,6 @@ def shoal(tmp_path, monkeypatch, capsys):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SHOAL_DEBUG", raising=False)
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # Typer replaces it
 
     def run(arguments):
         monkeypatch.setattr(sys, "argv", ["shoal", *arguments.split()])

@@ -1,6 +1,7 @@
 """The `shoal` command: parsing and printing only.
 
 Every command pays for what this package imports, so its modules import the rest of Shoal inside their commands.
+It uses Click because Typer loads pydantic for each command, which takes over 100 ms.
 """
 
 import io
@@ -8,21 +9,16 @@ import os
 import sys
 from typing import NoReturn
 
-import typer
+import click
 
 from shoal.cli import config, simulate
 from shoal.model.errors import ShoalError
 from shoal.model.text import printable
 
-app = typer.Typer(
-    help="Share a team's machines, with a guaranteed part for each group.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.add_typer(config.app, name="config")
-app.command()(simulate.simulate)
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]}, commands=[config.group, simulate.simulate])
+def app() -> None:
+    """Share a team's machines, with a guaranteed part for each group."""
 
 
 def main() -> None:

@@ -2,26 +2,28 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option, Typer
+import click
 
-from shoal.cli.output import amount, check_output, note, print_json, print_table, say, tree_name
+from shoal.cli.output import FILE, amount, check_output, note, print_json, print_table, say, tree_name
 from shoal.model.text import counted
 
 if TYPE_CHECKING:
     from shoal.model.config import Config, Queue, Share
 
-app = Typer(help="Check and convert the queues' configuration.", no_args_is_help=True)
+
+@click.group("config")
+def group() -> None:
+    """Check and convert the queues' configuration."""
 
 
-@app.command()
-def check(
-    file: Annotated[Path, Argument(help="The TOML file.")],
-    nodes: Annotated[Path | None, Option(help="Show the shares as amounts of these nodes (CSV).")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the queues as JSON.")] = False,
-) -> None:
-    """Find mistakes in a configuration, and show its queues.
+@group.command()
+@click.argument("file", type=FILE)
+@click.option("--nodes", type=FILE, help="Show the shares as amounts of these nodes (CSV).")
+@click.option("--json", "as_json", is_flag=True, help="Print the queues as JSON.")
+def check(file: Path, nodes: Path | None, as_json: bool) -> None:
+    """Find mistakes in a TOML file, and show its queues.
 
     \b
     Examples:
@@ -49,11 +51,10 @@ def check(
         print_table(["Queue", "Guarantee", "Max", "Rules"][:columns], (row[:columns] for row in rows), left=range(4))
 
 
-@app.command("import")
-def import_(
-    file: Annotated[Path, Argument(help="Hadoop's capacity-scheduler.xml.")],
-    out: Annotated[Path | None, Option("--out", "-o", help="Write the TOML here, not to standard output.")] = None,
-) -> None:
+@group.command("import", short_help="Convert Hadoop's capacity-scheduler.xml.")
+@click.argument("file", type=FILE)
+@click.option("--out", "-o", type=FILE, help="Write the TOML here, not to standard output.")
+def import_(file: Path, out: Path | None) -> None:
     """Convert Hadoop's capacity-scheduler.xml, and list the keys left behind.
 
     \b

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import click
+
 from shoal.model.errors import ConfigError
 from shoal.model.text import printable
 
+FILE = click.Path(path_type=Path, readable=False)  # the readers say what is wrong with a file
 _UNBOUNDED = 10_000  # a narrow terminal wraps a table's lines, where a narrowed table would lose digits
 
 

@@ -1,11 +1,11 @@
 """`shoal simulate`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Option
+import click
 
-from shoal.cli.output import amount, check_output, note, print_json, print_table, progress, say, tree_name
+from shoal.cli.output import FILE, amount, check_output, note, print_json, print_table, progress, say, tree_name
 from shoal.model.errors import ShoalError
 from shoal.model.text import counted
 
@@ -17,14 +17,14 @@ _UNITS = {"gpus": ("GPUs", "GPU-hours"), "cpus": ("CPUs", "CPU-hours"), "memory_
 _EXAMPLES = 5
 
 
-def simulate(
-    nodes: Annotated[Path, Option(help="CSV with name, cpus, memory, gpus.")],
-    jobs: Annotated[Path, Option(help="CSV with name, submit, duration, cpus, memory, gpus; or a .swf file.")],
-    config: Annotated[Path | None, Option(help="The queues to try. Without it there is one.")] = None,
-    out: Annotated[Path | None, Option(help="Write the schedule here, as CSV.")] = None,
-    plot: Annotated[Path | None, Option(help="Draw use against guarantees here: .png, .svg or .pdf.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
-) -> None:
+@click.command()
+@click.option("--nodes", type=FILE, required=True, help="CSV with name, cpus, memory, gpus.")
+@click.option("--jobs", type=FILE, required=True, help="CSV with name, submit, duration, cpus, memory, gpus; or .swf.")
+@click.option("--config", type=FILE, help="The queues to try. Without it there is one.")
+@click.option("--out", type=FILE, help="Write the schedule here, as CSV.")
+@click.option("--plot", type=FILE, help="Draw use against guarantees here: .png, .svg or .pdf.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def simulate(nodes: Path, jobs: Path, config: Path | None, out: Path | None, plot: Path | None, as_json: bool) -> None:
     """Try a policy on a workload, in simulated time.
 
     \b

@@ -64,7 +64,7 @@ class _Replay:
                 self._end(lease.request.app, Outcome.COMPLETED)
             while self._arrivals and self._arrivals[0][1].job.submit <= self._now:
                 index, result = self._arrivals.popleft()
-                self._submit(str(index), result)
+                self._submit(f"{result.job.name} (job {index + 1})", result)  # as reasons will name it
             while self._pass():
                 pass
             if check:
