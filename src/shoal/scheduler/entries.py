@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from shoal.model.config import Amounts
 from shoal.model.placement import ANYWHERE, Placement
 from shoal.scheduler.limits import Excess, excess
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Demand, Entry
 from shoal.scheduler.shapes import ShapeKey
+from shoal.scheduler.shares import Share
 from shoal.scheduler.types import Kind
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
     """The ways to serve the demand that could ever succeed, as far from its preferred nodes as it may go by now."""
+    if demand.request.placement is ANYWHERE:
+        return list(filter(_is_possible, candidates(state, demand, ANYWHERE)))
     reaches = reaches_of(state, demand.request.placement)
     widest = len(reaches) - 1
     wait = state.config.scheduler.locality_wait
@@ -27,17 +30,25 @@ def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
     while True:
         demand.widening = demand.reach < widest
         if not demand.widening or now < demand.since + (demand.reach + 1) * wait:
-            found = candidates(state, demand, reaches[demand.reach], reaches[: demand.reach])
-            entries = [entry for entry in found if entry.shape.possible and not lasting_excess(entry)]
+            entries = list(filter(_is_possible, candidates(state, demand, reaches[demand.reach])))
+            for entry in entries:
+                entry.preferred = tuple(map(entry.partition.pool.named, reaches[: demand.reach]))
             if entries or not demand.widening:
                 return entries
         demand.reach += 1
 
 
+def _is_possible(entry: Entry) -> bool:
+    return entry.shape.possible and not (entry.limited and lasting_excess(entry))
+
+
+def all_candidates(state: State, demand: Demand) -> list[Entry]:
+    """The ways to serve the demand wherever it may go in the end, the impossible ones included."""
+    return candidates(state, demand, reaches_of(state, demand.request.placement)[-1])
+
+
 def reaches_of(state: State, placement: Placement) -> list[Placement]:
     """Ever wider placements, in each of which the nodes and racks bind."""
-    if placement is ANYWHERE:
-        return [placement]
     nodes, racks = placement.nodes, placement.racks
     steps: list[tuple[tuple[str, ...], tuple[str, ...]]] = [(nodes, ())] if nodes else []
     if not placement.strict:
@@ -54,7 +65,7 @@ def home_of(state: State, demand: Demand) -> str:
     return demand.request.placement.partition or state.config.by_name[demand.app.queue].default_partition
 
 
-def candidates(state: State, demand: Demand, reach: Placement, preferred: list[Placement]) -> Iterator[Entry]:
+def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
     request, queue = demand.request, state.config.by_name[demand.app.queue]
     home = home_of(state, demand)
     partitions = [state.partitions[home]] if home in state.partitions and queue.may_use(home) else []
@@ -63,8 +74,8 @@ def candidates(state: State, demand: Demand, reach: Placement, preferred: list[P
     time_limit = request.time_limit
     if queue.max_run_time is not None and (time_limit is None or time_limit > queue.max_run_time):
         time_limit = queue.max_run_time
+    entries = []
     for partition in partitions:
-        nearby = tuple(map(partition.pool.named, preferred))
         for card_memory in _card_sizes(partition, demand) if reach.gpu_memory else (0,):
             key = ShapeKey(
                 demand.bundles,
@@ -76,7 +87,8 @@ def candidates(state: State, demand: Demand, reach: Placement, preferred: list[P
                 request.preemptible,
                 partition.name != home,
             )
-            yield Entry(demand, partition, partition.shapes.get(key), nearby)
+            entries.append(Entry(demand, partition, partition.shapes.get(key)))
+    return entries
 
 
 def _card_sizes(partition: Partition, demand: Demand) -> list[int]:
@@ -89,4 +101,8 @@ def _card_sizes(partition: Partition, demand: Demand) -> list[int]:
 
 def lasting_excess(entry: Entry) -> Excess | None:
     """A ceiling that the entry breaks even in an empty queue."""
-    return excess(entry, entry.shape.need, lambda share: {})
+    return excess(entry, entry.shape.need, _nothing)
+
+
+def _nothing(share: Share) -> Amounts:
+    return {}

@@ -45,15 +45,13 @@ class Ladder:
 
     def set(self, member: int, bit: int, value: int) -> None:
         """`bit` is `1 << member`, which callers have at hand."""
-        old = self._values.get(member)
-        if old == value:
-            return
-        self._values[member] = value
-        low = 0 if old is None else bisect_right(self._rungs, old)
-        high = bisect_right(self._rungs, value)
-        masks = self._masks
-        for place in range(low, high) if low < high else range(high, low):
-            masks[place] ^= bit
+        values, rungs, masks = self._values, self._rungs, self._masks
+        old = bisect_right(rungs, values[member]) if member in values else 0
+        new = bisect_right(rungs, value)
+        values[member] = value
+        if old != new:
+            crossed = slice(old, new) if old < new else slice(new, old)
+            masks[crossed] = map(bit.__xor__, masks[crossed])
 
     def remove(self, member: int) -> None:
         if (value := self._values.pop(member, None)) is not None:

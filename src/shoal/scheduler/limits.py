@@ -49,15 +49,9 @@ def in_use_or_promised(entry: Entry) -> Use:
     return use
 
 
-def is_limited(entry: Entry) -> bool:
-    """Whether `excess` can find anything."""
-    leaf = entry.seat.leaf
-    return bool(leaf.capped) or leaf.limits_users or not entry.shape.key.preemptible
-
-
 def excess(entry: Entry, need: Amounts, use: Use) -> Excess | None:
     """The first ceiling that granting `need` would break."""
-    return next(_excesses(entry, need, use), None) if is_limited(entry) else None
+    return next(_excesses(entry, need, use), None) if entry.limited else None
 
 
 def _excesses(entry: Entry, need: Amounts, use: Use) -> Iterator[Excess]:

@@ -68,19 +68,18 @@ class Room:
         for name, amount in spot.need.items():
             amounts[name] += sign * amount
         for card in spot.cards:
-            self.cards[card] += sign * min(spot.need[GPU], UNIT)
+            self.cards[card] += sign * spot.need[GPU] // len(spot.cards)
 
     def largest_gpu_request(self) -> int:
         cards = self.cards
-        return cards.count(UNIT) * UNIT or max(cards, default=0)
+        return cards.count(UNIT) * UNIT or (max(cards) if cards else 0)
 
 
 def choose_cards(free: Sequence[int], gpus: Sequence[Gpu], part: Part) -> tuple[int, ...] | None:
     """The tightest card for a fraction, and otherwise the first whole ones."""
     each = min(part.gpus, UNIT)
-    usable = [place for place, room in enumerate(free) if room >= each]
-    if part.cards is not None:
-        usable = [place for place in usable if part.cards.accepts(gpus[place])]
+    accepts = part.cards and part.cards.accepts
+    usable = [place for place, room in enumerate(free) if room >= each and (not accepts or accepts(gpus[place]))]
     if each < UNIT:
         return (min(usable, key=free.__getitem__),) if usable else None
     wanted = part.gpus // UNIT

@@ -6,7 +6,7 @@ from operator import or_
 
 from shoal.scheduler.amounts import CPU, GPU, plus
 from shoal.scheduler.gangs import arrange_now
-from shoal.scheduler.limits import Excess, Limit, excess, in_use, in_use_or_promised, is_limited
+from shoal.scheduler.limits import Excess, Limit, excess, in_use, in_use_or_promised
 from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import App, Claim, Entry, Right
@@ -131,7 +131,7 @@ class Offers:
             if CPU in shape.need and len(shape.parts) == 1 and shape.nodes & node.bit:
                 part = shape.parts[0]
                 spot = node.fit(node.unreserved(), part, min(spare, part.resources.cpus))
-                if spot and not (is_limited(entry) and excess(entry, spot.need, in_use_or_promised(entry))):
+                if spot and not (entry.limited and excess(entry, spot.need, in_use_or_promised(entry))):
                     self._state.grant(entry, [spot], now)
                     return True
                 if shape.key.yields:
@@ -154,7 +154,7 @@ class Offers:
         for kind in (shapes.all ^ shapes.guests, shapes.guests) if shapes.guests else (shapes.all,):
             wanted = kind & (~shapes.blocked | reduce(or_, woken.values(), 0)) & ~failed
             while root.offer & wanted and (entry := root.first(wanted)):
-                if is_limited(entry) and (over := excess(entry, entry.shape.need, in_use_or_promised(entry))):
+                if entry.limited and (over := excess(entry, entry.shape.need, in_use_or_promised(entry))):
                     _park(entry, over)
                     continue
                 spots = self._place(entry, now)
@@ -196,7 +196,7 @@ class Offers:
                     borrowable = reduce(or_, (hold.spot.node.bit for hold in claim.holds), borrowable)
         for nodes in (*entry.preferred, shape.nodes):
             if len(shape.parts) == 1:
-                if spot := pool.find(shape.parts[0], nodes & shape.nodes if entry.preferred else nodes, borrowable):
+                if spot := pool.find(shape.parts[0], nodes & shape.nodes, borrowable):
                     return [spot]
             elif self._may_fit(entry) and (spots := arrange_now(shape, pool, nodes, borrowable)):
                 return spots

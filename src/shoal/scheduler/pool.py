@@ -100,8 +100,9 @@ class Pool:
     def _index(self) -> None:
         for node in self.changed:
             free, place, bit = node.free, node.place, node.bit
-            for name, ladder in self._free.items():
-                ladder.set(place, bit, free.largest_gpu_request() if name == GPU else free.amounts.get(name, 0))
+            for name, amount in free.amounts.items():
+                if ladder := self._free.get(name):
+                    ladder.set(place, bit, free.largest_gpu_request() if name == GPU else amount)
             self.packer.update(node)
         self.changed.clear()
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from shoal.model.resources import UNIT
 from shoal.scheduler.amounts import CPU, MEMORY, in_words, resources_of
-from shoal.scheduler.entries import candidates, home_of, lasting_excess, reaches_of
+from shoal.scheduler.entries import all_candidates, home_of, lasting_excess
 from shoal.scheduler.limits import Excess, Limit, excess, in_use_or_promised
 from shoal.scheduler.nodes import Node, Part, Room
 from shoal.scheduler.records import Claim, Demand, Entry, Right
@@ -63,7 +63,7 @@ def why_impossible(state: State, demand: Demand) -> str:
     name, home, queue = demand.request.name, home_of(state, demand), state.config.by_name[demand.app.queue]
     if not queue.may_use(home):
         return f"{name} asks for partition {home!r}, which queue {queue.name!r} may not use."
-    found = candidates(state, demand, reaches_of(state, demand.request.placement)[-1], [])
+    found = all_candidates(state, demand)
     entry = min((entry for entry in found if entry.partition.pool.nodes), key=_hopeless, default=None)
     if entry is None:
         return f"{name} needs a node in {f'partition {home!r}' if home else 'the default partition'}, which has none."

@@ -103,7 +103,7 @@ class Reclaimer:
                 heapq.heappush(turns, (user.level(forecast.use(user)), index, user, remaining))
 
     def _serve_fairness(self, partition: Partition, seat: Seat, now: float) -> None:
-        alone = all(seat.used[name] == amount for name, amount in partition.root.used.items())
+        alone = seat.used == partition.root.used
         for lane in seat.lanes.values():
             for place in lane:
                 entry: Entry = place[-1]

@@ -78,14 +78,15 @@ class Demand:
 class Entry:
     """One way to serve a demand: in one partition, and for `gpu_memory` on one size of card."""
 
-    __slots__ = ("demand", "partition", "place", "preferred", "seat", "shape")
+    __slots__ = ("demand", "limited", "partition", "place", "preferred", "seat", "shape")
 
-    def __init__(self, demand: Demand, partition: Partition, shape: Shape, preferred: tuple[int, ...]) -> None:
+    def __init__(self, demand: Demand, partition: Partition, shape: Shape) -> None:
         self.demand = demand
         self.partition = partition
         self.shape = shape
-        self.seat = partition.seat(demand.app)
-        self.preferred = preferred  # sets of nodes to try first
+        self.seat = seat = demand.app.seats.get(partition) or partition.add_seat(demand.app)
+        self.limited = seat.leaf.has_limits or not shape.key.preemptible  # whether any ceiling applies
+        self.preferred: tuple[int, ...] = ()  # sets of nodes to try first
         self.place: Place = ()
 
 
@@ -99,6 +100,7 @@ class Tenancy:
         "demand",
         "ending",
         "ends",
+        "fragility",
         "gang",
         "guest",
         "lease",
@@ -107,6 +109,7 @@ class Tenancy:
         "partition",
         "released",
         "seat",
+        "shelf",
         "spot",
         "waited",
         "yields",
@@ -120,6 +123,10 @@ class Tenancy:
         self.seat = entry.seat
         self.guest = key.guest
         self.yields = key.yields
+        # Evictions go in this order: guests, what can restart, what cannot, and of those the actors last.
+        request = lease.request
+        self.fragility = 0 if key.guest else 1 if request.restartable else 3 if request.kind is Kind.ACTOR else 2
+        self.shelf = self.partition.tasks if key.yields else self.partition.others[self.fragility]
         self.spot = spot  # what is charged: the lease's resources, less the CPUs of `loans`
         self.waited = waited  # for how long its request had held nothing
         self.ends = math.inf if key.time_limit is None else lease.start + key.time_limit
@@ -135,12 +142,6 @@ class Tenancy:
     def mates(self) -> list[Tenancy]:
         """Itself, and the live members of its gang."""
         return [member for member in self.gang if not member.released] if self.gang else [self]
-
-    @property
-    def fragility(self) -> int:
-        """Evictions go in this order: guests, what can restart, what cannot, and of those the actors last."""
-        request = self.lease.request
-        return 0 if self.guest else 1 if request.restartable else 3 if request.kind is Kind.ACTOR else 2
 
 
 class Right(IntEnum):

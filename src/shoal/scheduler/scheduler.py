@@ -10,7 +10,7 @@ from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Strategy
 from shoal.model.resources import UNIT, Resources
 from shoal.scheduler.amounts import CPU, add, resources_of, tally, with_cpus
-from shoal.scheduler.entries import candidates, entries_for, reaches_of
+from shoal.scheduler.entries import all_candidates, entries_for
 from shoal.scheduler.gangs import fits_when_empty
 from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.offers import Offers
@@ -335,7 +335,7 @@ class Scheduler:
                 left.add(spot, -1)
             return left
 
-        entries = candidates(state, demand, reaches_of(state, demand.request.placement)[-1], [])
+        entries = all_candidates(state, demand)
         return any(fits_when_empty(entry.shape, entry.partition.pool, room) for entry in entries)
 
     def check(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from shoal.model.config import Amounts, Limits, Queue
-from shoal.scheduler.amounts import dominant, tally
+from shoal.scheduler.amounts import CPU, GPU, MEMORY, Tally, add, tally
 
 if TYPE_CHECKING:
     from shoal.scheduler.records import App, Claim, Entry
@@ -18,30 +18,51 @@ if TYPE_CHECKING:
 # Using what is not guaranteed at all counts as this many guarantees, and then some for the amount,
 # so that such queues come last and still take turns among themselves.
 UNGUARANTEED = 2.0**40
+_NONE = 1 / UNGUARANTEED  # as a divisor
+_USUAL = {CPU, MEMORY, GPU}
 
 Place = tuple[Any, ...]  # a sort key that is unique in its line, followed by the one who stands there
+
+
+class Scale:
+    """What use is measured against. A resource that it omits is ignored; one of which it has none counts as infinite."""
+
+    __slots__ = ("cpus", "gpus", "memory", "whole")
+
+    def set(self, whole: Amounts) -> None:
+        self.whole = whole
+        self.cpus, self.memory, self.gpus = (whole.get(name, math.inf) or _NONE for name in (CPU, MEMORY, GPU))
+
+    def dominant(self, used: Amounts) -> float:
+        whole = self.whole
+        return max([amount / (whole[name] or _NONE) for name, amount in used.items() if name in whole], default=0.0)
 
 
 class Share:
     """Someone who uses room and waits for it."""
 
     __slots__ = (
+        "_cpus",
+        "_custom",
+        "_gpus",
         "_line",
+        "_memory",
         "_moved",
         "_place",
-        "capacity",
         "offer",
         "parent",
         "parked",
         "path",
         "promised",
-        "used",
+        "scale",
         "waiting",
     )
 
-    def __init__(self, parent: Share | None, capacity: Amounts) -> None:
-        self.capacity = capacity  # of the partition
-        self.used = tally()
+    def __init__(self, parent: Share | None, scale: Scale) -> None:
+        self.scale = scale
+        # Its use. This changes at every level for every grant, so the usual resources have fields of their own.
+        self._cpus = self._memory = self._gpus = 0
+        self._custom = tally()
         self.promised = tally()  # to claims other than reservations
         self.waiting = 0  # entries at or below this share
         # Shapes worth offering here. It may have too many, which a fruitless search then clears.
@@ -58,19 +79,22 @@ class Share:
 
     def level(self, used: Amounts) -> float:
         """How much this is, as a share that can be compared with a sibling's."""
-        return dominant(used, self.capacity)
+        return self.scale.dominant(used)
+
+    @property
+    def used(self) -> Tally:
+        used = self._custom.copy()
+        used[CPU], used[MEMORY], used[GPU] = self._cpus, self._memory, self._gpus
+        return used
+
+    def _dominant(self) -> float:
+        """`scale.dominant(used)`, without building `used`."""
+        scale = self.scale
+        most = max(self._cpus / scale.cpus, self._memory / scale.memory, self._gpus / scale.gpus)
+        return max(most, scale.dominant(self._custom)) if self._custom else most
 
     def _rank(self) -> Place:
         raise NotImplementedError
-
-    def charge(self, need: Amounts, sign: int) -> None:
-        used = self.used
-        for name, amount in need.items():
-            used[name] += sign * amount
-        if self.waiting and self.parent:
-            self.parent._moved.add(self)
-        if self.parked and sign < 0:
-            self.unpark()
 
     def line(self) -> list[Place]:
         line = self._line
@@ -85,7 +109,9 @@ class Share:
     def first(self, wanted: int) -> Entry | None:
         """The first entry in order whose shape is wanted and not parked."""
         wanted &= self.offer
-        for place in self.line() if self._moved else self._line:
+        moved = self._moved
+        # A child that waits alone needs no rank.
+        for place in (tuple(moved),) if len(moved) == 1 and not self._line else self.line():
             child: Share = place[-1]
             if child.offer & wanted and (entry := child.first(wanted)):
                 return entry
@@ -128,8 +154,9 @@ class Share:
 class QueueShare(Share):
     """A queue, or the root."""
 
-    def __init__(self, parent: QueueShare | None, capacity: Amounts, config: Queue) -> None:
-        super().__init__(parent, capacity)
+    def __init__(self, parent: QueueShare | None, capacity: Scale, config: Queue) -> None:
+        super().__init__(parent, Scale())
+        self.capacity = capacity  # of the partition
         self.queues: tuple[QueueShare, ...] = (*parent.queues, self) if parent else ()  # `path` without the root
         self.config = config
         self.is_leaf = False
@@ -139,6 +166,7 @@ class QueueShare(Share):
         self.capped: tuple[QueueShare, ...] = ()  # those of `queues` that have caps
         self.inherited: Amounts = {}  # its use when the limits were set, which may have been above them
         self.limits_users = False
+        self.has_limits = False  # of either kind
         self.may_use = True
         self.priority = 0  # as it counts: 0 where the parent has switched priorities off
         self._tie_break = (0.0, 0)
@@ -150,29 +178,27 @@ class QueueShare(Share):
     def configure(self, config: Queue, limits: Limits, partition: str, index: int, is_leaf: bool) -> None:
         """Parents first, and while nothing waits."""
         self.config, self.limits, self.is_leaf = config, limits, is_leaf
-        self.inherited = dict(self.used)
+        self.scale.set(limits.guarantee)
+        self.inherited = self.used
         self.guaranteed = any(limits.guarantee.values())
         self.limits_users = config.user_limit_factor is not None or config.min_user_percent < 100
         self.may_use = config.may_use(partition)
-        self._tie_break = (-dominant(limits.guarantee, self.capacity), index)
+        self._tie_break = (-self.capacity.dominant(limits.guarantee), index)
         if isinstance(parent := self.parent, QueueShare):
             self.priority = config.priority if parent.config.use_priority else 0
             self.caps = {name: most for name, most in limits.max.items() if most < parent.limits.max[name]}
             self.capped = (*parent.capped, self) if self.caps else parent.capped
+        self.has_limits = bool(self.capped) or self.limits_users
 
     def level(self, used: Amounts) -> float:
         """The dominant share of the guarantee. A resource that the guarantee omits is ignored."""
-        guarantee = self.limits.guarantee
-        most = 0.0 if self.guaranteed else math.inf
-        for name, amount in used.items():
-            if amount and (size := guarantee.get(name)) is not None:
-                part = amount / size if size else math.inf
-                if part > most:
-                    most = part
-        return most if most < math.inf else UNGUARANTEED * (1 + dominant(used, self.capacity))
+        level = self.scale.dominant(used)
+        return level if self.guaranteed and level < UNGUARANTEED else UNGUARANTEED * (1 + self.capacity.dominant(used))
 
     def _rank(self) -> Place:
-        level = self.level(self.used)
+        level = self._dominant()
+        if level >= UNGUARANTEED or not self.guaranteed:
+            level = self.level(self.used)
         # Priority never outranks a guarantee that is still unmet.
         return not self.may_use, level >= 1, -self.priority, level, self._tie_break, self
 
@@ -207,13 +233,13 @@ class UserShare(Share):
         """Add a lease that has ended to past use."""
         if now > start and need:
             faded = self._past and self._past * 0.5 ** (max(0, now - self._past_as_of) / half_life)
-            self._past = faded - dominant(need, self.capacity) * math.expm1((start - now) / half_life * math.log(2))
+            self._past = faded - self.scale.dominant(need) * math.expm1((start - now) / half_life * math.log(2))
             self._past_as_of = now
             # All users fade at one rate, so in this form their order does not change as time passes.
             self._past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
 
     def _rank(self) -> Place:
-        return dominant(self.used, self.capacity), self._past_rank, self._arrival, self
+        return self._dominant(), self._past_rank, self._arrival, self
 
 
 class Seat(Share):
@@ -235,7 +261,24 @@ class Seat(Share):
         self.attach(self.leaf if self.fifo else self.user)
 
     def _rank(self) -> Place:
-        return -self.app.priority, 0 if self.fifo else dominant(self.used, self.capacity), self.app.arrival, self
+        return -self.app.priority, 0 if self.fifo else self._dominant(), self.app.arrival, self
+
+    def charge(self, need: Amounts, sign: int) -> None:
+        """Add to the use of everyone that this application's leases count against."""
+        cpus, memory, gpus = sign * need.get(CPU, 0), sign * need.get(MEMORY, 0), sign * need.get(GPU, 0)
+        if not need.keys() <= _USUAL:
+            for share in self.charged:
+                add(share._custom, {name: need[name] for name in need.keys() - _USUAL}, sign)
+        for share in self.charged:
+            share._cpus += cpus
+            share._memory += memory
+            share._gpus += gpus
+            if share._place and share.parent:
+                share.parent._moved.add(share)
+            if share.parked and sign < 0:
+                share.unpark()
+        if self.leaf.limited:
+            self.leaf.unpark_users()
 
     def join(self, entry: Entry) -> None:
         insort(self.lanes.setdefault(entry.shape, []), entry.place)

@@ -5,7 +5,7 @@ from bisect import insort
 from collections.abc import Hashable
 from itertools import count
 
-from shoal.model.config import Amounts, Config
+from shoal.model.config import Config
 from shoal.scheduler.admission import Admission
 from shoal.scheduler.amounts import CPU, GPU, add, plus, with_cpus
 from shoal.scheduler.entries import entries_for
@@ -14,7 +14,6 @@ from shoal.scheduler.nodes import Node, Spot
 from shoal.scheduler.pacing import Timers
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Claim, Demand, Entry, Hold, Right, Tenancy
-from shoal.scheduler.shares import Seat
 from shoal.scheduler.sublet import Sublets
 from shoal.scheduler.types import Action, AskBack, Evict, Grant, Lease
 
@@ -105,6 +104,8 @@ class State:
             entry.seat.join(entry)
             entry.shape.waiting += 1
             entry.partition.waiting[entry] = None
+            if entry.shape.parts[0].gpus:
+                entry.partition.pool.packer.observe(entry.shape.parts[0])
         if self.cached:
             self.newcomers += demand.entries
         self.stirred = True
@@ -138,9 +139,9 @@ class State:
             lease = self.leases[id] = Lease(id, demand.request, node.name, part.resources, spot.cards, now, part.bundle)
             tenancy = Tenancy(lease, entry, spot, waited)
             self.tenancies[id] = node.tenancies[id] = demand.app.tenancies[id] = tenancy
-            entry.partition.shelf(tenancy)[tenancy] = None
+            tenancy.shelf[tenancy] = None
             node.occupy(spot)
-            self._charge(entry.seat, spot.need, 1)
+            entry.seat.charge(spot.need, 1)
             if spot.need is not part.need:
                 self.sublets.borrow(tenancy, part.resources.cpus - spot.need.get(CPU, 0))
             if tenancy.yields:
@@ -152,29 +153,23 @@ class State:
                 tenancy.gang = gang
                 gang.append(tenancy)
             self.actions.append(Grant(lease))
+        self.stirred = True
         demand.held += len(spots)
         self.want(demand, demand.count - 1, now)
         if demand.count:
             self._restart_patience(demand, now)
 
-    def _charge(self, seat: Seat, need: Amounts, sign: int) -> None:
-        for share in seat.charged:
-            share.charge(need, sign)
-        if seat.leaf.limited:
-            seat.leaf.unpark_users()
-        self.stirred = True
-
     def release(self, tenancy: Tenancy, now: float) -> None:
         id, spot, demand = tenancy.lease.id, tenancy.spot, tenancy.demand
         node = spot.node
         del self.leases[id], self.tenancies[id], node.tenancies[id], demand.app.tenancies[id]
-        del tenancy.partition.shelf(tenancy)[tenancy]
+        del tenancy.shelf[tenancy]
         for forecast in self.forecasts:
             if tenancy in forecast.leaving:
                 forecast.forget(tenancy)
         node.occupy(spot, -1)
         node.pool.freed[node] = None
-        self._charge(tenancy.seat, spot.need, -1)
+        tenancy.seat.charge(spot.need, -1)
         tenancy.seat.user.remember(spot.need, tenancy.lease.start, now, self.config.scheduler.usage_half_life)
         if tenancy.blocked or tenancy.lent or tenancy.loans:
             for heir, cpus in self.sublets.end(tenancy):
@@ -189,6 +184,7 @@ class State:
                 hold.awaited.remove(tenancy)
                 node.free.add(hold.kept)
                 self._keep(hold)
+        self.stirred = True
         demand.held -= 1
         demand.bare_since = now
 
@@ -196,7 +192,7 @@ class State:
         node, need, extra = heir.spot.node, heir.spot.need, {CPU: cpus}
         heir.spot = Spot(node, with_cpus(need, need.get(CPU, 0) + cpus), heir.spot.cards)
         node.occupy(Spot(node, extra))
-        self._charge(heir.seat, extra, 1)
+        heir.seat.charge(extra, 1)
         for forecast in self.forecasts:
             if heir in forecast.leaving:
                 forecast.expect(heir.seat, extra, -1)
