@@ -28,10 +28,11 @@ class Offers:
                 self._serve_claims(now)
             for app in list(state.sublets.apps):
                 self._sublet(app, now)
-            again = False
+            leases = len(state.leases)
             for partition in state.partitions.values():
                 self._offer(partition, now)
-            # A grant can end a claim, which frees the room that it held.
+            # A grant can clear the way for a sublet, or end a claim and so free the room that it held.
+            again = bool(state.sublets.apps) and len(state.leases) > leases
             for partition in state.partitions.values():
                 again = again or bool(partition.pool.freed)
 
@@ -134,9 +135,7 @@ class Offers:
                 if spot and not (entry.limited and excess(entry, spot.need, in_use_or_promised(entry))):
                     self._state.grant(entry, [spot], now)
                     return True
-                if shape.key.yields:
-                    waiting_depth = max(waiting_depth, depth)
-            elif shape.key.yields and shape.bit & entry.partition.shapes.blocked and CPU not in shape.need:
+            if shape.key.yields:
                 waiting_depth = max(waiting_depth, depth)
         return False
 

@@ -38,7 +38,7 @@ def _census(entry: Entry, part: Part, room: Callable[[Node], Room] | None = None
         assert room is not None
         if not (lacking := node.lacks(room(node), part)):
             fallen["with room for its largest bundle" if entry.shape.key.strategy else "with room"] += 1
-        elif node.fit(node.idle, part) and node.holds:
+        elif node.holds and room is _free_room and node.fit(node.idle, part):
             fallen[f"held for application {node.holds[0].claim.entry.demand.app.id!r}"] += 1
         else:
             fallen[f"without {in_words(lacking[-1], part.need[lacking[-1]])} free"] += 1
@@ -99,6 +99,10 @@ def why_not_booked(planner: Booking) -> str:
     return f"{start} {detail} End one of them, or ask for less."
 
 
+def _free_room(node: Node) -> Room:
+    return node.free
+
+
 def _lasting_room(node: Node) -> Room:
     room = node.empty.copy()
     for tenancy in node.tenancies.values():
@@ -122,7 +126,7 @@ def why_waiting(state: State, demand: Demand) -> str:
     if over := excess(entry, entry.shape.need, in_use_or_promised(entry)):
         sentences.append(_ceiling(entry, over))
     elif not claim or claim.right is Right.RESERVATION:
-        sentences.append(_census(entry, entry.shape.parts[0], lambda node: node.free))
+        sentences.append(_census(entry, entry.shape.parts[0], _free_room))
     if claim and claim.holds:
         sentences.append(_held(state, claim))
     elif demand.widening:

@@ -140,7 +140,7 @@ class Reclaimer:
         if weakest and (weakest.right is Right.RESERVATION or len(demand.claims) >= demand.count):
             state.drop(weakest)
         previous = planner.previous
-        order = previous.turn[1] if previous else next(state.arrivals)
+        order, claim.since = (previous.turn[1], previous.since) if previous else (next(state.arrivals), planner.now)
         claim.turn = (-1 if isinstance(planner, Fairness) and planner.jumps_ahead else claim.right, order)
         state.hold(claim)
         state.reviews.set(claim, self._press(claim, planner))

@@ -156,7 +156,7 @@ class Right(IntEnum):
 class Claim:
     """Room held for one lease, or one gang, until the leases that are in the way have gone."""
 
-    __slots__ = ("entry", "holds", "right", "starts", "turn", "victims")
+    __slots__ = ("entry", "holds", "right", "since", "starts", "turn", "victims")
 
     def __init__(self, entry: Entry, right: Right, spots: list[Spot], victims: list[Tenancy]) -> None:
         self.entry = entry
@@ -165,6 +165,7 @@ class Claim:
         self.holds = [Hold(self, spot) for spot in spots]
         self.victims = victims
         self.turn: tuple[int, int] = (right, 0)  # the order among the holds of one node
+        self.since = 0.0  # when it was first made; renewing it keeps that and its turn
         self.starts = math.inf  # for a reservation, when time limits will have freed its room
 
 

@@ -19,8 +19,8 @@ SLICE = 1.0  # the same between applications, where there are too few leases to 
 PROMPT = 0.1  # a task lease that has not come back after this long is running a long task, so others are asked too
 YIELD_WAIT = 1.0  # a queue that is owed room waits this long for a task to end before that lease is warned
 
-# Classes of harm. Evictions add `Tenancy.fragility` to theirs.
-_UNDER_WAY, _WARNED, _YIELD, _SLOW_YIELD, _EVICTION, _NO_MEANS = 0, 1, 2, 3, 4, 9
+# Classes of harm, in the order in which leases are chosen. Those that evict add `Tenancy.fragility`.
+_UNDER_WAY, _WARNED, _OVERDUE, _NEARLY_OVERDUE, _YIELD, _SLOW_YIELD, _EVICTION, _NO_MEANS = range(0, 80, 10)
 
 
 def is_owed(entry: Entry, forecast: Forecast) -> bool:
@@ -100,13 +100,17 @@ class Guarantee(_Asking):
     def price(self, tenancy: Tenancy) -> Price | None:
         if tenancy.seat.leaf is self.entry.seat.leaf and not tenancy.guest:
             return None
+        # Trying one task lease after another must not put the warning off for ever.
+        settled = tenancy.asked is not None and self.previous and self.now >= self.previous.since + YIELD_WAIT
         if not self.must_be_evicted(tenancy):
-            return super().price(tenancy)
+            return (_NEARLY_OVERDUE, 1) if settled else super().price(tenancy)
         if not tenancy.lease.request.preemptible:
             return (_NO_MEANS, 1) if tenancy.yields else None
         size = dominant(tenancy.spot.need, self.entry.partition.pool.capacity)
         loss = size * (self.now - tenancy.lease.start + 1e-3)
-        return _EVICTION + tenancy.fragility if self.standing_deadline(tenancy) is None else _WARNED, loss
+        if self.standing_deadline(tenancy) is not None:
+            return _WARNED, loss
+        return (_OVERDUE if settled else _EVICTION) + tenancy.fragility, loss
 
     def entitled(self, tenancy: Tenancy) -> bool:
         return tenancy.guest or self.borrows(tenancy.seat, _fork(self.entry.seat, tenancy.seat)[1])

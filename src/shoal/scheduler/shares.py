@@ -25,7 +25,7 @@ Place = tuple[Any, ...]  # a sort key that is unique in its line, followed by th
 
 
 class Scale:
-    """What use is measured against. A resource that it omits is ignored; one of which it has none counts as infinite."""
+    """What use is measured against. It ignores what it omits, and any use of what it has none of is far too much."""
 
     __slots__ = ("cpus", "gpus", "memory", "whole")
 
