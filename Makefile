@@ -14,7 +14,9 @@ setup: $(VENV)/.dev ## Install Shoal and the development tools
 demo: $(VENV)/.demo ## Run a cross-validated model search
 	$(BIN)/python examples/model_search.py $(ARGS)
 
+# Compiled first, as pip compiles what it installs: otherwise PYTHONDONTWRITEBYTECODE slows every process that starts.
 test: $(VENV)/.dev ## Run the tests
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
@@ -28,6 +30,7 @@ format: $(VENV)/.dev ## Format the code and sort its imports
 	$(BIN)/ruff format .
 
 bench: $(BENCH_VENV)/.bench ## Compare Shoal with Ray, Dask and multiprocessing (ARGS=--help)
+	$(BENCH_VENV)/bin/python -m compileall -q src
 	$(BENCH_VENV)/bin/python -m benchmarks.compare $(ARGS)
 
 check-install: $(VENV)/.dev ## Install the wheel and the last commit elsewhere, and run work on each

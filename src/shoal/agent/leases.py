@@ -184,5 +184,6 @@ class Leases:
         worker.set_timer(_GENTLE_STOP, self.kill)
 
     def _on_exit(self, worker: Worker, ending: Ending) -> None:
+        worker.reusable_for = None
         self._host.on_process_gone(worker.id)
         self._end_lease(worker, worker.ending or ending)

@@ -101,10 +101,10 @@ class Workers:
             self._on_closed()
 
     def _bury(self, worker: Worker, ending: Ending) -> None:
-        del self.by_id[worker.id]
         for pipe in worker.pipes:
             pipe.close()
-        self._on_exit(worker, ending)
+        self._on_exit(worker, ending)  # reads the worker's last messages, which still need to find it
+        del self.by_id[worker.id]
         if worker in self.idle:
             self.idle.remove(worker)
         worker.set_timer()

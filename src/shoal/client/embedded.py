@@ -1,6 +1,7 @@
 """Starts and stops the cluster that a program keeps to itself."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -18,6 +19,8 @@ def search_path() -> list[bytes]:
 
 
 class EmbeddedCluster:
+    address = ""
+
     def __init__(self, options: EmbeddedOptions) -> None:
         # In a session of its own, it misses the terminal's Ctrl-C and outlives a kill of the program's process group.
         self._process = process = subprocess.Popen(
@@ -42,4 +45,5 @@ class EmbeddedCluster:
 
     def stop(self) -> None:
         self._process.terminate()
-        self._process.wait()
+        if self._process.wait() and self.address:  # it was killed, and could not do this itself
+            shutil.rmtree(os.path.dirname(self.address), ignore_errors=True)

@@ -94,7 +94,7 @@ def get(refs: Any, /, *, timeout: float | None = None) -> Any:
     objects, pending = runtime.objects, set()
     for ref in refs:
         if type(ref) is not ObjectRef:
-            raise TypeError(f"get() takes a list of refs, and this one holds a {type(ref).__name__}.")
+            raise TypeError(f"get() takes a list of refs, not one that holds {type(ref).__name__}.")
         if ref._objects is not objects:
             current.of(ref)
         if ref._value is PENDING:
@@ -129,7 +129,7 @@ def wait(
     kinds = set(map(type, waitables))
     if kinds != {ObjectRef}:
         if others := kinds - {ObjectRef, ObjectRefGenerator}:
-            raise TypeError(f"wait() takes a list of refs, and this one holds a {others.pop().__name__}.")
+            raise TypeError(f"wait() takes a list of refs, not one that holds {others.pop().__name__}.")
         refs = [each._next_ref() if isinstance(each, ObjectRefGenerator) else each for each in waitables]
     if len(set(refs)) < len(refs):
         raise ValueError("wait() takes each ref only once.")

@@ -238,7 +238,7 @@ class Calls:
 
     def forget_code(self, number: int) -> None:
         """From a finalizer."""
-        self.session.reactor.post(partial(self._forget_code, number))
+        self.session.reactor.post(lambda: self._forget_code(number))
 
     def _forget_code(self, number: int) -> None:
         for link in self.links:

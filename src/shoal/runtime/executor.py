@@ -97,6 +97,8 @@ class Executor:
                     value = None
                 elif routine[2] != 1 or type(value) not in SCALARS:
                     value = self.encode_results(running, value)
+                if self.cancelled:
+                    self.raise_if_cancelled(running)
             finally:
                 self.interruptible = None
         except BaseException as error:

@@ -7,11 +7,12 @@ place says where they lie, and the last ref stands for that range.
 
 from __future__ import annotations
 
+import marshal
 import pickle
 import sys
 import threading
 from collections.abc import Callable
-from types import NoneType, SimpleNamespace
+from types import CodeType, NoneType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -80,6 +81,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _ref_at, (len(self.refs) - 1,)
         if kind in coders:
             return _restore, (kind, coders[kind], coders[kind][0](value))
+        if kind is CodeType:
+            # cloudpickle would drop the file's name, and with it the source lines of remote tracebacks.
+            return marshal.loads, (marshal.dumps(value),)
         if value is _ref_at:
             return NotImplemented
         return cloudpickle.Pickler.reducer_override(self, value)

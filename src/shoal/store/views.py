@@ -11,6 +11,7 @@ from typing import Any
 from shoal.linux import ReadOnlyMapping
 from shoal.model.errors import OutOfDiskError
 from shoal.store.arenas import spill_path
+from shoal.store.copying import copy
 
 _ALIGNMENT = 64
 
@@ -45,7 +46,7 @@ class Views:
         for start, pieces in zip(_starts(sizes), parts, strict=False):
             start += offset
             for piece in pieces:
-                self._writable[start : start + len(piece)] = piece
+                copy(self._writable[start : start + len(piece)], piece)
                 start += len(piece)
 
     def _spill(self, blob: bytes, sizes: list[int], parts: Sequence[Sequence[bytes | memoryview]]) -> None:
@@ -84,5 +85,4 @@ class Views:
 
     def close(self) -> None:
         """Views that users still hold keep their own mapping."""
-        self._writable.release()
-        del self._readable
+        del self._writable, self._readable

@@ -24,9 +24,9 @@ from typing import Any
 from shoal.wire.channel import Channel
 
 _NAP = 0.002  # how long the background thread stands back after another has polled
-_SIGINT = int(signal.SIGINT)
+_SIGINT, _SIGALRM = int(signal.SIGINT), int(signal.SIGALRM)
 _READABLE = select.EPOLLIN | select.EPOLLHUP | select.EPOLLERR
-_set_handler = _signal.signal
+_get_handler, _set_handler = _signal.getsignal, _signal.signal
 
 
 class Waiter:
@@ -72,7 +72,7 @@ class Reactor:
         self._epoll.register(self._alarm, select.EPOLLIN)
         # A handler that was not set from Python could not be put back.
         self._main = threading.main_thread().ident if signal.getsignal(signal.SIGINT) is not None else None
-        self._interrupted = False
+        self._held: set[int] = set()  # signals
 
         self._seat: dict[int, int] = {}  # holds the polling thread; `setdefault` takes it in one step
         self._sleepers: set[Waiter] = set()
@@ -105,7 +105,7 @@ class Reactor:
     # Entering
 
     def run(self, action: Callable[..., object], *args: Any) -> None:
-        """Run an action under the lock. Ctrl-C is held until it is over, so that it never stops halfway.
+        """Run an action under the lock. Ctrl-C and alarms are held until it is over, so that it never stops halfway.
 
         A finalizer or a signal handler may call this from inside another action; it then runs after that one.
         """
@@ -113,8 +113,12 @@ class Reactor:
         if self._inside == me:
             self._deferred.append((action, args))
             return
-        previous = _set_handler(_SIGINT, self._hold_interrupt) if me == self._main else None
+        on_interrupt = on_alarm = None
         try:
+            if me == self._main:
+                if callable(_get_handler(_SIGALRM)):  # as timeouts set it
+                    on_alarm = _set_handler(_SIGALRM, self._hold)
+                on_interrupt = _set_handler(_SIGINT, self._hold)
             with self._lock:
                 self._inside = me
                 try:
@@ -126,14 +130,17 @@ class Reactor:
                 finally:
                     self._inside = 0
         finally:
-            if previous is not None:
-                _set_handler(_SIGINT, previous)
-                if self._interrupted:
-                    self._interrupted = False
-                    signal.raise_signal(_SIGINT)
+            try:
+                if on_alarm is not None:
+                    _set_handler(_SIGALRM, on_alarm)
+            finally:
+                if on_interrupt is not None:
+                    _set_handler(_SIGINT, on_interrupt)
+                    while self._held:
+                        signal.raise_signal(self._held.pop())
 
-    def _hold_interrupt(self, signum: int, frame: object) -> None:
-        self._interrupted = True
+    def _hold(self, signum: int, frame: object) -> None:
+        self._held.add(signum)
 
     @property
     def reentered(self) -> bool:
