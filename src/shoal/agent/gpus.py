@@ -44,14 +44,18 @@ def find_gpus(num_gpus: float | None = None) -> tuple[Gpu, ...]:
     if wanted == 0:
         return ()
     if devices := _nvml_devices():
-        gpus = _all_real(devices) if visible is None else _visible_real(visible, devices)
-    elif wanted is None:
-        return ()
-    elif visible is None:
-        gpus = [_unseen(index) for index in range(wanted)]
-    else:
-        gpus = _select(visible, _unseen, _unseen)
+        return _first(wanted, _all_real(devices) if visible is None else _visible_real(visible, devices))
+    return declare_gpus(wanted or 0)
 
+
+def declare_gpus(count: int) -> tuple[Gpu, ...]:
+    """Cards that are taken on trust, named by the inherited CUDA_VISIBLE_DEVICES or else by number."""
+    visible = os.environ.get(_VISIBLE)
+    return _first(count, list(map(_unseen, range(count))) if visible is None else _select(visible, _unseen, _unseen))
+
+
+def _first(wanted: int | None, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    visible = os.environ.get(_VISIBLE)
     if wanted is not None and wanted > len(gpus):
         if visible is None:
             raise ValueError(f"num_gpus is {wanted}, but this machine has only {len(gpus)}. Ask for fewer.")

@@ -4,9 +4,15 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
+from shoal.agent import declared, topology
+from shoal.agent.declared import Declaration, DeclaredDevice
 from shoal.agent.gpus import find_gpus
+from shoal.agent.topology import read_text
 from shoal.model.nodes import NodeSpec
 from shoal.model.resources import Resources
+from shoal.model.text import counted
+
+__all__ = ["DeclaredDevice", "discover", "usable_cpus", "usable_memory"]
 
 _PROCESS = Path("/proc/self")
 
@@ -18,16 +24,28 @@ def discover(
     num_gpus: float | None = None,
     memory: float | None = None,
     resources: Mapping[str, float] | None = None,
+    rack: str = "",
+    partition: str = "",
+    labels: Mapping[str, str] | None = None,
+    devices: Declaration | None = None,
 ) -> NodeSpec:
-    """Describe this machine as a node. An amount that is given replaces the one that is found."""
-    gpus = find_gpus(num_gpus)
+    """Describe this machine as a node.
+
+    An amount that is given replaces the one that is found. So do `devices`: the node then has those and no others,
+    except that `num_gpus` adds GPUs to a list that has none.
+    """
+    numa_nodes, gpus = declared.read(devices) if devices else (topology.numa_nodes(), ())
+    if not gpus:
+        gpus = find_gpus(0 if devices and num_gpus is None else num_gpus)
+    elif num_gpus not in (None, len(gpus)):
+        raise ValueError(f"num_gpus is {num_gpus}, but devices lists {counted(len(gpus), 'GPU')}. Leave num_gpus out.")
     offered = Resources.of(
         cpus=usable_cpus() if num_cpus is None else num_cpus,
         memory=usable_memory() if memory is None else memory,
         gpus=len(gpus),
         custom=resources,
     )
-    return NodeSpec(name, offered, gpus)
+    return NodeSpec(name, offered, gpus, rack, partition, dict(labels or {}), numa_nodes)
 
 
 def usable_cpus() -> int:
@@ -42,7 +60,7 @@ def usable_cpus() -> int:
 
 def usable_memory() -> int:
     """The machine's memory in bytes, or the lowest cgroup limit above this process if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [topology.all_memory()]
     for group in _cgroups("memory"):
         limits += _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
     return min(limits)
@@ -51,11 +69,11 @@ def usable_memory() -> int:
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of its visible ancestors, in both versions of the hierarchy."""
     groups = {}  # by controller; version 2 lists its one hierarchy under the empty name
-    for line in _read(_PROCESS / "cgroup").splitlines():
+    for line in read_text(_PROCESS / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         groups.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
 
-    for line in _read(_PROCESS / "mountinfo").splitlines():
+    for line in read_text(_PROCESS / "mountinfo").splitlines():
         mount, _, filesystem = line.partition(" - ")
         if filesystem.startswith("cgroup2 "):
             group = groups.get("")
@@ -72,11 +90,4 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 def _numbers(*files: Path) -> list[int]:
     """The numbers in cgroup files, without "max" and -1, which both mean no limit."""
-    return [int(word) for file in files for word in _read(file).split() if word.isdigit()]
-
-
-def _read(file: Path) -> str:
-    try:
-        return os.fsdecode(file.read_bytes())
-    except OSError:
-        return ""
+    return [int(word) for file in files for word in read_text(file).split() if word.isdigit()]

@@ -5,11 +5,32 @@ from msgspec import Struct
 from shoal.model.resources import Resources
 
 
-class Gpu(Struct, frozen=True):
+class Link(Struct, frozen=True, array_like=True, gc=False):
+    """The best path from one GPU to another of its node. The other GPU has the same link back."""
+
+    peer: int  # a place in `NodeSpec.gpus`
+    kind: str  # "NVLink" or "PCIe", or whatever was declared
+    strength: int  # positive; higher is better. No link at all counts as 0.
+
+
+class Gpu(Struct, frozen=True, omit_defaults=True):
     id: int | str  # what `get_gpu_ids` gives: an index, or a UUID that the inherited CUDA_VISIBLE_DEVICES named
     selector: str  # what names this card in a worker's CUDA_VISIBLE_DEVICES
     model: str = ""
     memory: int = 0  # bytes; 0 if unknown
+    bus: int | str = ""  # its PCI address, or whatever was declared
+    numa: int | None = None  # the id of the nearest NUMA node, if known
+    links: tuple[Link, ...] = ()  # at most one for each peer, in the order of peers
+
+
+class NumaNode(Struct, frozen=True, omit_defaults=True):
+    """Cores and the memory next to them. Each is one CPU device."""
+
+    id: int
+    cpus: tuple[int, ...] = ()  # the kernel's numbers of the cores that the agent may use
+    model: str = ""
+    memory: int = 0  # bytes; 0 if unknown
+    bus: int | str = ""  # only ever declared
 
 
 class NodeSpec(Struct, frozen=True):
@@ -19,3 +40,5 @@ class NodeSpec(Struct, frozen=True):
     rack: str = ""
     partition: str = ""
     labels: dict[str, str] = {}
+    numa_nodes: tuple[NumaNode, ...] = ()  # device CPU:i is the one at place i
+    accounts: tuple[str, ...] | None = None  # the Unix accounts whose work it may run, or None for any; set by the head
