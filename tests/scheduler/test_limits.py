@@ -112,6 +112,15 @@ def test_a_reload_kills_nothing_and_applies_to_what_waits():
     assert len(cluster.run().granted) == 3
 
 
+def test_room_that_was_held_before_a_reload_is_not_granted_against_it():
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=4)
+    (lease,) = cluster.start("a", 4)
+    cluster.ask("b", 1, count=2)
+    cluster.run()
+    cluster.scheduler.reload(config(queue("a", "50%"), queue("b", "25%", max="25%")), 0)
+    assert cluster.release(lease).owners == ["b"]
+
+
 @pytest.mark.parametrize("queues", [[queue("b", "100%")], [queue("a", "100%"), queue("a.child", "100%")]])
 def test_a_reload_that_would_orphan_work_changes_nothing(queues):
     cluster = Cluster(queue("a", "50%")).node(cpus=10)

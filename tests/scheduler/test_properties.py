@@ -228,7 +228,7 @@ class Machine(RuleBasedStateMachine):
 
 TestAnyOrderOfEvents = Machine.TestCase
 TestAnyOrderOfEvents.settings = settings(
-    max_examples=120,
+    max_examples=250,
     stateful_step_count=50,
     deadline=None,
     derandomize=True,

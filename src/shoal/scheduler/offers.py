@@ -31,8 +31,9 @@ class Offers:
             leases = len(state.leases)
             for partition in state.partitions.values():
                 self._offer(partition, now)
-            # A grant can clear the way for a sublet, or end a claim and so free the room that it held.
-            again = bool(state.sublets.apps) and len(state.leases) > leases
+            # A grant can clear the way for a sublet, lift a user limit in another partition that the request waited
+            # in, or end a claim and so free the room that it held.
+            again = len(state.leases) > leases and (bool(state.sublets.apps) or len(state.partitions) > 1)
             for partition in state.partitions.values():
                 again = again or bool(partition.pool.freed)
 

@@ -45,8 +45,8 @@ class Budget:
     Work is counted in steps of very roughly a microsecond. A small cluster never runs out.
     """
 
-    BURST = 500_000
-    PER_SECOND = 40_000
+    BURST = 1_000_000
+    PER_SECOND = 100_000
 
     def __init__(self) -> None:
         self._steps: float = self.BURST

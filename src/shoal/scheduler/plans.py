@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Generator, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 
 from shoal.scheduler.amounts import CPU, dominant, with_cpus
 from shoal.scheduler.forecast import Forecast
@@ -18,8 +18,10 @@ from shoal.scheduler.sublet import descendants, spare_on
 
 # A class of harm, and an amount. Several leases cost the worst class among them and the sum of the amounts.
 Price = tuple[float, float]
+Option = tuple[Price, Spot, list[Tenancy]]  # a spot, and the leases that must go for it
 
 _COMPARED = 8  # the cheapest of this many workable nodes is taken
+_MANY = 32
 
 
 def total_price(prices: Iterable[Price]) -> Price:
@@ -73,17 +75,21 @@ class Planner:
 
     def nodes(self, part: Part, among: int) -> Iterator[Node]:
         """Where to look once the nodes with free room have been tried. It may repeat itself."""
-        pool = self.entry.partition.pool
-        self.steps += len(self.forecast.leaving) // 4
-        yield from [tenancy.spot.node for tenancy in self.forecast.leaving]
-        for node in pool.each(among & pool.held):
-            self.steps += 2
-            if not all(map(self.respects, node.holds)):
-                yield node
-        for tenancy in self.suspects():
+        pool, leaving = self.entry.partition.pool, self.forecast.leaving
+        # The likeliest to have room that costs nothing: where a lease has just been taken, or room is only reserved.
+        yield from [tenancy.spot.node for tenancy in islice(reversed(leaving), 2)]
+        yield from pool.each(among & pool.reserved)
+        self.steps += len(leaving) // 32
+        for tenancy in filterfalse(leaving.__contains__, self.suspects()):
             self.steps += 2
             if tenancy.spot.node.bit & among and self.price(tenancy) and self.entitled(tenancy):
                 yield tenancy.spot.node
+        yield from [tenancy.spot.node for tenancy in leaving]
+        yield from pool.each(among & pool.held)
+
+    def is_good_enough(self, price: Price) -> bool:
+        """Whether to stop looking for a cheaper node."""
+        return False
 
     def plan(self) -> Claim | None:
         entry = self.entry
@@ -128,16 +134,16 @@ class Planner:
                     self._placed[spot.node].pop()
                     self._unmark(victims)
 
-    @staticmethod
-    def _batch(workable: Iterator[tuple[Price, Spot, list[Tenancy]]]) -> list[tuple[Price, Spot, list[Tenancy]]]:
+    def _batch(self, workable: Iterator[Option]) -> list[Option]:
         batch = []
-        for option in islice(workable, _COMPARED):
+        # A request that takes many leases will get to most of the cheap ones anyway.
+        for option in islice(workable, 1 if len(self.entry.demand.claims) >= _MANY else _COMPARED):
             batch.append(option)
-            if not option[2]:
-                break  # nothing is cheaper than taking no lease
+            if not option[2] or self.is_good_enough(option[0]):
+                break
         return batch
 
-    def _workable(self, part: Part, among: int, nodes: Iterable[Node]) -> Iterator[tuple[Price, Spot, list[Tenancy]]]:
+    def _workable(self, part: Part, among: int, nodes: Iterable[Node]) -> Iterator[Option]:
         pool = self.entry.partition.pool
         for node in nodes:
             self.steps += 1
@@ -193,8 +199,8 @@ class Planner:
         prices = [self.price(member) for member in self.company(tenancy) if member not in self.forecast.leaving]
         return total_price(filter(None, prices)) if all(prices) else None
 
-    def _clear(self, node: Node, part: Part) -> tuple[Price, Spot, list[Tenancy]] | None:
-        room = self.room(node)
+    def _clear(self, node: Node, part: Part) -> Option | None:
+        room = self.room(node) if part.need else node.idle
         if spot := node.fit(room, part):
             return total_price(()), spot, []
         cheapest = self._priced(node.tenancies.values())
@@ -205,9 +211,7 @@ class Planner:
         largest = sorted(cheapest, key=lambda item: (-dominant(item[1].spot.need, capacity), item[1].spot.cards))
         return self._take(node, part, room, largest) if largest != cheapest else None
 
-    def _take(
-        self, node: Node, part: Part, room: Room, priced: list[tuple[Price, Tenancy]]
-    ) -> tuple[Price, Spot, list[Tenancy]] | None:
+    def _take(self, node: Node, part: Part, room: Room, priced: list[tuple[Price, Tenancy]]) -> Option | None:
         taken: list[tuple[Price, list[Tenancy], list[Spot]]] = []
         try:
             lacking = node.lacks(room, part)

@@ -57,6 +57,9 @@ class _Asking(Planner):
         # Guests go first, and then the leases of the request that has most. A blocked task is far from done.
         return _YIELD, (0.5 if tenancy.guest else 1 + 1 / tenancy.demand.held) + 2 * tenancy.blocked
 
+    def is_good_enough(self, price: Price) -> bool:
+        return price[0] <= _WARNED or (price[0] <= _YIELD and price[1] <= 2)
+
     def borrows(self, seat: Seat, top: Share) -> bool:
         """Whether every queue from `top` down to the seat's leaf is above its guarantee."""
         self.steps += 4

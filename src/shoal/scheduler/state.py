@@ -52,11 +52,6 @@ class State:
         """Work out all guarantees and shapes anew. It is put off, so that many nodes can join for the price of one."""
         self.outdated = False
         waiting = [demand for demand in self.demands.values() if demand.count]
-        for claim in list(self.claims):
-            if claim.right is Right.RESERVATION:
-                self.drop(claim)
-            else:
-                self.reviews.set(claim, now)
         for demand in waiting:
             self._leave_lines(demand)
         for partition in self.partitions.values():
@@ -66,6 +61,16 @@ class State:
                 seat.configure()
         for demand in waiting:
             self.enrol(demand, now)
+        for claim in list(self.claims):
+            old = claim.entry
+            alike = [
+                entry for entry in old.demand.entries if entry.seat is old.seat and entry.shape.key == old.shape.key
+            ]
+            if alike and alike[0].shape.need == old.shape.need and claim.right is not Right.RESERVATION:
+                claim.entry = alike[0]
+                self.reviews.set(claim, now)
+            else:
+                self.drop(claim)
 
     # Requests
 
