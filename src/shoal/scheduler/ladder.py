@@ -5,7 +5,7 @@ grant nearly independent of the size of the cluster.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 def members(mask: int) -> Iterator[int]:
@@ -23,40 +23,43 @@ def first_member(mask: int) -> int:
 class Ladder:
     """For each of some amounts, its rungs, the set of members whose value is at least that amount."""
 
-    __slots__ = ("_exact", "_masks", "_rungs", "_values")
+    __slots__ = ("_exact", "_heights", "_masks", "_rungs", "_value_of")
 
-    def __init__(self, exact: int = 64) -> None:
+    def __init__(self, value_of: Callable[[int], float], exact: int = 64) -> None:
+        self._value_of = value_of  # asked only when a rung is added; it must agree with the last `set`
         self._exact = exact  # past this many rungs, new ones are rounded, which bounds their number
         self._rungs: list[int] = []
         self._masks: list[int] = [0]  # one for each rung, and the empty set above them all
-        self._values: dict[int, int] = {}
+        self._heights: dict[int, int] = {}  # by member, the number of rungs that it reaches
 
     def add_rung(self, amount: int) -> None:
-        if len(self._rungs) >= self._exact and amount > 0 and not self.has_rung(amount):
+        rungs, heights = self._rungs, self._heights
+        if len(rungs) >= self._exact and amount > 0 and amount not in rungs:
             amount += -amount % (1 << max(0, amount.bit_length() - 4))
-        if not self.has_rung(amount):
-            place = bisect_left(self._rungs, amount)
-            self._rungs.insert(place, amount)
-            self._masks.insert(place, sum(1 << member for member, value in self._values.items() if value >= amount))
+        if amount in rungs:
+            return
+        place = bisect_left(rungs, amount)
+        mask = self._masks[place]
+        for member, height in heights.items():
+            if height > place:
+                heights[member] += 1
+            elif height == place and self._value_of(member) >= amount:
+                heights[member] += 1
+                mask |= 1 << member
+        rungs.insert(place, amount)
+        self._masks.insert(place, mask)
 
-    def has_rung(self, amount: int) -> bool:
-        place = bisect_left(self._rungs, amount)
-        return place < len(self._rungs) and self._rungs[place] == amount
-
-    def set(self, member: int, bit: int, value: int) -> None:
+    def set(self, member: int, bit: int, value: float) -> None:
         """`bit` is `1 << member`, which callers have at hand."""
-        values, rungs, masks = self._values, self._rungs, self._masks
-        old = bisect_right(rungs, values[member]) if member in values else 0
-        new = bisect_right(rungs, value)
-        values[member] = value
+        old = self._heights.get(member, 0)
+        self._heights[member] = new = bisect_right(self._rungs, value)
         if old != new:
             crossed = slice(old, new) if old < new else slice(new, old)
-            masks[crossed] = map(bit.__xor__, masks[crossed])
+            self._masks[crossed] = map(bit.__xor__, self._masks[crossed])
 
     def remove(self, member: int) -> None:
-        if (value := self._values.pop(member, None)) is not None:
-            for place in range(bisect_right(self._rungs, value)):
-                self._masks[place] ^= 1 << member
+        for place in range(self._heights.pop(member, 0)):
+            self._masks[place] ^= 1 << member
 
     def at_least(self, amount: int) -> int:
         """Members that are sure to have this much. Where it is a rung, they are all that do."""

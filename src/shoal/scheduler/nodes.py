@@ -31,7 +31,7 @@ class CardFilter(Struct, frozen=True):
 class Part:
     """What one lease needs: the whole of an ordinary request, or one bundle of a gang."""
 
-    __slots__ = ("bundle", "cards", "filters", "gpus", "need", "nodes", "resources")
+    __slots__ = ("bundle", "cards", "filters", "gpus", "need", "nodes", "resources", "size")
 
     def __init__(self, resources: Resources, cards: CardFilter | None = None, bundle: int = 0) -> None:
         self.resources = resources
@@ -39,6 +39,7 @@ class Part:
         self.gpus = resources.gpus
         self.cards = cards
         self.bundle = bundle
+        self.size = 0.0  # its dominant share of the partition
         self.nodes = 0  # those that could hold it if they were empty
         self.filters: list[tuple[str, int]] = []  # how it came to `nodes`: what the losers lack, and who was left
 
@@ -70,9 +71,11 @@ class Room:
         for card in spot.cards:
             self.cards[card] += sign * spot.need[GPU] // len(spot.cards)
 
-    def largest_gpu_request(self) -> int:
-        cards = self.cards
-        return cards.count(UNIT) * UNIT or (max(cards) if cards else 0)
+    def largest_request(self, name: str) -> int:
+        """The most of this resource that one lease could get."""
+        if name == GPU and self.cards:
+            return self.cards.count(UNIT) * UNIT or max(self.cards)
+        return self.amounts.get(name, 0)
 
 
 def choose_cards(free: Sequence[int], gpus: Sequence[Gpu], part: Part) -> tuple[int, ...] | None:

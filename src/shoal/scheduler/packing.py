@@ -29,7 +29,7 @@ class _Slack:
 
     def assume(self, per_gpu: float) -> None:
         self.per_gpu = per_gpu
-        self.ladder = Ladder()
+        self.ladder = Ladder(lambda place: 0)  # all rungs are added before any node
         for step in (0, *_STEPS, *(-step for step in _STEPS)) if per_gpu else ():
             self.ladder.add_rung(int(step * per_gpu * UNIT))
 
@@ -54,7 +54,7 @@ class Packer:
         self._in_use = 0
         self._with_gpus = 0  # free ones
         self._gpus_in_use = 0
-        self._flags: dict[Node, tuple[bool, bool, bool]] = {}  # whether it is in each of those three sets
+        self._flags: dict[Node, int] = {}  # a bit for each of those three sets that it is in
         self._slacks = (_Slack(CPU, UNIT), _Slack(MEMORY, 0))
         self._gpus_asked = 0.0
         self._seen = 0
@@ -77,20 +77,21 @@ class Packer:
                     self.update(node)
 
     def update(self, node: Node) -> None:
-        bit, cards = node.bit, node.free.cards
-        was_in_use, had_gpus, gpus_were_in_use = self._flags.get(node, (False, False, False))
+        bit, cards, amounts = node.bit, node.free.cards, node.free.amounts
         whole = cards.count(UNIT)
-        gpus = node.free.amounts[GPU] if cards else 0
-        flags = self._flags[node] = bool(node.tenancies or node.holds), gpus > 0, whole < len(cards)
-        if flags[0] != was_in_use:
-            self._in_use ^= bit
-        if flags[1] != had_gpus:
-            self._with_gpus ^= bit
-        if flags[2] != gpus_were_in_use:
-            self._gpus_in_use ^= bit
+        gpus = amounts[GPU] if cards else 0
+        flags = (1 if node.tenancies or node.holds else 0) + (2 if gpus > 0 else 0) + (4 if whole < len(cards) else 0)
+        if flipped := flags ^ self._flags.get(node, 0):
+            self._flags[node] = flags
+            if flipped & 1:
+                self._in_use ^= bit
+            if flipped & 2:
+                self._with_gpus ^= bit
+            if flipped & 4:
+                self._gpus_in_use ^= bit
         if gpus > 0:
             for slack in self._slacks:
-                slack.ladder.set(node.place, bit, int(node.free.amounts[slack.resource] - slack.per_gpu * gpus))
+                slack.ladder.set(node.place, bit, amounts[slack.resource] - slack.per_gpu * gpus)
         if whole + cards.count(0) < len(cards) or node in self._pieces_of:
             self._set_pieces(node, {free // _GRAIN for free in cards if 0 < free < UNIT})
 

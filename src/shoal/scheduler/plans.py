@@ -7,7 +7,7 @@ import math
 from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, filterfalse, islice
 
-from shoal.scheduler.amounts import CPU, dominant, with_cpus
+from shoal.scheduler.amounts import CPU, with_cpus
 from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.gangs import arrange
 from shoal.scheduler.limits import Excess, excess
@@ -207,8 +207,7 @@ class Planner:
         if option := self._take(node, part, room.copy(), cheapest):
             return option
         # Small leases can use up all that may be taken from their queue, where one large lease would have done.
-        capacity = node.empty.amounts
-        largest = sorted(cheapest, key=lambda item: (-dominant(item[1].spot.need, capacity), item[1].spot.cards))
+        largest = sorted(cheapest, key=lambda item: (-item[1].size, item[1].spot.cards))
         return self._take(node, part, room, largest) if largest != cheapest else None
 
     def _take(self, node: Node, part: Part, room: Room, priced: list[tuple[Price, Tenancy]]) -> Option | None:

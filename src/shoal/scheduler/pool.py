@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Placement
@@ -89,21 +90,26 @@ class Pool:
             large_enough = sum(mask for lacks, mask in lacking if name not in lacks)
             filters.append((f"too small for {in_words(name, amount)}", large_enough))
             if name not in self._free:
-                self._free[name] = Ladder()
+                self._free[name] = Ladder(partial(self._free_on, name))
                 self.changed.update(self.nodes.values())
+            self._index()
             self._free[name].add_rung(amount)
         part.filters = filters
         part.nodes = self.everyone
         for _, passing in filters:
             part.nodes &= passing
 
+    def _free_on(self, name: str, place: int) -> int:
+        return self.nodes[place].free.largest_request(name)
+
     def _index(self) -> None:
+        ladders, update_packer = self._free, self.packer.update
         for node in self.changed:
             free, place, bit = node.free, node.place, node.bit
             for name, amount in free.amounts.items():
-                if ladder := self._free.get(name):
-                    ladder.set(place, bit, free.largest_gpu_request() if name == GPU else amount)
-            self.packer.update(node)
+                if name in ladders:
+                    ladders[name].set(place, bit, free.largest_request(name) if name == GPU else amount)
+            update_packer(node)
         self.changed.clear()
 
     def with_room(self, part: Part, among: int, *, surely: bool = False) -> int:

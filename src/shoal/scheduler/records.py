@@ -110,12 +110,13 @@ class Tenancy:
         "released",
         "seat",
         "shelf",
+        "size",
         "spot",
         "waited",
         "yields",
     )
 
-    def __init__(self, lease: Lease, entry: Entry, spot: Spot, waited: float) -> None:
+    def __init__(self, lease: Lease, entry: Entry, spot: Spot, size: float, waited: float) -> None:
         key = entry.shape.key
         self.lease = lease
         self.demand = entry.demand
@@ -128,6 +129,7 @@ class Tenancy:
         self.fragility = 0 if key.guest else 1 if request.restartable else 3 if request.kind is Kind.ACTOR else 2
         self.shelf = self.partition.tasks if key.yields else self.partition.others[self.fragility]
         self.spot = spot  # what is charged: the lease's resources, less the CPUs of `loans`
+        self.size = size  # its dominant share of the partition
         self.waited = waited  # for how long its request had held nothing
         self.ends = math.inf if key.time_limit is None else lease.start + key.time_limit
         self.gang: list[Tenancy] | None = None  # all that were granted with it, itself included

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from shoal.model.config import Amounts
-from shoal.scheduler.amounts import dominant, plus
+from shoal.scheduler.amounts import plus
 from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.limits import beyond_guarantee
 from shoal.scheduler.nodes import Node, Part
@@ -109,8 +109,7 @@ class Guarantee(_Asking):
             return (_NEARLY_OVERDUE, 1) if settled else super().price(tenancy)
         if not tenancy.lease.request.preemptible:
             return (_NO_MEANS, 1) if tenancy.yields else None
-        size = dominant(tenancy.spot.need, self.entry.partition.pool.capacity)
-        loss = size * (self.now - tenancy.lease.start + 1e-3)
+        loss = tenancy.size * (self.now - tenancy.lease.start + 1e-3)
         if self.standing_deadline(tenancy) is not None:
             return _WARNED, loss
         return (_OVERDUE if settled else _EVICTION) + tenancy.fragility, loss

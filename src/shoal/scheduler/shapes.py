@@ -4,6 +4,7 @@ Sets of shapes are bit masks. A shape that has failed to fit is not tried again 
 """
 
 import math
+from functools import partial
 
 from msgspec import Struct
 
@@ -39,7 +40,9 @@ class Shape:
         self.bit = 1 << place
         self.waiting = 0
         parts = [_part(key, index, min_allocation) for index in range(len(key.bundles))]
-        self.parts = sorted(parts, key=lambda part: -dominant(part.need, pool.capacity))
+        for part in parts:
+            part.size = dominant(part.need, pool.capacity)
+        self.parts = sorted(parts, key=lambda part: -part.size)
         total = tally()
         self.nodes = 0
         admitted: dict[Resources, Part] = {}
@@ -84,7 +87,7 @@ class Catalogue:
         self._vacant: list[int] = []
         self._sweep_at = _KEPT_UNUSED
         self._needs: dict[str, Ladder] = {}  # of a gang, the least that any of its parts needs
-        self._durations = Ladder(exact=256)  # whole seconds
+        self._durations = Ladder(lambda place: self._by_place[place].key.time_limit or 0, exact=256)
         self._pinned = 0  # with constraints beyond their size
         self._timed = 0
         self._yielding = 0
@@ -100,14 +103,17 @@ class Catalogue:
         self._by_key[key] = self._by_place[shape.place] = shape
         self._toggle(shape)
         for name in shape.need:
-            if least := min(part.need.get(name, 0) for part in shape.parts):
-                ladder = self._needs.setdefault(name, Ladder(exact=256))
+            if least := self._least(name, shape.place):
+                ladder = self._needs.setdefault(name, Ladder(partial(self._least, name), exact=256))
                 ladder.add_rung(least)
                 ladder.set(shape.place, shape.bit, least)
         if key.time_limit is not None:
             self._durations.add_rung(int(key.time_limit))
-            self._durations.set(shape.place, shape.bit, int(key.time_limit))
+            self._durations.set(shape.place, shape.bit, key.time_limit)
         return shape
+
+    def _least(self, name: str, place: int) -> int:
+        return min(part.need.get(name, 0) for part in self._by_place[place].parts)
 
     def _toggle(self, shape: Shape) -> None:
         key, bit = shape.key, shape.bit
@@ -141,7 +147,7 @@ class Catalogue:
     def _fitting(self, room: Room) -> int:
         too_large = 0
         for name, ladder in self._needs.items():
-            too_large |= ladder.at_least((room.largest_gpu_request() if name == GPU else room.amounts.get(name, 0)) + 1)
+            too_large |= ladder.at_least(room.largest_request(name) + 1)
         return self.all ^ too_large
 
     def woken_by(self, node: Node, now: float) -> int:

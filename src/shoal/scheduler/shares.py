@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from shoal.model.config import Amounts, Limits, Queue
+from shoal.model.resources import Resources
 from shoal.scheduler.amounts import CPU, GPU, MEMORY, Tally, add, tally
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 # so that such queues come last and still take turns among themselves.
 UNGUARANTEED = 2.0**40
 _NONE = 1 / UNGUARANTEED  # as a divisor
-_USUAL = {CPU, MEMORY, GPU}
 
 Place = tuple[Any, ...]  # a sort key that is unique in its line, followed by the one who stands there
 
@@ -229,11 +229,11 @@ class UserShare(Share):
         self._past = self._past_as_of = 0.0
         self._past_rank = -math.inf
 
-    def remember(self, need: Amounts, start: float, now: float, half_life: float) -> None:
+    def remember(self, size: float, start: float, now: float, half_life: float) -> None:
         """Add a lease that has ended to past use."""
-        if now > start and need:
+        if now > start and size:
             faded = self._past and self._past * 0.5 ** (max(0, now - self._past_as_of) / half_life)
-            self._past = faded - self.scale.dominant(need) * math.expm1((start - now) / half_life * math.log(2))
+            self._past = faded - size * math.expm1((start - now) / half_life * math.log(2))
             self._past_as_of = now
             # All users fade at one rate, so in this form their order does not change as time passes.
             self._past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
@@ -263,20 +263,20 @@ class Seat(Share):
     def _rank(self) -> Place:
         return -self.app.priority, 0 if self.fifo else self._dominant(), self.app.arrival, self
 
-    def charge(self, need: Amounts, sign: int) -> None:
-        """Add to the use of everyone that this application's leases count against."""
-        cpus, memory, gpus = sign * need.get(CPU, 0), sign * need.get(MEMORY, 0), sign * need.get(GPU, 0)
-        if not need.keys() <= _USUAL:
-            for share in self.charged:
-                add(share._custom, {name: need[name] for name in need.keys() - _USUAL}, sign)
+    def charge(self, resources: Resources, cpus: int, sign: int) -> None:
+        """Add a lease, of which `cpus` are not sublet, to the use of everyone that it counts against."""
+        cpus, memory, gpus = sign * cpus, sign * resources.memory, sign * resources.gpus
         for share in self.charged:
             share._cpus += cpus
             share._memory += memory
             share._gpus += gpus
-            if share._place and share.parent:
-                share.parent._moved.add(share)
-            if share.parked and sign < 0:
-                share.unpark()
+            if share.waiting:
+                if share._place and share.parent:
+                    share.parent._moved.add(share)
+                if share.parked and sign < 0:
+                    share.unpark()
+        for share in self.charged if resources.custom else ():
+            add(share._custom, dict(resources.custom), sign)
         if self.leaf.limited:
             self.leaf.unpark_users()
 
@@ -296,7 +296,8 @@ class Seat(Share):
         self.user.entries -= 1
         if not self.user.entries:
             self.leaf.waiting_users -= 1
-            self.leaf.unpark_users()
+            if self.leaf.limited:
+                self.leaf.unpark_users()
 
     def first(self, wanted: int) -> Entry | None:
         wanted &= self.offer

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from itertools import count
 
 from shoal.model.config import Config
+from shoal.model.resources import Resources
 from shoal.scheduler.admission import Admission
 from shoal.scheduler.amounts import CPU, GPU, add, plus, with_cpus
 from shoal.scheduler.entries import entries_for
@@ -80,7 +81,8 @@ class State:
             self.drop(demand.claims[-1])
         if not wanted:
             self._leave_lines(demand)
-            self.give_ups.cancel(demand)
+            if demand.request.max_wait is not None:
+                self.give_ups.cancel(demand)
             demand.reach = demand.lapses = 0
         elif not before:
             demand.arrival = next(self.arrivals)
@@ -142,11 +144,11 @@ class State:
         for part, spot in zip(entry.shape.parts, spots, strict=True):
             id, node = next(self.lease_ids), spot.node
             lease = self.leases[id] = Lease(id, demand.request, node.name, part.resources, spot.cards, now, part.bundle)
-            tenancy = Tenancy(lease, entry, spot, waited)
+            tenancy = Tenancy(lease, entry, spot, part.size, waited)
             self.tenancies[id] = node.tenancies[id] = demand.app.tenancies[id] = tenancy
             tenancy.shelf[tenancy] = None
             node.occupy(spot)
-            entry.seat.charge(spot.need, 1)
+            entry.seat.charge(part.resources, spot.need.get(CPU, 0), 1)
             if spot.need is not part.need:
                 self.sublets.borrow(tenancy, part.resources.cpus - spot.need.get(CPU, 0))
             if tenancy.yields:
@@ -169,13 +171,13 @@ class State:
         node = spot.node
         del self.leases[id], self.tenancies[id], node.tenancies[id], demand.app.tenancies[id]
         del tenancy.shelf[tenancy]
-        for forecast in self.forecasts:
-            if tenancy in forecast.leaving:
+        if tenancy in self.forecasts[-1].leaving:
+            for forecast in self.forecasts:
                 forecast.forget(tenancy)
         node.occupy(spot, -1)
         node.pool.freed[node] = None
-        tenancy.seat.charge(spot.need, -1)
-        tenancy.seat.user.remember(spot.need, tenancy.lease.start, now, self.config.scheduler.usage_half_life)
+        tenancy.seat.charge(tenancy.lease.resources, spot.need.get(CPU, 0), -1)
+        tenancy.seat.user.remember(tenancy.size, tenancy.lease.start, now, self.config.scheduler.usage_half_life)
         if tenancy.blocked or tenancy.lent or tenancy.loans:
             for heir, cpus in self.sublets.end(tenancy):
                 self._inherit(heir, cpus)
@@ -197,7 +199,7 @@ class State:
         node, need, extra = heir.spot.node, heir.spot.need, {CPU: cpus}
         heir.spot = Spot(node, with_cpus(need, need.get(CPU, 0) + cpus), heir.spot.cards)
         node.occupy(Spot(node, extra))
-        heir.seat.charge(extra, 1)
+        heir.seat.charge(Resources(), cpus, 1)
         for forecast in self.forecasts:
             if heir in forecast.leaving:
                 forecast.expect(heir.seat, extra, -1)
