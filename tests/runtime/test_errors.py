@@ -13,7 +13,7 @@ import shoal
 from shoal import exceptions
 from shoal.exceptions import TaskCancelledError, TaskError, WorkerCrashedError
 from tests.runtime.calls import Actor, echo, fail, hold, run
-from tests.runtime.support import eventually, wait_for_exit
+from tests.runtime.support import GLANCE_S, eventually, wait_for_exit
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -388,3 +388,12 @@ def test_cancel_and_kill_refuse_what_they_cannot_end(board):
         shoal.cancel(actor)
     with pytest.raises((TypeError, ValueError), match="cancel"):
         shoal.kill(call)
+
+
+def test_get_of_a_list_raises_a_tasks_stop_iteration(board):
+    done = echo.remote(1)
+    shoal.get(done)
+    last = run.remote(lambda: next(iter(board.hold() or ())))
+    threading.Timer(GLANCE_S, board.release).start()
+    with pytest.raises(StopIteration):
+        shoal.get([done, last])

@@ -109,7 +109,7 @@ def get(refs: Any, /, *, timeout: float | None = None) -> Any:
             if type(value) is Failure:
                 runtime.values.open(value)
         raise GetTimeoutError(f"{late} of {len(refs)} values were not ready after {timeout} s.")
-    return list(map(runtime.values.open, values))
+    return [runtime.values.open(value) for value in values]  # `map` would take a task's StopIteration for its own end
 
 
 def wait(
