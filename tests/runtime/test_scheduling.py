@@ -311,3 +311,12 @@ def test_with_no_cpus_actors_run_and_tasks_can_wait():
     task, greedy = echo.remote(), Actor.options(num_gpus=1).remote().add.remote()
     assert shoal.get([Actor.remote().add.remote(), shoal.actor(Servant)().add()]) == [1, 1]
     assert stay_pending(task, greedy)
+
+
+@one_cpu
+def test_a_task_that_polls_for_its_child_lends_its_cpu():
+    def parent():
+        child = echo.remote(7)
+        return shoal.get(eventually(lambda: shoal.wait([child], timeout=0)[0]))
+
+    assert shoal.get(run.remote(parent)) == [7]

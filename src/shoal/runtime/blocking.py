@@ -63,7 +63,7 @@ class Blocking:
                 self._reactor.run(objects.fetch, borrowed)
                 if timeout is not None:
                     self._session.ask(Sync(), NoneType)  # what is ready elsewhere is ready, however short the timeout
-            if self.lease and timeout != 0:
+            if self.lease:
                 watch.serial = next(self._serials) if timeout is None else 0
                 self._reactor.run(self.block, watch)
             self._reactor.wait(watch, timeout)
