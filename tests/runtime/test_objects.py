@@ -238,3 +238,20 @@ def test_a_view_stays_valid_after_shutdown():
     view = shoal.get(shoal.put(filled(3)))
     shoal.shutdown()
     assert (view == 3).all()
+
+
+def test_an_instance_that_comes_back_leaves_its_class_alone():
+    seen = []
+
+    class Point:
+        made = 0
+
+        def note(self):
+            seen.append(1)
+
+    ref = echo.remote(Point())
+    Point.made = 5
+    assert type(shoal.get(ref)) is Point
+    Point().note()
+    assert (Point.made, seen) == (5, [1])
+    assert shoal.get(run.remote(lambda: Point.made)) == 5

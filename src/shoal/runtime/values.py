@@ -11,6 +11,7 @@ import marshal
 import pickle
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from types import CodeType, NoneType, SimpleNamespace
 from typing import Any
@@ -66,6 +67,24 @@ def _ref_at(place: int) -> Ref:
     return _loading.refs[place]
 
 
+# Classes that travel by value. Those defined here keep their attributes and methods when a copy comes back.
+_defined_here: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+
+
+def _fill_class(cls: type, filling: tuple[Callable[[type, Any], None], Any]) -> None:
+    if not _defined_here.setdefault(cls, False):
+        fill, state = filling
+        fill(cls, state)
+
+
+def _reduce_class(cls: type, reduced: Any) -> Any:
+    if reduced is NotImplemented or len(reduced) < 6:
+        return reduced
+    _defined_here.setdefault(cls, True)
+    make, args, state, _, _, fill = reduced
+    return make, args, (fill, state), None, None, _fill_class
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.pieces: list[Any] = []
@@ -86,7 +105,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if value is _ref_at:
             return NotImplemented
-        return cloudpickle.Pickler.reducer_override(self, value)
+        reduced = cloudpickle.Pickler.reducer_override(self, value)
+        return _reduce_class(value, reduced) if issubclass(kind, type) else reduced
 
     def reset(self) -> None:
         self.clear_memo()
