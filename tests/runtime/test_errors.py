@@ -397,3 +397,12 @@ def test_get_of_a_list_raises_a_tasks_stop_iteration(board):
     threading.Timer(GLANCE_S, board.release).start()
     with pytest.raises(StopIteration):
         shoal.get([done, last])
+
+
+def test_thousands_of_cancellations_can_wait_for_one_worker(board, capfd):
+    ref = hold.remote(board)
+    board.wait("task")
+    # In one action, so that the agent's answer cannot come between them.
+    shoal.runtime.current.get().reactor.run(lambda: [shoal.cancel(ref) for _ in range(3000)])
+    assert_cancelled(ref)
+    assert "RecursionError" not in capfd.readouterr().err

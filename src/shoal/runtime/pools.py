@@ -55,7 +55,7 @@ class Lease:
         self.stalled = False  # its task is slow, so nothing is queued behind it
         self.leaving = False  # to be released after the running task
         self.keep_idle = True
-        self.stop: Callable[[], None] | None = None  # cancels the running task, once it is known which that is
+        self.stops: list[tuple[Call, bool, bool]] = []  # cancellations that wait to know which task is running
         self.link = Link(
             pool.calls, granted.worker, granted.address, partial(pool.on_replies, self), self.id, pool.need
         )
@@ -109,8 +109,7 @@ class Pool:
     def cancel(self, call: Call, force: bool, recursive: bool) -> None:
         if call.link is not None:
             lease = self._pools.leases[call.link.lease]
-            earlier = lease.stop
-            lease.stop = partial(self._stop, lease, call, force, recursive, earlier)
+            lease.stops.append((call, force, recursive))
             self._revoke(lease)
         elif not call.waiting:
             self._cancelled += 1
@@ -118,15 +117,13 @@ class Pool:
                 self._queue = deque(call for call in self._queue if not call.done)
                 self._cancelled = 0
 
-    def _stop(self, lease: Lease, call: Call, force: bool, recursive: bool, then: Callable[[], None] | None) -> None:
+    def _stop(self, lease: Lease, call: Call, force: bool, recursive: bool) -> None:
         """After a revoke, no other task can start there, so a kill cannot hit the wrong one."""
         if call in lease.calls and force:
             lease.leaving = True
             self._session.send(Kill(lease.link.worker, lease.id))
         elif call in lease.calls:
             self._session.tell(lease.link.worker, Cancel(ids.call_id(self._session.process, call.serial), recursive))
-        if then:
-            then()
 
     def blockers(self, call: Call) -> list[Blocker | Call]:
         if call.link:
@@ -231,9 +228,8 @@ class Pool:
         lease.epoch += 1
         lease.leaving |= lease.epoch >= LAST_EPOCH
         self._take_back(lease, reached)
-        if stop := lease.stop:
-            lease.stop = None
-            stop()
+        while lease.stops:
+            self._stop(lease, *lease.stops.pop())
         lease.stalled = bool(lease.calls)
         if not lease.calls:
             self._idle.insert(0, lease)
