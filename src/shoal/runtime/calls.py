@@ -62,6 +62,9 @@ class Call:
         self.cancelled = self.done = False
         self.on_done: Callable[[Call], None] | None = None
 
+    def parent_id(self) -> bytes | None:
+        return self.parent[0].call_id(self.parent[1]) if self.parent else None
+
     def results(self) -> list[Ref]:
         return [self.ref, *self.others] if isinstance(self.others, list) else [self.ref]
 

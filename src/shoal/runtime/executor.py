@@ -73,6 +73,7 @@ class Executor:
         self.need = birth.need
         self.values = runtime.values
         self.cancelled: set[bytes] = set()
+        self._cancelled_parents: set[bytes] = set()
         self.emitters: dict[bytes, Emitter] = {}
         self.interruptible: Running | None = None  # the call whose own code is running
         self.retiring = os.eventfd(0)  # readable once this worker should exit
@@ -157,10 +158,16 @@ class Executor:
         self.interrupt(message.call)
         self._on_credit(Credit(message.call, 0))
         if message.recursive:
-            calls = self.runtime.calls
-            for call in list(calls.pending.values()):
-                if not call.done and call.parent and call.parent[0].call_id(call.parent[1]) == message.call:
-                    calls.cancel(call.ref, force=False, recursive=True)
+            if not self._cancelled_parents:
+                self.runtime.reactor.run(self._cancel_children)  # one search for all that have come together
+            self._cancelled_parents.add(message.call)
+
+    def _cancel_children(self) -> None:
+        parents, self._cancelled_parents = self._cancelled_parents, set()
+        calls = self.runtime.calls
+        for call in list(calls.pending.values()):
+            if not call.done and call.parent_id() in parents:
+                calls.cancel(call.ref, force=False, recursive=True)
 
     def interrupt(self, call: bytes) -> None:
         """Stop a cancelled call that is running, where that can be done."""
