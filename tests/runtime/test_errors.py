@@ -406,3 +406,22 @@ def test_thousands_of_cancellations_can_wait_for_one_worker(board, capfd):
     shoal.runtime.current.get().reactor.run(lambda: [shoal.cancel(ref) for _ in range(3000)])
     assert_cancelled(ref)
     assert "RecursionError" not in capfd.readouterr().err
+
+
+def test_a_forced_cancel_does_not_rerun_a_child_whose_ref_was_passed_on(board):
+    keeper = Actor.remote()
+
+    def parent():
+        child = hold.remote(board, "child")
+        shoal.get(keeper.keep.remote([child]))
+        board.post("passed on")
+        shoal.get(child)
+
+    ref = run.remote(parent)
+    board.wait("passed on")
+    board.wait("child")
+    shoal.cancel(ref, force=True)
+    assert_cancelled(ref)
+    [child] = shoal.get(keeper.give.remote())
+    assert_cancelled(child)
+    assert len(board.read("child")) == 1

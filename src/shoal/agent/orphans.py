@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from shoal.agent.objects import Objects
 from shoal.agent.post import Post
 from shoal.model import ids
-from shoal.model.messages.objects import Discharge, Entrust, Inherit, LateReply
+from shoal.model.messages.objects import Abandon, Discharge, Entrust, Inherit, LateReply
 from shoal.wire.codec import Sender
 
 
@@ -22,7 +22,17 @@ class Orphans:
         self._entrusted: dict[bytes, dict[bytes, Entrust]] = {}
         self._early: dict[bytes, dict[bytes, LateReply]] = {}
         self._running: dict[bytes, Entrust] = {}  # by call: the caller has gone and the worker has not answered
-        self.handlers = {Entrust: self._on_entrust, Discharge: self._on_discharge, LateReply: self._on_late_reply}
+        self._abandoned: dict[bytes, bytes] = {}  # by worker: the call that it is being killed to cancel
+        self.handlers = {
+            Entrust: self._on_entrust,
+            Discharge: self._on_discharge,
+            LateReply: self._on_late_reply,
+            Abandon: self._on_abandon,
+        }
+
+    def _on_abandon(self, sender: Sender, message: Abandon) -> None:
+        if message.worker in self._post.processes:
+            self._abandoned[message.worker] = message.call
 
     def _on_entrust(self, sender: Sender, message: Entrust) -> None:
         calls = self._entrusted.setdefault(sender.process, {})
@@ -45,8 +55,11 @@ class Orphans:
         """Gives the results that will still come."""
         calls = self._entrusted.pop(process, {}).values()
         replies = self._early.pop(process, {})
+        abandoned = self._abandoned.pop(process, b"")
         for call in calls:
-            if call.call not in replies and call.worker in self._post.processes:
+            if call.parent == abandoned:
+                self._pass_on(call, replies.pop(call.call, None), cancelled=True)
+            elif call.call not in replies and call.worker in self._post.processes:
                 self._running[call.call] = call
             else:
                 self._pass_on(call, replies.pop(call.call, None))
@@ -55,11 +68,11 @@ class Orphans:
             self._pass_on(self._running.pop(call.call), None)
         return [result for call in calls for result in call.results]
 
-    def _pass_on(self, call: Entrust, reply: LateReply | None) -> None:
+    def _pass_on(self, call: Entrust, reply: LateReply | None, *, cancelled: bool = False) -> None:
         app = call.call[ids.APP]
         if heir := next((process for process in self._post.processes if process[ids.APP] == app), None):
             self._objects.hold(heir, call.pins + (reply.pins if reply else []))
-            self._post.tell(heir, Inherit(call.record, call.started, reply.reply if reply else None))
+            self._post.tell(heir, Inherit(call.record, call.started, reply.reply if reply else None, cancelled))
         self._let_go([call, reply])
 
     def _let_go(self, kept: Iterable[Entrust | LateReply | None]) -> None:

@@ -9,7 +9,7 @@ from shoal.model import ids
 from shoal.model.errors import OwnerDiedError
 from shoal.model.messages.leases import Need
 from shoal.model.messages.objects import Discharge, Entrust, Inherit
-from shoal.runtime.calls import Call, Calls
+from shoal.runtime.calls import Call, Calls, cancellation
 from shoal.runtime.failures import failure
 from shoal.runtime.objects import Ref
 from shoal.runtime.pools import Pools
@@ -55,7 +55,9 @@ class Handover:
         payload, refs = ship(record)
         worker = call.link.worker if call.link and self._calls.frozen else None
         pins = self._objects.count(id, refs)
-        self._session.send(Entrust(id, payload, pins, [ref.binary() for ref in results], started, worker))
+        self._session.send(
+            Entrust(id, payload, pins, [ref.binary() for ref in results], started, worker, call.parent_id())
+        )
         call.on_done = lambda call: self._session.send(Discharge(id))
         return refs
 
@@ -111,9 +113,9 @@ class Handover:
             assert ref._hold
             ref._call, ref._hold.owed = call, True
 
-        if reply:
+        if reply or message.cancelled:
             self._calls.pending[call.serial] = call
-            return self._calls.finish(call, reply[1])
+            return self._calls.finish(call, reply[1] if reply else cancellation(target.title))
         if message.started and not call.retries:
             text = f"The process that called {target.title}() died. The call may have run, and has no retry left."
             self._calls.pending[call.serial] = call

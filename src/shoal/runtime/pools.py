@@ -30,6 +30,7 @@ from shoal.model.messages.leases import (
     Revoked,
     Want,
 )
+from shoal.model.messages.objects import Abandon
 from shoal.runtime.calls import Call, Calls, cancellation
 from shoal.runtime.failures import failure
 from shoal.runtime.links import Link
@@ -119,11 +120,14 @@ class Pool:
 
     def _stop(self, lease: Lease, call: Call, force: bool, recursive: bool) -> None:
         """After a revoke, no other task can start there, so a kill cannot hit the wrong one."""
+        id = ids.call_id(self._session.process, call.serial)
         if call in lease.calls and force:
             lease.leaving = True
+            if recursive:
+                self._session.send(Abandon(lease.link.worker, id))
             self._session.send(Kill(lease.link.worker, lease.id))
         elif call in lease.calls:
-            self._session.tell(lease.link.worker, Cancel(ids.call_id(self._session.process, call.serial), recursive))
+            self._session.tell(lease.link.worker, Cancel(id, recursive))
 
     def blockers(self, call: Call) -> list[Blocker | Call]:
         if call.link:

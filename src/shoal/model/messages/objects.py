@@ -62,6 +62,14 @@ class Entrust(Message):
     results: list[bytes]
     started: bool  # whether it may have run
     worker: bytes | None  # that has the call, and will send a `LateReply`
+    parent: bytes | None  # the call that made it
+
+
+class Abandon(Message):
+    """The worker of this call is about to be killed to cancel it. The calls that it made are cancelled too."""
+
+    worker: bytes
+    call: bytes
 
 
 class Discharge(Message):
@@ -96,3 +104,4 @@ class Inherit(Message):
     record: bytes
     started: bool
     reply: bytes | None
+    cancelled: bool
