@@ -151,3 +151,22 @@ def test_dropping_a_stream_frees_a_producer_that_waits_for_its_reader():
     eventually(items.next_ready)
     del items
     assert shoal.get(echo.remote(1), timeout=20) == 1
+
+
+@pytest.mark.parametrize("kind", [Streamer, AsyncStreamer])
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_paused_stream_gives_way_to_other_callers_of_its_actor(kind, concurrency):
+    actor = kind.options(max_concurrency=concurrency).remote()
+    streams = [actor.stream.remote(lambda: range(100)) for _ in range(concurrency)]
+    for items in streams:
+        eventually(items.next_ready)
+    assert shoal.get(run.remote(lambda: shoal.get(actor.__ray_ready__.remote())), timeout=20)
+    assert values(streams[0]) == list(range(100))
+
+
+@pytest.mark.init(num_gpus=1)
+def test_a_paused_stream_gives_way_to_another_process_that_needs_its_gpu():
+    items = stream.options(num_gpus=1).remote(lambda: range(100))
+    eventually(items.next_ready)
+    assert shoal.get(run.remote(lambda: shoal.get(echo.options(num_gpus=1).remote(1))), timeout=20) == 1
+    assert values(items) == list(range(100))

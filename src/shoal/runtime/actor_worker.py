@@ -67,7 +67,8 @@ class ActorWorker(Executor):
         if self.concurrency > 1:
             from concurrent.futures import ThreadPoolExecutor
 
-            self.dispatch = partial(ThreadPoolExecutor(self.concurrency).submit, self._execute_on_thread)
+            self._threads = ThreadPoolExecutor(self.concurrency)
+            self.dispatch = partial(self._threads.submit, self._execute_on_thread)
         try:
             while self.serve(self.poll.poll(-1, 64)):
                 pass
@@ -127,6 +128,9 @@ class ActorWorker(Executor):
             self.execute(*call)
         except ActorExit:
             self.exit_soon()
+
+    def is_crowded(self) -> bool:
+        return not self._threads._work_queue.empty() if self.concurrency > 1 else bool(self.poll.poll(0, 1))
 
     def exit_soon(self) -> None:
         self.ending = EXITED

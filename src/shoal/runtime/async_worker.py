@@ -75,7 +75,11 @@ class AsyncActorWorker(ActorWorker):
                 del item
                 while not self.is_cancelled(running) and (gate := emitter.closed_gate()):
                     await asyncio.wait([self.runtime.futures.ready(gate)], timeout=CHECK_CALLER)
+                    emitter.report_crowding()
                 self.raise_if_cancelled(running)
+
+    def is_crowded(self) -> bool:
+        return bool(self._waiting)
 
     def interrupt(self, call: bytes) -> None:
         if self.born.is_set():

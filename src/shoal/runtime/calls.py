@@ -8,9 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shoal.client.session import Session
+from shoal.model import ids
 from shoal.model.errors import ClusterError, TaskCancelledError
 from shoal.model.messages.deadlocks import Blocker
-from shoal.model.messages.leases import CancelObject, Need
+from shoal.model.messages.leases import CancelObject, Crowded, Need
 from shoal.runtime import current
 from shoal.runtime.failures import Failure, failure
 from shoal.runtime.objects import Objects, Ref
@@ -105,7 +106,7 @@ class Calls:
         self.links: set[Link] = set()
         self.code_numbers = itertools.count()
         self.frozen = False  # nothing more is sent: the calls are about to be handed over
-        session.listen({CancelObject: self._on_cancel_object})
+        session.listen({CancelObject: self._on_cancel_object, Crowded: self._on_crowded})
 
     def submit(self, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """From any thread. Gives what `.remote()` gives."""
@@ -216,6 +217,11 @@ class Calls:
         call = self.pending.get(serial)
         if call and isinstance(call.others, Stream):
             call.others.add(index, value)
+
+    def _on_crowded(self, message: Crowded) -> None:
+        call = self.pending.get(ids.split_call(message.call)[1])
+        if call and isinstance(call.others, Stream):
+            call.others.crowded = True
 
     def cancel(self, ref: Ref, force: bool, recursive: bool) -> None:
         call = ref._call

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shoal.model.messages.leases import Birth, Cancel, Credit, Ending, Leaving, Retire
+from shoal.model.messages.leases import Birth, Cancel, Credit, Crowded, Ending, Leaving, Retire
 from shoal.runtime import current
 from shoal.runtime.calls import cancellation
 from shoal.runtime.failures import Failure, capture
@@ -62,6 +62,10 @@ class Emitter:
             return None
         self.gate = ObjectRef(self._executor.runtime.objects, 0)
         return self.gate if self._sent >= self.limit and self._peer.send(b"") else None
+
+    def report_crowding(self) -> None:
+        if self._sent >= self.limit and self._executor.is_crowded():
+            self._executor.runtime.session.tell(self._peer.process, Crowded(self._id))
 
 
 class Executor:
@@ -132,8 +136,13 @@ class Executor:
                 del item, encoded
                 while not self.is_cancelled(running) and (gate := emitter.closed_gate()):
                     self.runtime.blocking.wait([gate], 1, CHECK_CALLER)
+                    emitter.report_crowding()
                 self.interruptible = running
                 self.raise_if_cancelled(running)
+
+    def is_crowded(self) -> bool:
+        """Whether calls wait that no other worker could run."""
+        return False
 
     def is_cancelled(self, running: Running) -> bool:
         return bool(self.cancelled) and running[0].call_id(running[1]) in self.cancelled

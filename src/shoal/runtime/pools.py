@@ -34,6 +34,7 @@ from shoal.model.messages.objects import Abandon
 from shoal.runtime.calls import Call, Calls, cancellation
 from shoal.runtime.failures import failure
 from shoal.runtime.links import Link
+from shoal.runtime.streams import Stream
 from shoal.wire.reactor import Timer
 
 _TICK = 0.005  # how often queues at workers are looked at
@@ -277,6 +278,9 @@ class Pool:
 
     def give_back(self, lease: Lease, when_idle: bool) -> None:
         lease.keep_idle = False
+        for call in lease.calls:
+            if isinstance(call.others, Stream):
+                call.others.crowded = True
         lease.leaving |= not when_idle
         if lease.leaving and len(lease.calls) > (0 if self.calls.frozen else 1):
             self._revoke(lease)

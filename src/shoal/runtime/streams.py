@@ -40,6 +40,7 @@ class Stream:
         self._limit = self._window  # what the producer has been told
         self._started = False
         self._discarding = False
+        self.crowded = False  # whether other processes' work waits for what the producer holds
         self._timer = Timer(self.reactor, self._give_way)
         self.refs: deque[Ref] = deque()  # the items not yet taken, then one that is pending or marks the end
         self._extend()
@@ -99,9 +100,10 @@ class Stream:
         key, routes = self._call.target.key, self._calls.routes
         if isinstance(key, Need):
             keeps_room = key.resources != Resources(cpus=key.resources.cpus)
-            in_the_way = keeps_room and any(route.is_starving() for route in routes.values())
+            in_the_way = keeps_room and (self.crowded or any(route.is_starving() for route in routes.values()))
         else:
-            in_the_way = sum(call.target.key == key for call in self._calls.pending.values()) > key.concurrency
+            pending = self._calls.pending.values()
+            in_the_way = self.crowded or sum(call.target.key == key for call in pending) > key.concurrency
         if in_the_way and self.taken == self._taken_before:
             self.lift()
         self._taken_before = self.taken

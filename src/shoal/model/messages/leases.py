@@ -222,6 +222,12 @@ class CancelObject(Message):
     recursive: bool
 
 
+class Crowded(Message):
+    """From an actor to a caller: other calls wait behind this generator, which waits for credit."""
+
+    call: bytes
+
+
 class Credit(Message):
     """A generator may produce up to this many items in all."""
 
