@@ -255,3 +255,11 @@ def test_an_instance_that_comes_back_leaves_its_class_alone():
     Point().note()
     assert (Point.made, seen) == (5, [1])
     assert shoal.get(run.remote(lambda: Point.made)) == 5
+
+
+def test_an_arrow_slice_travels_without_the_rest_of_its_table():
+    numbers = pa.array(np.arange(100_000))
+    piece = pa.table({"number": numbers, "text": numbers.cast(pa.string())}).slice(500, 10)
+    copy = shoal.get(echo.remote(piece))
+    assert copy.equals(piece)
+    assert copy.get_total_buffer_size() < 1000

@@ -7,6 +7,7 @@ place says where they lie, and the last ref stands for that range.
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import pickle
 import sys
@@ -85,6 +86,14 @@ def _reduce_class(cls: type, reduced: Any) -> Any:
     return make, args, (fill, state), None, None, _fill_class
 
 
+def _reduce_arrow(arrow: Any, array: Any) -> Any:
+    """Arrow pickles a slice with all the buffers that it was cut from."""
+    with contextlib.suppress(arrow.ArrowException):  # not every type can be measured
+        if array.get_total_buffer_size() > 2 * array.nbytes + 1024:
+            return arrow.concat_arrays([array]).__reduce__()
+    return NotImplemented
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self.pieces: list[Any] = []
@@ -103,6 +112,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CodeType:
             # cloudpickle would drop the file's name, and with it the source lines of remote tracebacks.
             return marshal.loads, (marshal.dumps(value),)
+        if (arrow := sys.modules.get("pyarrow")) and issubclass(kind, getattr(arrow, "Array", ())):
+            return _reduce_arrow(arrow, value)
         if value is _ref_at:
             return NotImplemented
         reduced = cloudpickle.Pickler.reducer_override(self, value)
