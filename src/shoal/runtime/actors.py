@@ -12,6 +12,7 @@ import cloudpickle
 from shoal.model import ids
 from shoal.model.errors import ActorAlreadyExistsError
 from shoal.model.messages.actors import CreateActor, ReadyActor
+from shoal.model.messages.cluster import Sync
 from shoal.model.messages.leases import ActorLaunch
 from shoal.model.messages.objects import DeclareActor
 from shoal.runtime import current
@@ -111,6 +112,11 @@ class ActorClass(Generic[T]):
         finally:
             if unready:
                 runtime.reactor.run(_start_when_ready, runtime, id, unready)
+        if self._plain and runtime.pools.leases:
+            # So that none of the caller's queued tasks starts in the booked room after this returns. The first round
+            # trip brings the head's requests for leases, and by the second the agent has taken back their queues.
+            for _ in range(2):
+                runtime.session.ask(Sync(), NoneType)
         return ActorHandle(token, interface)
 
     def __getattr__(self, name: str) -> Any:
