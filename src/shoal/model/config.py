@@ -65,6 +65,7 @@ class Queue(Struct, frozen=True):
     user_limit_factor: float | None = None  # a user may hold this multiple of the guarantee
     max_running_applications_per_user: int | None = None  # in each leaf; more wait
     max_run_time: float | None = None  # the longest time limit, and the limit of work that gives none
+    opportunistic: bool = True  # whether it may run opportunistic work
 
     @property
     def parent(self) -> str:
@@ -98,6 +99,11 @@ class SchedulerSettings(Struct, frozen=True):
     min_allocation: Resources = Resources()  # requests are rounded up to multiples of the amounts that are not 0
     use_priority: bool = True  # whether the priorities of top-level queues count
     max_applications: int | None = None  # in the whole cluster; more are refused
+    node_timeout: float = 10.0  # a node that is silent for this long is lost
+    application_timeout: float = 600.0  # an application of the lease API that is silent for this long expires
+    key_lifetime: float = 86400.0  # of the keys behind node tokens and applications' credentials
+    opportunistic_line: int = 10  # opportunistic leases that may wait on one node
+    opportunistic_grace: float = 2.0  # from the warning to the kill of an opportunistic lease
 
 
 _SOLE_QUEUE = Queue("default", {DEFAULT_PARTITION: Capacity({EVERY_RESOURCE: Share("weight", 1)})})

@@ -60,6 +60,7 @@ _INHERITED = (
     "user_limit_factor",
     "max_running_applications_per_user",
     "max_run_time",
+    "opportunistic",
 )
 
 
@@ -294,6 +295,11 @@ def _settings(value: object) -> SchedulerSettings:
         "min_allocation": _min_allocation,
         "use_priority": _flag,
         "max_applications": _count,
+        "node_timeout": _positive(parse_duration),
+        "application_timeout": _positive(parse_duration),
+        "key_lifetime": _positive(parse_duration),
+        "opportunistic_line": _count,
+        "opportunistic_grace": parse_duration,
     }
     return SchedulerSettings(**_table(value, readers))
 
@@ -344,6 +350,7 @@ _QUEUE_KEYS: dict[str, Reader] = {
     "max_running_applications_per_user": _count,
     "max_run_time": _positive(parse_duration),
     "stopped": _flag,
+    "opportunistic": _flag,
 }
 
 

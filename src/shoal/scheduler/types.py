@@ -30,6 +30,7 @@ class Request(Struct, frozen=True):
     max_wait: float | None = None  # seconds without a grant before the scheduler gives up
     placement: Placement = ANYWHERE
     name: str = "This request"  # the subject of errors, such as "train()"
+    opportunistic: bool = False  # it runs on idle room, outside its queue's guarantee, and yields to all other work
 
 
 class Lease(Struct, frozen=True):
@@ -42,10 +43,23 @@ class Lease(Struct, frozen=True):
     gpus: tuple[int, ...]  # places in `NodeSpec.gpus`
     start: float
     bundle: int = 0  # its place in its gang
+    opportunistic: bool = False  # as its request, until it is promoted or demoted
 
 
 class Grant(Struct, frozen=True):
     """Start using this lease. All leases of a gang are granted in one pass."""
+
+    lease: Lease
+
+
+class Queued(Struct, frozen=True):
+    """This opportunistic lease waits in its node's line, with no cards yet. A `Grant` with the same id starts it."""
+
+    lease: Lease
+
+
+class Changed(Struct, frozen=True):
+    """This lease has been promoted or demoted."""
 
     lease: Lease
 
@@ -83,7 +97,7 @@ class GiveUp(Struct, frozen=True):
     reason: str
 
 
-Action = Grant | AskBack | Warn | Evict | GiveUp
+Action = Grant | Queued | Changed | AskBack | Warn | Evict | GiveUp
 
 
 class QueueUsage(Struct, frozen=True):
