@@ -11,8 +11,8 @@ help: ## List the targets
 
 setup: $(VENV)/.dev ## Install Shoal and the development tools
 
-demo: $(VENV)/.demo ## Run a cross-validated model search
-	$(BIN)/python examples/model_search.py $(ARGS)
+demo: $(VENV)/.demo ## Watch two teams share this machine, each running a model search
+	@$(BIN)/python -m examples.two_teams $(ARGS)
 
 # Compiled first, as pip compiles what it installs: otherwise PYTHONDONTWRITEBYTECODE slows every process that starts.
 test: $(VENV)/.dev ## Run the tests

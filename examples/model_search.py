@@ -32,37 +32,47 @@ def fit(model: Any, digits: tuple[Any, Any], train: Any, test: Any) -> float:
     return float(model.fit(images[train], labels[train]).score(images[test], labels[test]))
 
 
+@shoal.remote
 class Leaderboard:
     def __init__(self) -> None:
         self.accuracy: dict[str, float] = {}
 
-    def record(self, name: str, *fold_scores: float) -> None:
+    def record(self, name: str, *fold_scores: float) -> tuple[str, float]:
+        """Gives the best model so far."""
         self.accuracy[name] = statistics.fmean(fold_scores)
+        return self.ranking()[0]
 
     def ranking(self) -> list[tuple[str, float]]:
         return sorted(self.accuracy.items(), key=lambda entry: -entry[1])
 
 
 def search(
-    models: Sequence[Any], folds: int = FOLDS, on_fit: Callable[[], object] = lambda: None
+    models: Sequence[Any],
+    folds: int = FOLDS,
+    on_fit: Callable[[], object] = lambda: None,
+    on_leader: Callable[[str, float], object] = lambda name, accuracy: None,
 ) -> list[tuple[str, float]]:
-    """Each model with its mean accuracy, best first. `on_fit` is called as each fit ends."""
+    """Each model with its mean accuracy, best first. `on_fit` follows each fit, and `on_leader` each model."""
     images, labels = load_digits(return_X_y=True)
     digits = shoal.put((images, labels))
     splits = list(StratifiedKFold(folds).split(images, labels))
-    leaderboard = shoal.remote(Leaderboard).remote()
+    leaderboard = Leaderboard.remote()  # type: ignore[attr-defined]  # mypy does not apply class decorators
 
-    pending, recorded = [], []
+    pending: list[shoal.ObjectRef[Any]] = []
+    leaders = set()
     for model in models:
         scores = [fit.remote(model, digits, train, test) for train, test in splits]
         # Refs as arguments: the call runs when the scores are ready, and receives their values.
-        recorded.append(leaderboard.record.remote(repr(model), *scores))
-        pending += scores
+        leader = leaderboard.record.remote(repr(model), *scores)
+        leaders.add(leader)
+        pending += [*scores, leader]
 
     while pending:
-        _, pending = shoal.wait(pending)
-        on_fit()
-    shoal.get(recorded)  # raises if a fit failed
+        [ready], pending = shoal.wait(pending)
+        if ready in leaders:
+            on_leader(*shoal.get(ready))  # raises if a fit failed
+        else:
+            on_fit()
     return list(shoal.get(leaderboard.ranking.remote()))
 
 

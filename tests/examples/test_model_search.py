@@ -1,4 +1,4 @@
-"""The demo finds what scikit-learn finds on one core."""
+"""The search finds what scikit-learn finds on one core."""
 
 import pytest
 from sklearn.datasets import load_digits
@@ -21,13 +21,14 @@ def cluster():
 def test_the_search_finds_what_a_serial_search_finds():
     images, labels = load_digits(return_X_y=True)
     serial = {repr(model): cross_val_score(model, images, labels, cv=3).mean() for model in MODELS}
-    fits = []
+    fits, leaders = [], []
 
-    ranking = model_search.search(MODELS, folds=3, on_fit=lambda: fits.append(1))
+    ranking = model_search.search(MODELS, 3, lambda: fits.append(1), lambda *leader: leaders.append(leader))
 
     assert [name for name, _ in ranking] == sorted(serial, key=serial.get, reverse=True)
     assert dict(ranking) == pytest.approx(serial)
     assert len(fits) == 3 * len(MODELS)
+    assert len(leaders) == len(MODELS) and leaders[-1] == ranking[0]
 
 
 def test_a_fit_that_fails_is_not_left_out_silently():
@@ -35,7 +36,7 @@ def test_a_fit_that_fails_is_not_left_out_silently():
         model_search.search([SVC(C=-1)], folds=2)
 
 
-def test_the_demo_shows_its_progress_and_the_leaderboard(monkeypatch, capsys):
+def test_the_example_shows_its_progress_and_the_leaderboard(monkeypatch, capsys):
     monkeypatch.setattr(model_search, "MODELS", MODELS[:1])
     model_search.main()
     output = capsys.readouterr().out
