@@ -116,6 +116,16 @@ def test_preemption_spends_no_restart_and_no_retry_of_an_actor_s_call(start, joi
     assert call.get() == board.read("born")[2]
 
 
+@pytest.mark.xfail(reason="the restart books the room again, ahead of the claim that it was evicted for")
+def test_a_booked_actor_that_restarts_leaves_the_room_to_the_queue_that_is_owed_it(start, join, board):
+    start(grace=0)
+    actor = join().keep(lambda: shoal.actor(num_cpus=2, max_restarts=1)(Saver)(board))
+    actor.call("add", 1).get()
+    hold.remote(board)
+    eventually(lambda: board.read("task") or len(board.read("born")) > 1)
+    assert (len(board.read("born")), in_use()) == (1, {"ours": 1})
+
+
 def test_a_call_that_may_not_be_repeated_fails_while_its_actor_restarts(start, join, board):
     start(grace=0)
     actor = saver(join(), board, max_restarts=1)
