@@ -18,11 +18,13 @@ from shoal.scheduler.types import Kind
 if TYPE_CHECKING:
     from shoal.scheduler.state import State
 
+_TASK = Kind.TASK  # looking a member up on its enum is slow
+
 
 def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
     """The ways to serve the demand that could ever succeed, as far from its preferred nodes as it may go by now."""
     if demand.request.placement is ANYWHERE:
-        return list(filter(_is_possible, candidates(state, demand, ANYWHERE)))
+        return [entry for entry in candidates(state, demand, ANYWHERE) if _is_possible(entry)]
     reaches = reaches_of(state, demand.request.placement)
     widest = len(reaches) - 1
     wait = state.config.scheduler.locality_wait
@@ -30,7 +32,7 @@ def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
     while True:
         demand.widening = demand.reach < widest
         if not demand.widening or now < demand.since + (demand.reach + 1) * wait:
-            entries = list(filter(_is_possible, candidates(state, demand, reaches[demand.reach])))
+            entries = [entry for entry in candidates(state, demand, reaches[demand.reach]) if _is_possible(entry)]
             for entry in entries:
                 entry.preferred = tuple(map(entry.partition.pool.named, reaches[: demand.reach]))
             if entries or not demand.widening:
@@ -83,7 +85,7 @@ def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
                 reach,
                 card_memory,
                 time_limit,
-                request.kind is Kind.TASK,
+                request.kind is _TASK,
                 request.preemptible,
                 partition.name != home,
             )

@@ -51,11 +51,17 @@ class Ladder:
 
     def set(self, member: int, bit: int, value: float) -> None:
         """`bit` is `1 << member`, which callers have at hand."""
-        old = self._heights.get(member, 0)
-        self._heights[member] = new = bisect_right(self._rungs, value)
+        old = self._heights.get(member)
+        new = bisect_right(self._rungs, value)
         if old != new:
-            crossed = slice(old, new) if old < new else slice(new, old)
-            self._masks[crossed] = map(bit.__xor__, self._masks[crossed])
+            self._heights[member] = new
+            masks, old = self._masks, old or 0
+            while old < new:
+                masks[old] ^= bit
+                old += 1
+            while new < old:
+                masks[new] ^= bit
+                new += 1
 
     def remove(self, member: int) -> None:
         for place in range(self._heights.pop(member, 0)):

@@ -68,8 +68,10 @@ class Room:
         amounts = self.amounts
         for name, amount in spot.need.items():
             amounts[name] += sign * amount
-        for card in spot.cards:
-            self.cards[card] += sign * spot.need[GPU] // len(spot.cards)
+        if spot.cards:
+            each = sign * spot.need[GPU] // len(spot.cards)
+            for card in spot.cards:
+                self.cards[card] += each
 
     def largest_request(self, name: str) -> int:
         """The most of this resource that one lease could get."""
@@ -80,13 +82,17 @@ class Room:
 
 def choose_cards(free: Sequence[int], gpus: Sequence[Gpu], part: Part) -> tuple[int, ...] | None:
     """The tightest card for a fraction, and otherwise the first whole ones."""
-    each = min(part.gpus, UNIT)
-    accepts = part.cards and part.cards.accepts
-    usable = [place for place, room in enumerate(free) if room >= each and (not accepts or accepts(gpus[place]))]
-    if each < UNIT:
-        return (min(usable, key=free.__getitem__),) if usable else None
-    wanted = part.gpus // UNIT
-    return tuple(usable[:wanted]) if len(usable) >= wanted else None
+    if part.cards is not None:
+        free = [room if part.cards.accepts(gpu) else 0 for room, gpu in zip(free, gpus, strict=True)]
+    if part.gpus < UNIT:
+        enough = [room for room in free if room >= part.gpus]
+        return (free.index(min(enough)),) if enough else None
+    if free.count(UNIT) * UNIT < part.gpus:
+        return None
+    chosen = [free.index(UNIT)]
+    while len(chosen) * UNIT < part.gpus:
+        chosen.append(free.index(UNIT, chosen[-1] + 1))
+    return tuple(chosen)
 
 
 class Node:

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 # so that such queues come last and still take turns among themselves.
 UNGUARANTEED = 2.0**40
 _NONE = 1 / UNGUARANTEED  # as a divisor
+_LN_2 = math.log(2)
+_BITS = 90  # for each packed amount: enough for a billion nodes that each have the most that one may
+_LOW = (1 << _BITS) - 1
 
 Place = tuple[Any, ...]  # a sort key that is unique in its line, followed by the one who stands there
 
@@ -42,13 +45,11 @@ class Share:
     """Someone who uses room and waits for it."""
 
     __slots__ = (
-        "_cpus",
         "_custom",
-        "_gpus",
         "_line",
-        "_memory",
         "_moved",
         "_place",
+        "_usual",
         "offer",
         "parent",
         "parked",
@@ -60,8 +61,8 @@ class Share:
 
     def __init__(self, parent: Share | None, scale: Scale) -> None:
         self.scale = scale
-        # Its use. This changes at every level for every grant, so the usual resources have fields of their own.
-        self._cpus = self._memory = self._gpus = 0
+        # Its use changes at every level for every grant, so CPUs, GPUs and memory share an integer and one addition.
+        self._usual = 0
         self._custom = tally()
         self.promised = tally()  # to claims other than reservations
         self.waiting = 0  # entries at or below this share
@@ -84,13 +85,15 @@ class Share:
     @property
     def used(self) -> Tally:
         used = self._custom.copy()
-        used[CPU], used[MEMORY], used[GPU] = self._cpus, self._memory, self._gpus
+        used[CPU], used[GPU], used[MEMORY] = self._usual & _LOW, self._usual >> _BITS & _LOW, self._usual >> 2 * _BITS
         return used
 
     def _dominant(self) -> float:
         """`scale.dominant(used)`, without building `used`."""
-        scale = self.scale
-        most = max(self._cpus / scale.cpus, self._memory / scale.memory, self._gpus / scale.gpus)
+        scale, usual = self.scale, self._usual
+        most = max(
+            (usual & _LOW) / scale.cpus, (usual >> _BITS & _LOW) / scale.gpus, (usual >> 2 * _BITS) / scale.memory
+        )
         return max(most, scale.dominant(self._custom)) if self._custom else most
 
     def _rank(self) -> Place:
@@ -109,12 +112,15 @@ class Share:
     def first(self, wanted: int) -> Entry | None:
         """The first entry in order whose shape is wanted and not parked."""
         wanted &= self.offer
-        moved = self._moved
-        # A child that waits alone needs no rank.
-        for place in (tuple(moved),) if len(moved) == 1 and not self._line else self.line():
-            child: Share = place[-1]
-            if child.offer & wanted and (entry := child.first(wanted)):
+        if not self._line and len(self._moved) == 1:  # a child that waits alone needs no rank
+            (child,) = self._moved
+            if entry := child.first(wanted):
                 return entry
+        else:
+            for place in self.line() if self._moved else self._line:
+                sibling: Share = place[-1]
+                if sibling.offer & wanted and (entry := sibling.first(wanted)):
+                    return entry
         self.offer ^= wanted
         return None
 
@@ -232,8 +238,8 @@ class UserShare(Share):
     def remember(self, size: float, start: float, now: float, half_life: float) -> None:
         """Add a lease that has ended to past use."""
         if now > start and size:
-            faded = self._past and self._past * 0.5 ** (max(0, now - self._past_as_of) / half_life)
-            self._past = faded - size * math.expm1((start - now) / half_life * math.log(2))
+            faded = self._past and self._past * 0.5 ** (abs(now - self._past_as_of) / half_life)
+            self._past = faded - size * math.expm1((start - now) / half_life * _LN_2)
             self._past_as_of = now
             # All users fade at one rate, so in this form their order does not change as time passes.
             self._past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
@@ -265,11 +271,9 @@ class Seat(Share):
 
     def charge(self, resources: Resources, cpus: int, sign: int) -> None:
         """Add a lease, of which `cpus` are not sublet, to the use of everyone that it counts against."""
-        cpus, memory, gpus = sign * cpus, sign * resources.memory, sign * resources.gpus
+        change = sign * ((resources.memory << _BITS | resources.gpus) << _BITS | cpus)
         for share in self.charged:
-            share._cpus += cpus
-            share._memory += memory
-            share._gpus += gpus
+            share._usual += change
             if share.waiting:
                 if share._place and share.parent:
                     share.parent._moved.add(share)
@@ -301,8 +305,12 @@ class Seat(Share):
 
     def first(self, wanted: int) -> Entry | None:
         wanted &= self.offer
-        if heads := [lane[0] for shape, lane in self.lanes.items() if shape.bit & wanted]:
-            entry: Entry = min(heads)[-1]
+        best: Place = ()
+        for shape, lane in self.lanes.items():
+            if shape.bit & wanted and (not best or lane[0] < best):
+                best = lane[0]
+        if best:
+            entry: Entry = best[-1]
             return entry
         self.offer ^= wanted
         return None

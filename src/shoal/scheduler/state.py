@@ -141,8 +141,8 @@ class State:
             self.drop(claim or demand.claims[-1])
         waited = 0.0 if demand.held else now - demand.bare_since
         gang: list[Tenancy] | None = [] if len(spots) > 1 else None
-        for part, spot in zip(entry.shape.parts, spots, strict=True):
-            id, node = next(self.lease_ids), spot.node
+        for index, spot in enumerate(spots):
+            part, id, node = entry.shape.parts[index], next(self.lease_ids), spot.node
             lease = self.leases[id] = Lease(id, demand.request, node.name, part.resources, spot.cards, now, part.bundle)
             tenancy = Tenancy(lease, entry, spot, part.size, waited)
             self.tenancies[id] = node.tenancies[id] = demand.app.tenancies[id] = tenancy
