@@ -40,7 +40,7 @@ APPS = {
 }
 NODES = {
     "n0": {"cpus": 4, "gpus": 2, "gib": 8, "model": "A", "card_gib": 16, "rack": "r0"},
-    "n1": {"cpus": 2, "gib": 4, "rack": "r0", "labels": {"disk": "ssd"}},
+    "n1": {"cpus": 2, "gib": 4, "rack": "r0", "labels": {"disk": "ssd"}, "accounts": ("ann", "cy")},
     "n2": {"cpus": 4, "gpus": 1, "gib": 4, "model": "B", "card_gib": 8, "rack": "r1", "custom": {"key": 1}},
     "n3": {"cpus": 2, "gpus": 1, "gib": 4, "partition": "x"},
 }
@@ -54,8 +54,10 @@ options = st.sampled_from(
         *({"time_limit": 2}, {"time_limit": 20}, {"max_wait": 3}, {"custom": {"key": 1}}),
         *({"nodes": ("n1",)}, {"racks": ("r1",), "strict": True}, {"labels": (("disk", "ssd"),)}),
         *({"gpu_model": "A"}, {"gpu_memory": 4 * GiB}, {"partition": "x"}),
+        *({"nodes": ("n2",), "patient": False}, {"spread": True}, {"cards": (1,)}),
     ]
 )
+node_names = st.sampled_from(sorted(NODES))
 picks = st.integers(0, 40)
 
 
@@ -71,6 +73,7 @@ class Machine(RuleBasedStateMachine):
         self.cluster = Cluster(*policy, partitions=SHARED, preempt_grace="5s", locality_wait="1s")
         self.scheduler = self.cluster.scheduler
         self.nodes, self.wanted, self.parts, self.leases = set(), {}, {}, {}
+        self.away, self.draining, self.barred, self.removals = set(), set(), {}, 0
         self.asked, self.warned, self.ending = set(), {}, set()
         for name in list(NODES)[:nodes]:
             self.toggle_node(name)
@@ -100,7 +103,7 @@ class Machine(RuleBasedStateMachine):
     def book(self, app, amount, keys):
         request = self.cluster.request(app, *amount, kind=ACTOR, **keys)
         with suppress(InfeasibleError):
-            assert self.scheduler.book(request, self.cluster.now) in self.nodes
+            assert self.scheduler.book(request, self.cluster.now) in self.nodes - self.draining
             self.expect(request, 1)
 
     @precondition(lambda self: self.wanted)
@@ -137,16 +140,36 @@ class Machine(RuleBasedStateMachine):
             self.scheduler.set_blocked(lease.id, blocked, self.cluster.now)
             self.run()
 
-    @rule(name=st.sampled_from(sorted(NODES)))
-    def toggle_node(self, name):
-        if name in self.nodes:
-            lost = self.scheduler.remove_node(name, self.cluster.now)
-            assert lost == [lease for lease in self.leases.values() if lease.node == name]
+    @rule(name=node_names, for_good=st.booleans())
+    def toggle_node(self, name, for_good=False):
+        if name in self.nodes or (for_good and name in self.away):
+            lost = (self.scheduler.remove_node if for_good else self.scheduler.lose_node)(name, self.cluster.now)
+            assert lost == [lease for _, lease in sorted(self.leases.items()) if lease.node == name]
             for lease in lost:
                 del self.leases[lease.id]
+            self.nodes.discard(name)
+            self.away.add(name)
+            if for_good:
+                self.away.remove(name)
+                self.draining.discard(name)
+                self.removals += 1
         else:
             self.cluster.node(name, **NODES[name])
-        self.nodes ^= {name}
+            self.nodes.add(name)
+            self.away.discard(name)
+        self.barred.pop(name, None)
+
+    @rule(name=node_names, draining=st.booleans())
+    def drain(self, name, draining):
+        if name in self.nodes:
+            self.scheduler.set_draining(name, draining, self.cluster.now)
+            (self.draining.add if draining else self.draining.discard)(name)
+
+    @rule(name=node_names, places=st.sets(st.integers(0, 1)))
+    def bar_cards(self, name, places):
+        if name in self.nodes:
+            self.barred[name] = places & set(range(NODES[name].get("gpus", 0)))
+            self.scheduler.set_unavailable_cards(name, self.barred[name], self.cluster.now)
 
     @rule(policy=st.sampled_from(POLICIES))
     def reload(self, policy):
@@ -183,6 +206,8 @@ class Machine(RuleBasedStateMachine):
     def note(self, action):
         match action:
             case Grant(lease):
+                assert lease.node in self.nodes - self.draining
+                assert not set(lease.gpus) & self.barred.get(lease.node, set())
                 self.leases[lease.id] = lease
                 self.wanted[lease.request.id] -= lease.bundle == 0
                 assert self.wanted[lease.request.id] >= 0
@@ -198,7 +223,8 @@ class Machine(RuleBasedStateMachine):
                 assert not preempted or self.warned[lease.id] <= self.cluster.now
                 self.ending.add(lease.id)
             case GiveUp(request, reason):
-                assert request.max_wait and reason and self.wanted.pop(request.id)
+                assert self.removals if "was removed" in reason else request.max_wait and reason
+                assert self.wanted.pop(request.id)
 
     def check_waiting(self):
         """Tries every node, with none of the indexes and memos that the scheduler skips work by."""
@@ -208,7 +234,7 @@ class Machine(RuleBasedStateMachine):
             assert bool(self.scheduler.reason(id)) == bool(demand.count)
             for entry in demand.entries if len(demand.bundles) == 1 and not demand.claims else ():
                 if not excess(entry, entry.shape.need, in_use_or_promised(entry)):
-                    for node in entry.partition.pool.each(entry.shape.nodes):
+                    for node in entry.partition.pool.each(entry.shape.nodes & entry.partition.pool.open):
                         room = node.unreserved() if demand.request.kind is Kind.TASK else node.free
                         assert not node.fit(room, entry.shape.parts[0]), self.scheduler.reason(id)
 
@@ -216,6 +242,11 @@ class Machine(RuleBasedStateMachine):
         """Once leases end promptly, every request that is in line is served."""
         if not hasattr(self, "cluster"):
             return
+        for name in sorted(self.away):
+            self.toggle_node(name)
+        for name in sorted(self.nodes):
+            self.drain(name, False)
+            self.bar_cards(name, set())
         self.wait(2.5)
         while self.leases:
             for id in list(self.leases):

@@ -6,42 +6,42 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from shoal.model.config import Amounts
 from shoal.model.placement import ANYWHERE, Placement
-from shoal.scheduler.limits import Excess, excess
+from shoal.scheduler.limits import lasting_excess
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Demand, Entry
 from shoal.scheduler.shapes import ShapeKey
-from shoal.scheduler.shares import Share
 from shoal.scheduler.types import Kind
 
 if TYPE_CHECKING:
     from shoal.scheduler.state import State
 
 _TASK = Kind.TASK  # looking a member up on its enum is slow
+_KEPT_REACHES = 16_384
 
 
 def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
     """The ways to serve the demand that could ever succeed, as far from its preferred nodes as it may go by now."""
-    if demand.request.placement is ANYWHERE:
+    placement = demand.request.placement
+    if placement is ANYWHERE:
         return [entry for entry in candidates(state, demand, ANYWHERE) if _is_possible(entry)]
-    reaches = reaches_of(state, demand.request.placement)
+    reaches = reaches_of(state, placement)
     widest = len(reaches) - 1
     wait = state.config.scheduler.locality_wait
-    demand.reach = widest if demand.booked else min(demand.reach, widest)
+    demand.reach = widest if demand.booked or not placement.patient else min(demand.reach, widest)
     while True:
         demand.widening = demand.reach < widest
         if not demand.widening or now < demand.since + (demand.reach + 1) * wait:
             entries = [entry for entry in candidates(state, demand, reaches[demand.reach]) if _is_possible(entry)]
             for entry in entries:
                 entry.preferred = tuple(map(entry.partition.pool.named, reaches[: demand.reach]))
-            if entries or not demand.widening:
+            if not demand.widening or any(entry.shape.nodes & entry.partition.pool.open for entry in entries):
                 return entries
         demand.reach += 1
 
 
 def _is_possible(entry: Entry) -> bool:
-    return entry.shape.possible and not (entry.limited and lasting_excess(entry))
+    return entry.shape.possible and not lasting_excess(entry)
 
 
 def all_candidates(state: State, demand: Demand) -> list[Entry]:
@@ -51,6 +51,14 @@ def all_candidates(state: State, demand: Demand) -> list[Entry]:
 
 def reaches_of(state: State, placement: Placement) -> list[Placement]:
     """Ever wider placements, in each of which the nodes and racks bind."""
+    if (reaches := state.reaches.get(placement)) is None:
+        if len(state.reaches) >= _KEPT_REACHES:
+            state.reaches.clear()
+        reaches = state.reaches[placement] = _reaches(state, placement)
+    return reaches
+
+
+def _reaches(state: State, placement: Placement) -> list[Placement]:
     nodes, racks = placement.nodes, placement.racks
     steps: list[tuple[tuple[str, ...], tuple[str, ...]]] = [(nodes, ())] if nodes else []
     if not placement.strict:
@@ -60,7 +68,9 @@ def reaches_of(state: State, placement: Placement) -> list[Placement]:
         steps.append((nodes, racks))
     if not (placement.strict and steps):
         steps.append(((), ()))
-    return [replace(placement, partition="", strict=False, nodes=nodes, racks=racks) for nodes, racks in steps]
+    # What only orders the nodes is left out, so that requests which differ in that alone share a shape.
+    plain = replace(placement, partition="", strict=False, patient=True, spread=False)
+    return [replace(plain, nodes=nodes, racks=racks) for nodes, racks in steps]
 
 
 def home_of(state: State, demand: Demand) -> str:
@@ -88,6 +98,7 @@ def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
                 request.kind is _TASK,
                 request.preemptible,
                 partition.name != home,
+                partition.pool.closed_to(demand.app.user),
             )
             entries.append(Entry(demand, partition, partition.shapes.get(key)))
     return entries
@@ -99,12 +110,3 @@ def _card_sizes(partition: Partition, demand: Demand) -> list[int]:
         return [0]
     sizes = {gpu.memory for node, _ in partition.pool.builds() for gpu in node.spec.gpus}
     return sorted(size for size in sizes if size >= demand.request.placement.gpu_memory) or [0]
-
-
-def lasting_excess(entry: Entry) -> Excess | None:
-    """A ceiling that the entry breaks even in an empty queue."""
-    return excess(entry, entry.shape.need, _nothing)
-
-
-def _nothing(share: Share) -> Amounts:
-    return {}

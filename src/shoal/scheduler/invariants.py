@@ -43,7 +43,10 @@ def _check_node(state: State, node: Node) -> None:
     _require(min(room.amounts.values(), default=0) >= 0, f"Node {node.name} is overcommitted.")
     _require(min(room.cards, default=0) >= 0, f"A card of node {node.name} is held twice.")
     _require(_same_room(room, node.idle), f"The idle room of node {node.name} disagrees with its leases.")
+    _require(not (node.away and node.tenancies), f"Node {node.name} is away and has leases.")
+    _require(node.bit & node.pool.open or not node.holds, f"Room is held on node {node.name}, which is closed.")
     for hold in node.holds:
+        _require(node.idle.barred.isdisjoint(hold.spot.cards), f"A card of {node.name} in outside use is promised.")
         _require(hold.claim in state.claims, f"Node {node.name} holds room for nobody.")
         room.add(hold.kept, -1)
     _require(_same_room(room, node.free), f"The free room of node {node.name} disagrees with its holds.")
@@ -55,6 +58,9 @@ def _check_lease(state: State, tenancy: Tenancy) -> None:
     _require(_same(backing, amounts_of(lease.resources)), f"Lease {lease.id} is not charged or lent what it holds.")
     cards = -(-lease.resources.gpus // UNIT)
     _require(len(set(lease.gpus)) == cards and lease.gpus == spot.cards, f"Lease {lease.id} has the wrong cards.")
+    accounts, only = spot.node.spec.accounts, lease.request.placement.cards
+    _require(accounts is None or tenancy.demand.app.user in accounts, f"Lease {lease.id} is on another user's node.")
+    _require(not only or set(lease.gpus) <= set(only), f"Lease {lease.id} has a card that it did not ask for.")
     _require(sum(tenancy.lent.values()) <= lease.resources.cpus, f"Lease {lease.id} lends more than it has.")
     for lender, cpus in tenancy.loans.items():
         near = lender.spot.node is spot.node and lender.seat is tenancy.seat and lender.lease.id in state.leases

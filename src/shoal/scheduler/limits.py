@@ -51,11 +51,19 @@ def in_use_or_promised(entry: Entry) -> Use:
 
 def excess(entry: Entry, need: Amounts, use: Use) -> Excess | None:
     """The first ceiling that granting `need` would break."""
-    return next(_excesses(entry, need, use), None) if entry.limited else None
+    return next(_excesses(entry, entry.seat.leaf, need, use), None) if entry.limited else None
 
 
-def _excesses(entry: Entry, need: Amounts, use: Use) -> Iterator[Excess]:
-    leaf, key = entry.seat.leaf, entry.shape.key
+def lasting_excess(entry: Entry) -> Excess | None:
+    """A ceiling that the entry breaks even in an empty queue, with every node present."""
+    leaf = entry.partition.queues_in_full[entry.seat.app.queue]
+    if entry.limited or leaf.capped:
+        return next(_excesses(entry, leaf, entry.shape.need, lambda share: {}), None)
+    return None
+
+
+def _excesses(entry: Entry, leaf: QueueShare, need: Amounts, use: Use) -> Iterator[Excess]:
+    key = entry.shape.key
     for queue in leaf.capped:
         used = use(queue)
         for name, amount in need.items():

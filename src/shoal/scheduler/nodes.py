@@ -11,6 +11,7 @@ from shoal.model.config import Amounts
 from shoal.model.nodes import Gpu, NodeSpec
 from shoal.model.resources import UNIT, Resources
 from shoal.scheduler.amounts import GPU, Tally, amounts_of, tally, with_cpus
+from shoal.scheduler.wiring import Wiring, wiring_of
 
 if TYPE_CHECKING:
     from shoal.scheduler.pool import Pool
@@ -21,9 +22,10 @@ class CardFilter(Struct, frozen=True):
     models: tuple[str, ...]  # empty for any
     least_memory: int
     most_memory: int | None = None
+    places: tuple[int, ...] = ()  # empty for any
 
-    def accepts(self, gpu: Gpu) -> bool:
-        if self.models and gpu.model not in self.models:
+    def accepts(self, place: int, gpu: Gpu) -> bool:
+        if (self.models and gpu.model not in self.models) or (self.places and place not in self.places):
             return False
         return self.least_memory <= gpu.memory and (self.most_memory is None or gpu.memory <= self.most_memory)
 
@@ -55,14 +57,15 @@ class Spot(Struct):
 class Room:
     """Free amounts. They can be negative where room is held that is still in use."""
 
-    __slots__ = ("amounts", "cards")
+    __slots__ = ("amounts", "barred", "cards")
 
-    def __init__(self, amounts: Tally, cards: list[int]) -> None:
+    def __init__(self, amounts: Tally, cards: list[int], barred: frozenset[int] = frozenset()) -> None:
         self.amounts = amounts
         self.cards = cards
+        self.barred = barred  # cards in outside use: they are accounted like the others, but no request gets them
 
     def copy(self) -> Room:
-        return Room(self.amounts.copy(), self.cards.copy())
+        return Room(self.amounts.copy(), self.cards.copy(), self.barred)
 
     def add(self, spot: Spot, sign: int = 1) -> None:
         amounts = self.amounts
@@ -73,22 +76,30 @@ class Room:
             for card in spot.cards:
                 self.cards[card] += each
 
+    def usable_cards(self) -> list[int]:
+        barred = self.barred
+        return [0 if place in barred else free for place, free in enumerate(self.cards)] if barred else self.cards
+
     def largest_request(self, name: str) -> int:
         """The most of this resource that one lease could get."""
         if name == GPU and self.cards:
-            return self.cards.count(UNIT) * UNIT or max(self.cards)
+            cards = self.usable_cards() if self.barred else self.cards
+            return cards.count(UNIT) * UNIT or max(cards)
         return self.amounts.get(name, 0)
 
 
-def choose_cards(free: Sequence[int], gpus: Sequence[Gpu], part: Part) -> tuple[int, ...] | None:
-    """The tightest card for a fraction, and otherwise the first whole ones."""
+def _choose_cards(room: Room, gpus: Sequence[Gpu], part: Part, wiring: Wiring | None = None) -> tuple[int, ...] | None:
+    """The tightest card for a fraction, the best linked for several, and otherwise the first whole ones."""
+    free = room.usable_cards() if room.barred else room.cards
     if part.cards is not None:
-        free = [room if part.cards.accepts(gpu) else 0 for room, gpu in zip(free, gpus, strict=True)]
+        free = [free[place] if part.cards.accepts(place, gpu) else 0 for place, gpu in enumerate(gpus)]
     if part.gpus < UNIT:
-        enough = [room for room in free if room >= part.gpus]
+        enough = [left for left in free if left >= part.gpus]
         return (free.index(min(enough)),) if enough else None
     if free.count(UNIT) * UNIT < part.gpus:
         return None
+    if wiring and part.gpus > UNIT:
+        return wiring.best(tuple(place for place, left in enumerate(free) if left == UNIT), part.gpus // UNIT)
     chosen = [free.index(UNIT)]
     while len(chosen) * UNIT < part.gpus:
         chosen.append(free.index(UNIT, chosen[-1] + 1))
@@ -96,7 +107,21 @@ def choose_cards(free: Sequence[int], gpus: Sequence[Gpu], part: Part) -> tuple[
 
 
 class Node:
-    __slots__ = ("bit", "empty", "free", "holds", "idle", "name", "place", "pool", "spec", "tenancies")
+    __slots__ = (
+        "away",
+        "bit",
+        "draining",
+        "empty",
+        "free",
+        "holds",
+        "idle",
+        "name",
+        "place",
+        "pool",
+        "spec",
+        "tenancies",
+        "wiring",
+    )
 
     def __init__(self, spec: NodeSpec, pool: Pool, place: int) -> None:
         self.spec = spec
@@ -104,6 +129,9 @@ class Node:
         self.pool = pool
         self.place = place
         self.bit = 1 << place
+        self.away = False
+        self.draining = False
+        self.wiring = wiring_of(spec.gpus)
         self.empty = Room(tally(amounts_of(spec.resources)), [UNIT] * len(spec.gpus))
         self.idle = self.empty.copy()  # in no lease
         self.free = self.idle  # in no lease and not held; the very same object while nothing is held
@@ -119,7 +147,7 @@ class Node:
                 return None
         if not part.gpus:
             return Spot(self, need)
-        cards = choose_cards(room.cards, self.spec.gpus, part)
+        cards = _choose_cards(room, self.spec.gpus, part, self.wiring)
         return None if cards is None else Spot(self, need, cards)
 
     def lacks(self, room: Room, part: Part) -> list[str]:
@@ -127,7 +155,7 @@ class Node:
         return [
             name
             for name, amount in part.need.items()
-            if (choose_cards(room.cards, self.spec.gpus, part) is None if name == GPU else room.amounts[name] < amount)
+            if (_choose_cards(room, self.spec.gpus, part) is None if name == GPU else room.amounts[name] < amount)
         ]
 
     def occupy(self, spot: Spot, sign: int = 1) -> None:

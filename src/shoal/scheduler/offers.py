@@ -102,7 +102,7 @@ class Offers:
             spot = node.fit(room, part, sublet)
             if spot and spot.cards != hold.spot.cards:
                 # Its own cards if they are free, and else only cards that no later claim is waiting for.
-                own = Room(room.amounts, [free * (card in hold.spot.cards) for card, free in enumerate(room.cards)])
+                own = Room(room.amounts, room.cards, frozenset(range(len(room.cards))).difference(hold.spot.cards))
                 unheld = room.copy()
                 for other in node.holds:
                     if other.claim.turn > claim.turn and other.claim.right is not Right.RESERVATION:
@@ -119,7 +119,7 @@ class Offers:
     def _sublet(self, app: App, now: float) -> None:
         for partition, seat in app.seats.items():
             if seat.lanes:
-                for node in [node for node in app.lenders if node.pool is partition.pool]:
+                for node in [node for node in app.lenders if node.pool is partition.pool and not node.draining]:
                     while seat.lanes and node in app.lenders and self._sublet_one(seat.heads(), node, now):
                         pass
 
@@ -133,7 +133,8 @@ class Offers:
             if CPU in shape.need and len(shape.parts) == 1 and shape.nodes & node.bit:
                 part = shape.parts[0]
                 spot = node.fit(node.unreserved(), part, min(spare, part.resources.cpus))
-                if spot and not (entry.limited and excess(entry, spot.need, in_use_or_promised(entry))):
+                allowed = spot and not (entry.limited and excess(entry, spot.need, in_use_or_promised(entry)))
+                if spot and allowed and not _has_better(entry, node):
                     self._state.grant(entry, [spot], now)
                     return True
             if shape.key.yields:
@@ -196,11 +197,28 @@ class Offers:
                     borrowable = reduce(or_, (hold.spot.node.bit for hold in claim.holds), borrowable)
         for nodes in (*entry.preferred, shape.nodes):
             if len(shape.parts) == 1:
-                if spot := pool.find(shape.parts[0], nodes & shape.nodes, borrowable):
+                if spot := entry.find(shape.parts[0], nodes & shape.nodes, borrowable):
                     return [spot]
             elif self._may_fit(entry) and (spots := arrange_now(shape, pool, nodes, borrowable)):
                 return spots
         return None
+
+
+def _has_better(entry: Entry, node: Node) -> bool:
+    """Whether free room that the entry prefers to this node is to be had."""
+    spreads, shape, pool = entry.demand.spreads, entry.shape, entry.partition.pool
+    if spreads is None and not entry.preferred:
+        return False
+    better = 0
+    for nodes in (*entry.preferred, shape.nodes):
+        if nodes & node.bit:
+            break
+        better |= nodes
+    spot = entry.find(shape.parts[0], better & shape.nodes) if better else None
+    if not spot and spreads is not None and (spot := entry.find(shape.parts[0], nodes & shape.nodes)):
+        first = next(spreads[entry.partition].order(pool, node.bit | spot.node.bit, entry.seat.last_spread))
+        spot = None if first is node else spot
+    return spot is not None and not excess(entry, shape.need, in_use_or_promised(entry))
 
 
 def _park(entry: Entry, over: Excess) -> None:

@@ -65,7 +65,7 @@ class Planner:
         return hold.claim.right <= self.right
 
     def allowed(self) -> int:
-        return self.entry.partition.pool.everyone
+        return self.entry.partition.pool.open
 
     def company(self, tenancy: Tenancy) -> list[Tenancy]:
         """The lease, and those that must go with it for its room to be freed."""
@@ -119,9 +119,7 @@ class Planner:
         # Staying on the same nodes keeps the warnings that were given in force.
         before = [hold.spot.node for hold in self.previous.holds] if self.previous else []
         before = [node for node in dict.fromkeys(before) if node.bit & among and pool.nodes.get(node.place) is node]
-        free = [pool.find(part, among & nodes) for nodes in (*self.entry.preferred, among)]
-        lending = self.entry.demand.app.lenders if self._may_sublet else ()
-        candidates = chain(lending, (spot.node for spot in free if spot), before, self.nodes(part, among))
+        candidates = chain(self._with_room(part, among), before, self.nodes(part, among))
         workable = self._workable(part, among, candidates)
         while batch := self._batch(workable):
             for _, spot, victims in sorted(batch, key=lambda option: option[0]):
@@ -133,6 +131,17 @@ class Planner:
                 finally:
                     self._placed[spot.node].pop()
                     self._unmark(victims)
+
+    def _with_room(self, part: Part, among: int) -> Iterator[Node]:
+        entry = self.entry
+
+        def free(*choices: int) -> Iterator[Node]:
+            return (spot.node for nodes in choices if (spot := entry.find(part, among & nodes)))
+
+        lending = entry.demand.app.lenders if self._may_sublet else ()
+        if entry.demand.spreads is not None:
+            return chain(free(*entry.preferred, among), lending)
+        return chain(free(*entry.preferred), lending, free(among))
 
     def _batch(self, workable: Iterator[Option]) -> list[Option]:
         batch = []

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
+from itertools import starmap
 
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Placement
@@ -16,7 +17,10 @@ class Pool:
     def __init__(self) -> None:
         self.nodes: dict[int, Node] = {}  # by place
         self.everyone = 0
-        self.capacity = tally()
+        self.open = 0  # nodes on which leases may be placed: neither away nor draining
+        self.present = 0  # those, and draining nodes that still have leases
+        self.capacity = tally()  # of the present nodes; this is what queues share
+        self.full_capacity = tally()  # of all
         self.held = 0  # nodes with holds
         self.reserved = 0  # nodes whose last hold is a reservation
         self.changed: set[Node] = set()  # not indexed since their free room changed
@@ -27,6 +31,8 @@ class Pool:
         self._racks: defaultdict[str, int] = defaultdict(int)
         self._labels: defaultdict[tuple[str, str], int] = defaultdict(int)
         self._builds: defaultdict[Hashable, int] = defaultdict(int)  # nodes with the same hardware
+        self._restricted = 0  # nodes that run only some users' work
+        self._accounts: defaultdict[str, int] = defaultdict(int)  # by user, those of them that run theirs
         self.packer = Packer(self.nodes, self._free)
 
     def add(self, spec: NodeSpec) -> Node:
@@ -34,10 +40,18 @@ class Pool:
         self.nodes[node.place] = node
         self._named[node.name] = node.bit
         self._toggle(node, 1)
+        self.set_standing(node, is_open=True, present=True)
         self.changed.add(node)
         return node
 
+    def set_standing(self, node: Node, *, is_open: bool, present: bool) -> None:
+        self.open = self.open | node.bit if is_open else self.open & ~node.bit
+        if present != bool(self.present & node.bit):
+            self.present ^= node.bit
+            add(self.capacity, amounts_of(node.spec.resources), 1 if present else -1)
+
     def remove(self, node: Node) -> None:
+        self.set_standing(node, is_open=False, present=False)
         del self.nodes[node.place], self._named[node.name]
         self._toggle(node, -1)
         self._vacant.append(node.place)
@@ -49,12 +63,20 @@ class Pool:
 
     def _toggle(self, node: Node, sign: int) -> None:
         spec = node.spec
-        add(self.capacity, amounts_of(spec.resources), sign)
+        add(self.full_capacity, amounts_of(spec.resources), sign)
         self.everyone ^= node.bit
         self._racks[spec.rack] ^= node.bit
         self._builds[spec.resources, tuple((gpu.model, gpu.memory) for gpu in spec.gpus)] ^= node.bit
         for label in spec.labels.items():
             self._labels[label] ^= node.bit
+        if spec.accounts is not None:
+            self._restricted ^= node.bit
+            for account in set(spec.accounts):
+                self._accounts[account] ^= node.bit
+
+    def closed_to(self, user: str) -> int:
+        """The nodes that may not run this user's work."""
+        return self._restricted and self._restricted ^ self._accounts.get(user, 0)
 
     def each(self, mask: int) -> Iterator[Node]:
         return map(self.nodes.__getitem__, members(mask))
@@ -72,9 +94,11 @@ class Pool:
             mask |= self._racks.get(rack, 0)
         return mask
 
-    def admit(self, part: Part, placement: Placement) -> None:
+    def admit(self, part: Part, placement: Placement, forbidden: int) -> None:
         """Find the nodes that could ever hold the part, and prepare the index for it."""
         filters: list[tuple[str, int]] = []
+        if forbidden:
+            filters.append(("that may not run this user's work", self.everyone ^ forbidden))
         if placement.nodes or placement.racks:
             filters.append((f"not in {', '.join((*placement.nodes, *placement.racks))}", self.named(placement)))
         for key, value in placement.labels:
@@ -83,7 +107,8 @@ class Pool:
         if cards := part.cards:
             wanted = " or ".join(cards.models) or "card"
             wanted += f" with {cards.least_memory / 2**30:.4g} GiB" if cards.least_memory else ""
-            having = sum(mask for node, mask in builds if any(map(cards.accepts, node.spec.gpus)))
+            wanted += f" numbered {' or '.join(map(str, cards.places))}" if cards.places else ""
+            having = sum(mask for node, mask in builds if any(starmap(cards.accepts, enumerate(node.spec.gpus))))
             filters.append((f"without any {wanted}", having))
         lacking = [(node.lacks(node.empty, part), mask) for node, mask in builds]
         for name, amount in part.need.items():
@@ -123,6 +148,7 @@ class Pool:
 
     def find(self, part: Part, among: int, borrowable: int = 0) -> Spot | None:
         """The best free spot. On the nodes of `borrowable`, reserved room counts as free."""
+        among &= self.open
         likely = untried = self.with_room(part, among, surely=True)
         while untried:
             node = self.nodes[self.packer.choose(part, untried)]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 from shoal.model.resources import UNIT
 from shoal.scheduler.amounts import CPU, MEMORY, in_words, resources_of
-from shoal.scheduler.entries import all_candidates, home_of, lasting_excess
-from shoal.scheduler.limits import Excess, Limit, excess, in_use_or_promised
+from shoal.scheduler.entries import all_candidates, home_of
+from shoal.scheduler.limits import Excess, Limit, excess, in_use_or_promised, lasting_excess
 from shoal.scheduler.nodes import Node, Part, Room
 from shoal.scheduler.records import Claim, Demand, Entry, Right
 from shoal.scheduler.rights import Booking
@@ -36,8 +36,12 @@ def _census(entry: Entry, part: Part, room: Callable[[Node], Room] | None = None
         left &= passing
     for node in pool.each(left if room else 0):
         assert room is not None
-        if not (lacking := node.lacks(room(node), part)):
+        if node.away or node.draining:
+            fallen["away" if node.away else "draining"] += 1
+        elif not (lacking := node.lacks(left_over := room(node), part)):
             fallen["with room for its largest bundle" if entry.shape.key.strategy else "with room"] += 1
+        elif left_over.barred and node.fit(Room(left_over.amounts, left_over.cards), part):
+            fallen["with GPUs in use outside Shoal"] += 1
         elif node.holds and room is _free_room and node.fit(node.idle, part):
             fallen[f"held for application {node.holds[0].claim.entry.demand.app.id!r}"] += 1
         else:
@@ -55,6 +59,9 @@ def _ceiling(entry: Entry, over: Excess) -> str:
         return f"{entry.demand.app.user!r} holds {used} in queue {queue!r}, where the user limit is {allowed}."
     taken = f"Queue {queue!r} has {used} in use or promised, and its" if over.used else f"In queue {queue!r} the"
     ending = ", which work that cannot be preempted must stay within" if over.limit is Limit.GUARANTEE else ""
+    pool = entry.partition.pool
+    if entry.demand.entries and (absent := (pool.everyone ^ pool.present).bit_count()):
+        ending += f", with {_count(absent, 'node')} away or drained"
     return f"{taken} {over.limit.value} is {allowed}{ending}."
 
 
@@ -92,10 +99,12 @@ def _hopeless(entry: Entry) -> bool:
 
 def why_not_booked(planner: Booking) -> str:
     entry = planner.entry
-    start = f"{entry.demand.request.name} {_needs(entry)}, and does not fit beside the actors and jobs already there."
-    detail = (
-        _ceiling(entry, planner.refusal) if planner.refusal else _census(entry, entry.shape.parts[0], _lasting_room)
-    )
+    start, part = f"{entry.demand.request.name} {_needs(entry)}", entry.shape.parts[0]
+    suitable = entry.partition.pool.each(part.nodes & entry.partition.pool.open)
+    if not any(node.fit(Room(node.empty.amounts, node.empty.cards, node.idle.barred), part) for node in suitable):
+        return f"{start}, and no node that could hold it is available. {_census(entry, part, _lasting_room)}"
+    start += ", and does not fit beside the actors and jobs already there."
+    detail = _ceiling(entry, planner.refusal) if planner.refusal else _census(entry, part, _lasting_room)
     return f"{start} {detail} End one of them, or ask for less."
 
 
@@ -105,6 +114,7 @@ def _free_room(node: Node) -> Room:
 
 def _lasting_room(node: Node) -> Room:
     room = node.empty.copy()
+    room.barred = node.idle.barred
     for tenancy in node.tenancies.values():
         if not tenancy.yields and not tenancy.ending:
             room.add(tenancy.spot, -1)

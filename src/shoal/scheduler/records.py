@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from enum import IntEnum
 from typing import TYPE_CHECKING
@@ -12,10 +13,11 @@ from shoal.model.resources import Resources
 from shoal.scheduler.types import Kind, Lease, Request
 
 if TYPE_CHECKING:
-    from shoal.scheduler.nodes import Node, Spot
+    from shoal.scheduler.nodes import Node, Part, Spot
     from shoal.scheduler.partition import Partition
     from shoal.scheduler.shapes import Shape
     from shoal.scheduler.shares import Place, Seat
+    from shoal.scheduler.spread import Spread
 
 
 class App:
@@ -52,7 +54,9 @@ class Demand:
         "reach",
         "request",
         "since",
+        "spreads",
         "strategy",
+        "vetted",
         "widening",
     )
 
@@ -73,6 +77,8 @@ class Demand:
         self.claims: list[Claim] = []  # no more than `count`
         self.lapses = 0  # of its reservations
         self.lapsed_until = -math.inf
+        self.spreads: defaultdict[Partition, Spread] | None = None  # if its placement says to spread
+        self.vetted: float = 0  # `State.removals` when it was last possible; infinite if it waits even when it is not
 
 
 class Entry:
@@ -88,6 +94,18 @@ class Entry:
         self.limited = seat.leaf.has_limits or not shape.key.preemptible  # whether any ceiling applies
         self.preferred: tuple[int, ...] = ()  # sets of nodes to try first
         self.place: Place = ()
+
+    def find(self, part: Part, among: int, borrowable: int = 0) -> Spot | None:
+        """The free spot of its choice among these nodes."""
+        partition, spreads = self.partition, self.demand.spreads
+        if spreads is not None:
+            return spreads[partition].find(partition.pool, part, among, borrowable, self.seat.last_spread)
+        return partition.pool.find(part, among, borrowable)
+
+    def take_turn(self, node: Node) -> None:
+        """Note that it got room on this node, so that spreading goes on from there."""
+        if self.demand.spreads is not None:
+            self.demand.spreads[self.partition].last = self.seat.last_spread = node.place
 
 
 class Tenancy:

@@ -49,6 +49,8 @@ class Reserver:
         if over := excess(entry, entry.shape.need, in_use_or_promised(entry)):
             if over.limit is not Limit.MAXIMUM or over.share is not entry.seat.leaf:
                 return
+            if entry.shape.need[over.resource] > over.allowed or not entry.shape.nodes & entry.partition.pool.open:
+                return  # it waits for nodes to come back
             claim = Claim(entry, Right.RESERVATION, [], [])
             awaited = [other for shelf in entry.partition.others for other in shelf if other.seat.leaf is over.share]
             self._budget.spend(sum(map(len, entry.partition.others)) // 8)

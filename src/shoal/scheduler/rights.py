@@ -214,7 +214,7 @@ class Reservation(Planner):
 
     def allowed(self) -> int:
         pool = self.entry.partition.pool
-        return pool.everyone ^ pool.reserved
+        return pool.open & ~pool.reserved
 
     def company(self, tenancy: Tenancy) -> list[Tenancy]:
         return [tenancy]

@@ -1,27 +1,24 @@
 """The scheduler's public face."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from shoal.model.config import Config
 from shoal.model.errors import ConfigError, InfeasibleError
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Strategy
-from shoal.model.resources import UNIT, Resources
-from shoal.scheduler.amounts import CPU, add, resources_of, tally, with_cpus
-from shoal.scheduler.entries import all_candidates, entries_for
-from shoal.scheduler.gangs import fits_when_empty
-from shoal.scheduler.nodes import Node, Room, Spot
+from shoal.model.resources import Resources
+from shoal.scheduler import queries
+from shoal.scheduler.entries import entries_for
 from shoal.scheduler.offers import Offers
-from shoal.scheduler.partition import Partition
 from shoal.scheduler.reasons import why_impossible, why_not_booked, why_waiting
 from shoal.scheduler.reclaim import Reclaimer
-from shoal.scheduler.records import Demand, Right
+from shoal.scheduler.records import Demand
 from shoal.scheduler.rights import Booking
-from shoal.scheduler.shares import UNGUARANTEED, Share
+from shoal.scheduler.roster import Roster
+from shoal.scheduler.spread import Spread
 from shoal.scheduler.state import State
-from shoal.scheduler.sublet import spare_on
 from shoal.scheduler.types import Action, AskBack, GiveUp, Lease, QueueUsage, Request
 
 
@@ -32,7 +29,7 @@ class Scheduler:
         self._state = State(config, first_lease_id)
         self._offers = Offers(self._state)
         self._reclaimer = Reclaimer(self._state)
-        self._now = 0.0  # of the last event that changed nodes or the configuration
+        self._roster = Roster(self._state, self._book)
         self.leases: Mapping[int, Lease] = self._state.leases  # every lease that has not been released
 
     @property
@@ -41,7 +38,7 @@ class Scheduler:
 
     def _current(self, now: float | None = None) -> State:
         if self._state.outdated:
-            self._state.refresh(self._now if now is None else now)
+            self._state.refresh(self._state.outdated_at if now is None else now)
         return self._state
 
     # The cluster
@@ -57,38 +54,31 @@ class Scheduler:
                 "Stop it, and reload again once it has drained."
             )
         state.config = state.admission.config = config
-        state.outdated, self._now = True, now
+        state.outdate(now)
         self._start_applications(now)
 
     def add_node(self, spec: NodeSpec, now: float) -> None:
-        state = self._state
-        if spec.name in state.nodes:
-            raise ValueError(f"There is already a node {spec.name!r}.")
-        if spec.resources.gpus != len(spec.gpus) * UNIT:
-            raise ValueError(
-                f"Node {spec.name!r} offers {spec.resources.gpus / UNIT:g} GPUs but lists {len(spec.gpus)}."
-            )
-        if spec.partition not in state.partitions:
-            state.partitions[spec.partition] = Partition(spec.partition, state.config)
-        state.nodes[spec.name] = state.partitions[spec.partition].pool.add(spec)
-        state.outdated, self._now = True, now
+        """Add a node, or bring back one that is away, as `spec` now describes it. One that was draining still is."""
+        self._roster.add(spec, now)
+
+    def lose_node(self, name: str, now: float) -> list[Lease]:
+        """Mark a node as away. Its leases, which are returned, have ended. Bookings there look for another node.
+
+        Until it is removed, it still counts when judging whether a request is possible.
+        """
+        return self._roster.lose(self._state.nodes[name], now)
 
     def remove_node(self, name: str, now: float) -> list[Lease]:
-        """Forget a node. Its leases, which are returned, have ended. Bookings there look for another node."""
-        state = self._state
-        node = state.nodes.pop(name)
-        claims = list(dict.fromkeys(hold.claim for hold in node.holds))
-        for claim in claims:
-            state.drop(claim)
-        tenancies = list(node.tenancies.values())
-        for tenancy in reversed(tenancies):
-            state.release(tenancy, now)
-        node.pool.remove(node)
-        state.outdated, self._now = True, now
-        for claim in claims:
-            if claim.right is Right.BOOKING:
-                self._book(claim.entry.demand, now)
-        return [tenancy.lease for tenancy in tenancies]
+        """Lose a node for good. Requests that this makes impossible are given up, unless they said to wait."""
+        return self._roster.remove(self._state.nodes[name], now)
+
+    def set_draining(self, name: str, draining: bool, now: float) -> None:
+        """Nothing new is placed on a draining node. Its leases go on, but those of tasks are asked back."""
+        self._roster.set_draining(self._state.nodes[name], draining, now)
+
+    def set_unavailable_cards(self, node: str, places: Iterable[int], now: float) -> None:
+        """Say which of a node's cards are in outside use now. They are not handed out; leases on them go on."""
+        self._roster.bar_cards(self._state.nodes[node], places, now)
 
     # Applications
 
@@ -180,6 +170,9 @@ class Scheduler:
                 )
         demand = Demand(request, app, bundles, strategy)
         demand.booked, demand.since = booked, now
+        demand.vetted = math.inf if wait_if_infeasible else state.removals
+        if request.placement.spread and strategy is None:
+            demand.spreads = defaultdict(Spread)
         entries = entries_for(state, demand, now)
         if not entries and not wait_if_infeasible:
             raise InfeasibleError(why_impossible(state, demand))
@@ -209,6 +202,7 @@ class Scheduler:
         """Free a lease's room. An unknown id is ignored."""
         if tenancy := self._state.tenancies.get(lease_id):
             self._state.release(tenancy, now)
+            self._roster.on_release(tenancy.spot.node, now)
 
     def expect_release(self, lease_id: int) -> None:
         """Say that a lease's work is being ended, so that its room can be booked and nothing is evicted for it."""
@@ -233,6 +227,8 @@ class Scheduler:
         state = self._current(now)
         if state.actions:  # a booking asks leases back between passes, and some may have come back since
             state.actions = [ask for ask in state.actions if isinstance(ask, AskBack) and ask.lease.id in state.leases]
+        if state.hopeless:
+            self._give_up_impossible()
         if state.time_limits.next() <= now:
             for tenancy in state.time_limits.due(now):
                 limit = tenancy.ends - tenancy.lease.start
@@ -251,6 +247,15 @@ class Scheduler:
             partition.shapes.sweep()
         actions, state.actions = state.actions, []
         return actions
+
+    def _give_up_impossible(self) -> None:
+        state = self._state
+        for demand in state.hopeless:
+            if demand.count and not demand.entries:
+                reason = f"A node that it needs was removed. {why_impossible(state, demand)}"
+                state.actions.append(GiveUp(demand.request, reason))
+                state.withdraw(demand)
+        state.hopeless.clear()
 
     def _give_up(self, now: float) -> bool:
         state = self._state
@@ -278,65 +283,21 @@ class Scheduler:
         return why_waiting(state, demand) if demand and demand.count else ""
 
     def capacity(self, node: str | None = None) -> Resources:
-        """What one node has, or all."""
-        if node is not None:
-            return self._state.nodes[node].spec.resources
-        total = tally()
-        for partition in self._state.partitions.values():
-            add(total, partition.pool.capacity)
-        return resources_of(total)
+        """What one node has, or all that are not away."""
+        return queries.capacity(self._state, node)
 
     def available(self, node: str | None = None, app: str | None = None) -> Resources:
-        """What is in no lease on one node, or on all, with the CPUs that `app` may sublet."""
-        state = self._state
-        total = tally()
-        if node is not None:
-            add(total, state.nodes[node].idle.amounts)
-        for partition in state.partitions.values() if node is None else ():
-            add(total, partition.pool.capacity)
-            add(total, partition.root.used, -1)
-        if app is not None and (borrower := state.admission.apps.get(app)):
-            total[CPU] += sum(spare_on(borrower, where) for where in borrower.lenders if node in (None, where.name))
-        return resources_of(total)
+        """What is in no lease and can be handed out, on one node or on all, with the CPUs that `app` may sublet."""
+        return queries.available(self._state, node, app)
 
     def usage(self, partition: str = "") -> list[QueueUsage]:
         """Each queue's use against its guarantee, parents first."""
-        state = self._current()
-        found = state.partitions.get(partition) or Partition(partition, state.config)
-        waiting: Counter[Share] = Counter()
-        for demand, leaf in {entry.demand: entry.seat.leaf for entry in found.waiting}.items():
-            waiting.update(dict.fromkeys(leaf.queues, demand.count * len(demand.bundles)))
-        return [
-            QueueUsage(
-                name,
-                queue.is_leaf,
-                resources_of(queue.used).amounts(),
-                resources_of(queue.limits.guarantee).amounts(),
-                resources_of(queue.limits.max).amounts(),
-                level if (level := queue.level(queue.used)) < UNGUARANTEED else math.inf,
-                state.admission.admitted[name],
-                waiting[queue],
-            )
-            for name, queue in found.queues.items()
-            if name
-        ]
+        return queries.usage(self._current(), partition)
 
     def fits_without(self, request_id: Hashable, lease_ids: Iterable[int]) -> bool:
         """Could the request fit on some node if only these leases remained, their CPUs not counted?"""
         state = self._current()
-        demand = state.demands[request_id]
-        staying: defaultdict[Node, list[Spot]] = defaultdict(list)
-        for spot in (state.tenancies[id].spot for id in set(lease_ids) if id in state.tenancies):
-            staying[spot.node].append(Spot(spot.node, with_cpus(spot.need, 0), spot.cards))
-
-        def room(node: Node) -> Room:
-            left = node.empty.copy()
-            for spot in staying.get(node, ()):
-                left.add(spot, -1)
-            return left
-
-        entries = all_candidates(state, demand)
-        return any(fits_when_empty(entry.shape, entry.partition.pool, room) for entry in entries)
+        return queries.fits_without(state, state.demands[request_id], lease_ids)
 
     def check(self) -> None:
         """Raise `AssertionError` if an invariant is broken."""

@@ -7,6 +7,7 @@ import math
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shoal.model.config import Amounts
 from shoal.model.placement import Placement, Strategy
@@ -29,6 +30,11 @@ class ShapeKey(Struct, frozen=True, gc=False):
     yields: bool  # for tasks
     preemptible: bool
     guest: bool  # borrows the idle room of a shared partition that it did not name
+    forbidden: int  # the nodes that may not run its user's work
+
+    def outlives(self, old: "ShapeKey") -> bool:
+        """Whether this is what `old` has become after a change of nodes."""
+        return replace(old, forbidden=self.forbidden) == self
 
 
 class Shape:
@@ -49,7 +55,7 @@ class Shape:
         for part in self.parts:
             like = admitted.setdefault(part.resources, part)
             if like is part:
-                pool.admit(part, key.placement)
+                pool.admit(part, key.placement, key.forbidden)
             part.nodes, part.filters = like.nodes, like.filters
             self.nodes |= part.nodes
             add(total, part.need)
@@ -58,7 +64,7 @@ class Shape:
         if len(parts) > 1:
             gpus = max(total[GPU] // UNIT * UNIT, *(part.gpus for part in parts))
             self.whole = Part(resources_of({**total, GPU: gpus}))
-            pool.admit(self.whole, key.placement)
+            pool.admit(self.whole, key.placement, key.forbidden)
         self.possible = all(part.nodes for part in parts) and (len(parts) == 1 or fits_when_empty(self, pool))
 
 
@@ -71,8 +77,8 @@ def _part(key: ShapeKey, index: int, min_allocation: Resources) -> Part:
         least_memory = placement.gpu_memory * UNIT // min(gpus or UNIT, UNIT)
     models = tuple(filter(None, placement.gpu_model.split("|")))
     cards = None
-    if (models or least_memory) and (gpus or key.strategy is None):
-        cards = CardFilter(models, least_memory, key.card_memory or None)
+    if (models or least_memory or placement.cards) and (gpus or key.strategy is None):
+        cards = CardFilter(models, least_memory, key.card_memory or None, placement.cards)
     return Part(rounded_up(Resources(asked.cpus, asked.memory, gpus, asked.custom), min_allocation), cards, index)
 
 
@@ -121,7 +127,7 @@ class Catalogue:
         self.guests ^= bit * key.guest
         self._yielding ^= bit * key.yields
         self._timed ^= bit * (key.time_limit is not None)
-        self._pinned ^= bit * (key.placement != Placement() or key.strategy is not None)
+        self._pinned ^= bit * (key.placement != Placement() or key.strategy is not None or key.forbidden != 0)
 
     def sweep(self) -> None:
         """Forget the shapes that nothing waits for, if they have piled up."""

@@ -251,7 +251,7 @@ class UserShare(Share):
 class Seat(Share):
     """One application in one partition."""
 
-    __slots__ = ("app", "charged", "fifo", "lanes", "leaf", "user")
+    __slots__ = ("app", "charged", "fifo", "lanes", "last_spread", "leaf", "user")
 
     def __init__(self, leaf: QueueShare, app: App) -> None:
         self.user = leaf.users.get(app.user) or leaf.users.setdefault(app.user, UserShare(leaf, app.user))
@@ -260,6 +260,7 @@ class Seat(Share):
         self.leaf = leaf
         self.charged: tuple[Share, ...] = self.path  # everyone that its leases count against
         self.lanes: dict[Shape, list[Place]] = {}  # its waiting entries, each lane in order
+        self.last_spread = -1  # the place of the node that its spread requests got last
         self.configure()
 
     def configure(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from itertools import count
 
 from shoal.model.config import Config
+from shoal.model.placement import Placement
 from shoal.model.resources import Resources
 from shoal.scheduler.admission import Admission
 from shoal.scheduler.amounts import CPU, GPU, add, plus, with_cpus
@@ -25,6 +26,8 @@ class State:
         self.admission = Admission(config)
         self.partitions = {"": Partition("", config)}
         self.nodes: dict[str, Node] = {}
+        self.removals = 0  # of nodes, so far
+        self.reaches: dict[Placement, list[Placement]] = {}  # answers of `reaches_of`
         self.demands: dict[Hashable, Demand] = {}
         self.leases: dict[int, Lease] = {}
         self.tenancies: dict[int, Tenancy] = {}
@@ -43,15 +46,21 @@ class State:
         # Work for the next pass.
         self.actions: list[Action] = []
         self.outdated = False  # nodes or the configuration have changed
+        self.outdated_at = 0.0
         self.stirred = False  # something has happened that may let a request make a claim
         self.ripe: dict[Claim, None] = {}  # may be ready, although no node has gained room
+        self.hopeless: dict[Demand, None] = {}  # made impossible by the removal of a node
         self.newcomers: list[Entry] = []  # have started to wait
         self.new_tasks: list[Tenancy] = []  # task leases that are new or newly charged
         self.cached: dict[Tenancy, None] = {}  # task leases that may be kept while idle
 
+    def outdate(self, now: float) -> None:
+        self.outdated, self.outdated_at = True, now
+
     def refresh(self, now: float) -> None:
         """Work out all guarantees and shapes anew. It is put off, so that many nodes can join for the price of one."""
         self.outdated = False
+        self.reaches.clear()
         waiting = [demand for demand in self.demands.values() if demand.count]
         for demand in waiting:
             self._leave_lines(demand)
@@ -65,7 +74,9 @@ class State:
         for claim in list(self.claims):
             old = claim.entry
             alike = [
-                entry for entry in old.demand.entries if entry.seat is old.seat and entry.shape.key == old.shape.key
+                entry
+                for entry in old.demand.entries
+                if entry.seat is old.seat and entry.shape.key.outlives(old.shape.key)
             ]
             if alike and alike[0].shape.need == old.shape.need and claim.right is not Right.RESERVATION:
                 claim.entry = alike[0]
@@ -103,6 +114,11 @@ class State:
         if self.outdated or not demand.app.running:
             return
         demand.entries = entries_for(self, demand, now) if entries is None else entries
+        if demand.vetted < self.removals:
+            if demand.entries:
+                demand.vetted = self.removals
+            else:
+                self.hopeless[demand] = None
         if demand.widening:
             self.fall_backs.set(demand, demand.since + (demand.reach + 1) * self.config.scheduler.locality_wait)
         request = demand.request
@@ -151,6 +167,9 @@ class State:
             entry.seat.charge(part.resources, spot.need.get(CPU, 0), 1)
             if spot.need is not part.need:
                 self.sublets.borrow(tenancy, part.resources.cpus - spot.need.get(CPU, 0))
+            if demand.spreads is not None:
+                demand.spreads[entry.partition].leases.add(node, 1)
+                entry.take_turn(node)
             if tenancy.yields:
                 self.cached[tenancy] = None
                 self.new_tasks.append(tenancy)
@@ -182,6 +201,8 @@ class State:
             for heir, cpus in self.sublets.end(tenancy):
                 self._inherit(heir, cpus)
         tenancy.released = True
+        if demand.spreads is not None:
+            demand.spreads[tenancy.partition].leases.add(node, -1)
         if tenancy.yields:
             self.cached.pop(tenancy, None)
         if tenancy.ends < math.inf:
@@ -239,6 +260,7 @@ class State:
             entry.partition.reservations[claim] = None
         else:
             self.ripe[claim] = None
+            entry.take_turn(claim.holds[0].spot.node)
             self._promise(claim, 1)
 
     def drop(self, claim: Claim) -> None:

@@ -1,0 +1,75 @@
+"""Figures about the cluster. Nothing here decides or changes anything."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from shoal.model.resources import Resources
+from shoal.scheduler.amounts import CPU, GPU, add, resources_of, tally, with_cpus
+from shoal.scheduler.entries import all_candidates
+from shoal.scheduler.gangs import fits_when_empty
+from shoal.scheduler.nodes import Node, Room, Spot
+from shoal.scheduler.partition import Partition
+from shoal.scheduler.records import Demand
+from shoal.scheduler.shares import UNGUARANTEED, Share
+from shoal.scheduler.state import State
+from shoal.scheduler.sublet import spare_on
+from shoal.scheduler.types import QueueUsage
+
+
+def capacity(state: State, node: str | None) -> Resources:
+    if node is not None:
+        return state.nodes[node].spec.resources
+    total = tally()
+    for pool in (partition.pool for partition in state.partitions.values()):
+        add(total, pool.capacity)
+        for absent in pool.each(pool.everyone ^ pool.present):
+            add(total, absent.empty.amounts, not absent.away)
+    return resources_of(total)
+
+
+def available(state: State, node: str | None, app: str | None) -> Resources:
+    total = tally()
+    for where in state.nodes.values() if node is None else [state.nodes[node]]:
+        if not (where.away or where.draining):
+            room = where.idle
+            add(total, room.amounts)
+            total[GPU] -= sum(map(room.cards.__getitem__, room.barred))
+    if app is not None and (borrower := state.admission.apps.get(app)):
+        total[CPU] += sum(spare_on(borrower, where) for where in borrower.lenders if node in (None, where.name))
+    return resources_of(total)
+
+
+def usage(state: State, partition: str) -> list[QueueUsage]:
+    found = state.partitions.get(partition) or Partition(partition, state.config)
+    waiting: Counter[Share] = Counter()
+    for demand, leaf in {entry.demand: entry.seat.leaf for entry in found.waiting}.items():
+        waiting.update(dict.fromkeys(leaf.queues, demand.count * len(demand.bundles)))
+    return [
+        QueueUsage(
+            name,
+            queue.is_leaf,
+            resources_of(queue.used).amounts(),
+            resources_of(queue.limits.guarantee).amounts(),
+            resources_of(queue.limits.max).amounts(),
+            level if (level := queue.level(queue.used)) < UNGUARANTEED else math.inf,
+            state.admission.admitted[name],
+            waiting[queue],
+        )
+        for name, queue in found.queues.items()
+        if name
+    ]
+
+
+def fits_without(state: State, demand: Demand, lease_ids: Iterable[int]) -> bool:
+    staying: defaultdict[str, list[Spot]] = defaultdict(list)
+    for spot in (state.tenancies[id].spot for id in set(lease_ids) if id in state.tenancies):
+        staying[spot.node.name].append(Spot(spot.node, with_cpus(spot.need, 0), spot.cards))
+
+    def room(node: Node) -> Room:
+        left = node.empty.copy()
+        for spot in staying.get(node.name, ()):
+            left.add(spot, -1)
+        return left
+
+    return any(fits_when_empty(entry.shape, entry.partition.pool, room) for entry in all_candidates(state, demand))
