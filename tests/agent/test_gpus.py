@@ -1,34 +1,17 @@
 """Finding GPUs, against a mock of the NVML and CUDA drivers."""
 
-import subprocess
 import uuid
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
-from shoal.agent import cuda_order, gpus
+from shoal.agent import cuda_order
 from shoal.agent.gpus import find_gpus
 from shoal.model.nodes import Gpu
+from tests.agent.driver import GIB, Card, named, supported
 
-GIB = 2**30
-
-
-@dataclass
-class Card:
-    uuid: str
-    bus: int = 0
-    model: str = "A100"
-    memory: int | None = 40 * GIB
-    hidden: bool = False
-    instances: dict = field(default_factory=dict)  # by slot
-    instance_id: int = 0
-
-
-def named(start, kind="GPU"):
-    return f"{kind}-{uuid.UUID(start.ljust(32, '0'))}"
-
+pytestmark = pytest.mark.usefixtures("sysfs")
 
 A, B, C = named("aa1"), named("aa2"), named("cc")
 M1, M2 = named("d1", "MIG"), named("d2", "MIG")
@@ -37,60 +20,6 @@ MIXED = [Card(A, 1, "T4", 16 * GIB), Card(B, 2, "H100", 80 * GIB)]
 SPLIT = [
     Card(A, 1, instances={0: Card(M1, 0, "3g", 20 * GIB, instance_id=2), 3: Card(M2, 0, "1g", 5 * GIB, instance_id=9)})
 ]
-
-
-def supported(value, error=pynvml.NVML_ERROR_NOT_SUPPORTED):
-    if value is None:
-        raise pynvml.NVMLError(error)
-    return value
-
-
-@pytest.fixture(autouse=True)
-def no_driver(monkeypatch):
-    monkeypatch.setattr(gpus, "_has_driver", lambda: False)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
-
-
-@pytest.fixture
-def install(monkeypatch):
-    """Install cards in NVML's order. `cuda` lists their UUIDs in CUDA's; without it, CUDA fails to start."""
-
-    def install(cards, cuda=None):
-        seen = SimpleNamespace(open=0, cuda_environments=[])
-
-        def ask_cuda(command, env, **options):
-            seen.cuda_environments.append(env)
-            if cuda is None:
-                raise subprocess.CalledProcessError(1, command)
-            return SimpleNamespace(stdout=" ".join(name[4:] for name in cuda))
-
-        nvml = {
-            "Init": lambda: setattr(seen, "open", seen.open + 1),
-            "Shutdown": lambda: setattr(seen, "open", seen.open - 1),
-            "DeviceGetCount": lambda: len(cards),
-            "DeviceGetHandleByIndex": lambda index: supported(
-                None if cards[index].hidden else cards[index], pynvml.NVML_ERROR_NO_PERMISSION
-            ),
-            "DeviceGetPciInfo": lambda card: pynvml.nvmlPciInfo_t(bus=card.bus),
-            "DeviceGetUUID": lambda card: card.uuid,
-            "DeviceGetName": lambda card: card.model,
-            "DeviceGetMemoryInfo": lambda card: pynvml.c_nvmlMemory_t(total=supported(card.memory)),
-            "DeviceGetMigMode": lambda card: supported([1, 1] if card.instances else None),
-            "DeviceGetMaxMigDeviceCount": lambda card: 7,
-            "DeviceGetMigDeviceHandleByIndex": lambda card, slot: supported(
-                card.instances.get(slot), pynvml.NVML_ERROR_NOT_FOUND
-            ),
-            "DeviceGetGpuInstanceId": lambda instance: instance.instance_id,
-            "DeviceGetComputeInstanceId": lambda instance: 0,
-        }
-        for name, function in nvml.items():
-            monkeypatch.setattr(pynvml, f"nvml{name}", function)
-        monkeypatch.setattr(gpus, "_has_driver", lambda: True)
-        monkeypatch.setattr(subprocess, "run", ask_cuda)
-        return seen
-
-    return install
 
 
 def found(num_gpus=None):
@@ -143,7 +72,7 @@ def test_the_count_must_be_a_whole_number(count, error):
 
 def test_real_cards_are_described_and_selected_by_uuid(install):
     seen = install(ALIKE)
-    assert find_gpus(2) == (Gpu(0, A, "A100", 40 * GIB), Gpu(1, B, "A100", 40 * GIB))
+    assert find_gpus(2) == (Gpu(0, A, "A100", 40 * GIB, "0000:01:00.0"), Gpu(1, B, "A100", 40 * GIB, "0000:02:00.0"))
     assert found(0) == []
     assert (seen.open, seen.cuda_environments) == (0, [])
 
@@ -155,7 +84,7 @@ def test_cards_are_numbered_by_bus_without_the_ones_out_of_reach(install):
 
 def test_a_card_that_reports_no_memory_is_still_offered(install):
     install([Card(A, memory=None)])
-    assert find_gpus() == (Gpu(0, A, "A100", 0),)
+    assert find_gpus() == (Gpu(0, A, "A100", 0, "0000:00:00.0"),)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +117,7 @@ def test_an_index_among_different_cards_is_cudas(install, monkeypatch):
     seen = install(MIXED, cuda=[B, A])
     assert found() == [(0, B), (1, A)]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    assert find_gpus() == (Gpu(0, B, "H100", 80 * GIB),)
+    assert find_gpus() == (Gpu(0, B, "H100", 80 * GIB, "0000:02:00.0"),)
     assert ["CUDA_VISIBLE_DEVICES" in environment for environment in seen.cuda_environments] == [False, False]
 
 
@@ -211,7 +140,7 @@ def test_no_index_is_guessed_when_cuda_cannot_be_asked(install, monkeypatch):
 
 def test_each_mig_instance_is_a_gpu(install):
     install(SPLIT, cuda=[M1])
-    assert find_gpus() == (Gpu(0, M1, "3g", 20 * GIB), Gpu(M2, M2, "1g", 5 * GIB))
+    assert find_gpus() == (Gpu(0, M1, "3g", 20 * GIB, "0000:01:00.0"), Gpu(M2, M2, "1g", 5 * GIB, "0000:01:00.0"))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from shoal.agent import gpus, hardware
+from shoal.agent import hardware, nvml
 from shoal.model.resources import UNIT, Resources
 
 GIB = 2**30
@@ -20,12 +20,10 @@ IN_V1 = "4:memory:/a/b\n3:cpuset:/\n2:cpu,cpuacct:/a/b"
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
+def machine(tmp_path, monkeypatch, sysfs):
     """Put this process in a made-up cgroup, on a machine with 16 CPUs and 64 GiB."""
     top = tmp_path / "c group"
     monkeypatch.setattr(hardware, "_PROCESS", tmp_path)
-    monkeypatch.setattr(gpus, "_has_driver", lambda: False)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 64 * GIB // 4096, "SC_PAGE_SIZE": 4096}.get)
 
@@ -107,7 +105,7 @@ def test_real_affinity_limits_the_cpus():
     assert run(f"{pin}; from shoal.agent.hardware import usable_cpus; print(usable_cpus())") == "1"
 
 
-@pytest.mark.skipif(gpus._has_driver(), reason="this machine has an NVIDIA driver")
+@pytest.mark.skipif(nvml.has_driver(), reason="this machine has an NVIDIA driver")
 def test_slow_imports_are_avoided_without_a_driver():
     code = "import sys, shoal.agent.hardware as h; h.discover('box'); print({'pynvml', 'psutil'} & set(sys.modules))"
     assert run(code) == "set()"

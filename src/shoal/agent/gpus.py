@@ -4,7 +4,6 @@ NVML lists the cards, but CUDA may number them differently. So an index here is 
 its card by UUID, which both agree on.
 """
 
-import ctypes
 import os
 import re
 import subprocess
@@ -14,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shoal.agent import topology
+from shoal.agent.nvml import opened
 from shoal.model.nodes import Gpu
 from shoal.model.resources import UNIT, to_units
 
@@ -28,6 +29,7 @@ class _Device(NamedTuple):
     model: str
     memory: int
     card: str  # the UUID of the card that it is, or is part of
+    handle: object  # NVML's, for that card
     path: str = ""  # the older name of a MIG instance: MIG-<card>/<GPU instance>/<compute instance>
 
     def as_gpu(self, gpu_id: int | str) -> Gpu:
@@ -43,8 +45,10 @@ def find_gpus(num_gpus: float | None = None) -> tuple[Gpu, ...]:
     visible = os.environ.get(_VISIBLE)
     if wanted == 0:
         return ()
-    if devices := _nvml_devices():
-        return _first(wanted, _all_real(devices) if visible is None else _visible_real(visible, devices))
+    with opened() as nvml:
+        if nvml and (devices := _nvml_devices(nvml)):
+            gpus = _first(wanted, _all_real(devices) if visible is None else _visible_real(visible, devices))
+            return topology.located(nvml, gpus, {device.uuid: device.handle for device in devices})
     return declare_gpus(wanted or 0)
 
 
@@ -151,36 +155,16 @@ def _in_cuda_order(devices: Sequence[_Device]) -> Sequence[_Device] | None:
         return None
 
 
-def _has_driver() -> bool:
-    """Asked before `pynvml` is imported, which takes a hundred times as long."""
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return False
-    return True
-
-
-def _nvml_devices() -> list[_Device]:
+def _nvml_devices(nvml: Any) -> list[_Device]:
     """The devices that this process can reach, in the order of their cards on the PCI bus."""
-    if not _has_driver():
-        return []
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    try:
-        cards = []
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            # The count includes cards that a device cgroup hides or that have fallen off the bus. CUDA skips those.
-            with suppress(pynvml.NVMLError):
-                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                pci = pynvml.nvmlDeviceGetPciInfo(handle)
-                cards.append(((pci.domain, pci.bus, pci.device), list(_devices_of_card(pynvml, handle))))
-        return [device for _, devices in sorted(cards) for device in devices]
-    finally:
-        pynvml.nvmlShutdown()
+    cards = []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        # The count includes cards that a device cgroup hides or that have fallen off the bus. CUDA skips those.
+        with suppress(nvml.NVMLError):
+            handle = nvml.nvmlDeviceGetHandleByIndex(index)
+            pci = nvml.nvmlDeviceGetPciInfo(handle)
+            cards.append(((pci.domain, pci.bus, pci.device), list(_devices_of_card(nvml, handle))))
+    return [device for _, devices in sorted(cards, key=lambda card: card[0]) for device in devices]
 
 
 def _devices_of_card(nvml: Any, handle: object) -> Iterator[_Device]:
@@ -191,7 +175,7 @@ def _devices_of_card(nvml: Any, handle: object) -> Iterator[_Device]:
         memory = 0
         with suppress(nvml.NVMLError):  # a card that shares the host's memory reports none
             memory = nvml.nvmlDeviceGetMemoryInfo(device).total
-        return _Device(nvml.nvmlDeviceGetUUID(device), nvml.nvmlDeviceGetName(device), memory, card, path)
+        return _Device(nvml.nvmlDeviceGetUUID(device), nvml.nvmlDeviceGetName(device), memory, card, handle, path)
 
     split = False
     with suppress(nvml.NVMLError):  # most cards do not support MIG

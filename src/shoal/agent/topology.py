@@ -2,15 +2,26 @@
 
 import os
 import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import combinations
 from pathlib import Path
+from typing import Any
 
-from shoal.model.nodes import NumaNode
+from msgspec.structs import replace
+
+from shoal.model.nodes import Gpu, Link, NumaNode
 from shoal.model.text import shown
 
 NVLINK = "NVLink"
 PCIE = "PCIe"
 NVLINK_STRENGTH = 100  # for each link, so that one outranks any path over PCIe
 BRIDGE_STRENGTH = 30
+# By NVML's level of the nearest common ancestor: one board, one switch, several, a host bridge, a NUMA node, none.
+_PCIE_STRENGTHS = {0: 60, 10: 50, 20: 40, 30: BRIDGE_STRENGTH, 40: 20, 50: 10}
+_SWITCH = "NVSwitch"  # in place of a PCI address
+_PCI_CLASS_OF_SWITCH = "0x068000"
 
 _SYS = Path("/sys")
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -28,6 +39,70 @@ def numa_nodes() -> tuple[NumaNode, ...]:
             memory = int(total[1]) * 1024 if total else 0
             nodes.append(NumaNode(int(folder.name.removeprefix("node")), tuple(sorted(cpus)), model, memory))
     return tuple(sorted(nodes, key=lambda node: node.id)) or (NumaNode(0, tuple(sorted(allowed)), model, all_memory()),)
+
+
+def located(nvml: Any, gpus: Sequence[Gpu], cards: Mapping[str, object]) -> tuple[Gpu, ...]:
+    """The GPUs with their buses, NUMA nodes and links. `cards` has the handle of each one's card, by selector."""
+    handles = {place: cards[gpu.selector] for place, gpu in enumerate(gpus) if gpu.selector in cards}
+    buses = {place: _address(nvml.nvmlDeviceGetPciInfo(handle)) for place, handle in handles.items()}
+    # MIG instances cannot reach each other's memory, so they have no links.
+    ends = {place: _nvlinks(nvml, handles[place]) for place in handles if not gpus[place].selector.startswith("MIG-")}
+    links: dict[int, list[Link]] = {place: [] for place in handles}
+    for one, other in combinations(ends, 2):
+        lanes = ends[one][buses[other]] + min(ends[one][_SWITCH], ends[other][_SWITCH])
+        kind, strength = (
+            (NVLINK, lanes * NVLINK_STRENGTH) if lanes else (PCIE, _pcie(nvml, handles[one], handles[other]))
+        )
+        if strength:
+            links[one].append(Link(other, kind, strength))
+            links[other].append(Link(one, kind, strength))
+    return tuple(
+        replace(gpu, bus=buses[place], numa=_numa_of(buses[place]), links=tuple(links[place]))
+        if place in buses
+        else gpu
+        for place, gpu in enumerate(gpus)
+    )
+
+
+def _address(pci: Any) -> str:
+    """As sysfs spells it. NVML's own text has a longer domain, in capitals."""
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+
+
+def _pci_file(address: str, name: str) -> str:
+    return read_text(_SYS / "bus/pci/devices" / address / name).strip()
+
+
+def _numa_of(address: str) -> int | None:
+    text = _pci_file(address, "numa_node")
+    return int(text) if text.isdigit() else None  # -1 where the firmware does not say
+
+
+def _nvlinks(nvml: Any, handle: object) -> Counter[str]:
+    """How many of a card's active NVLinks end at each PCI address, or at a switch."""
+    ends: Counter[str] = Counter()
+    for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+        with suppress(nvml.NVMLError):  # it has fewer links, or none
+            if nvml.nvmlDeviceGetNvLinkState(handle, link):
+                ends[_far_end(nvml, handle, link)] += 1
+    return ends
+
+
+def _far_end(nvml: Any, handle: object, link: int) -> str:
+    # A switch that a virtual machine cannot see has no address, so its type is asked first.
+    with suppress(nvml.NVMLError):  # an older driver
+        if nvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link) == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            return _SWITCH
+    address = _address(nvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link))
+    is_switch = _pci_file(address, "class").startswith(_PCI_CLASS_OF_SWITCH)
+    return _SWITCH if is_switch else address
+
+
+def _pcie(nvml: Any, one: object, other: object) -> int:
+    try:
+        return _PCIE_STRENGTHS.get(nvml.nvmlDeviceGetTopologyCommonAncestor(one, other), 0)
+    except nvml.NVMLError:
+        return 0
 
 
 def all_memory() -> int:

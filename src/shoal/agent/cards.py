@@ -1,0 +1,125 @@
+"""Keeps a node's real cards apart from everything else on the machine.
+
+A card is locked from its first lease to the end of its last, so clusters that share a machine all see every card and
+never use the same one at once. The lock is a name in Linux's abstract socket namespace: any account can take it, it
+needs no shared folder, and it goes with its process.
+"""
+
+import asyncio
+import errno
+import os
+import re
+import socket
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from shoal.agent import nvml
+from shoal.agent.outsiders import outsider
+from shoal.model.nodes import Gpu
+
+_SHARE = "SHOAL_SHARE_GPUS"
+_UUID = r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_PERIOD = 1.0
+_LOCKED = "in use by another Shoal cluster on this machine"
+
+
+class Cards:
+    """`on_change` gets `unavailable` whenever that changes. `program` is the process that embeds this agent, if any."""
+
+    def __init__(
+        self, gpus: Sequence[Gpu], on_change: Callable[[dict[int, str]], None], program: int | None = None
+    ) -> None:
+        self.unavailable: dict[int, str] = {}  # why, by place
+        self._on_change = on_change
+        self._program = program
+        self._leases: dict[int, Sequence[int]] = {}  # the places of each
+        self._users: Counter[int] = Counter()  # leases, by place
+        self._locks: dict[int, socket.socket] = {}
+        self._real = {place: gpu.selector for place, gpu in enumerate(gpus) if re.fullmatch(_UUID, gpu.selector)}
+        if os.environ.get(_SHARE) == "1":
+            self._real = {}
+        self._nvml = nvml.start() if self._real else None
+        self._handles = {}
+        if self._nvml:
+            for place, uuid in self._real.items():
+                with suppress(self._nvml.NVMLError):  # declared, and not on this machine
+                    self._handles[place] = self._nvml.nvmlDeviceGetHandleByUUID(uuid)
+
+    def watch(self) -> None:
+        """Look at every card now, and from now on."""
+        if self._real:
+            asyncio.get_running_loop().call_later(_PERIOD, self.watch)
+            self.look()
+
+    def look(self) -> None:
+        self._publish({place: reason for place in self._real if (reason := self._why_not(place))})
+
+    def claim(self, lease: int, places: Sequence[int]) -> bool:
+        """Take a lease's cards, all or none. The head may have granted one that has just been taken."""
+        real = [place for place in places if place in self._real]
+        if not real:
+            return True
+        reasons = {}
+        for place in real:
+            if reason := self._why_not(place) or self._lock(place):
+                reasons[place] = reason
+        self._leases[lease] = real
+        self._users.update(real)
+        if reasons:
+            self.release(lease)
+            self._publish(self.unavailable | reasons)
+        return not reasons
+
+    def release(self, lease: int) -> None:
+        """Call this once every process of the lease has gone."""
+        for place in self._leases.pop(lease, ()):
+            self._users[place] -= 1
+            if not self._users[place] and (lock := self._locks.pop(place, None)):
+                lock.close()
+
+    def _publish(self, reasons: dict[int, str]) -> None:
+        if reasons != self.unavailable:
+            self.unavailable = reasons
+            self._on_change(reasons)
+
+    def _why_not(self, place: int) -> str:
+        leased = place in self._locks
+        if not leased and _is_locked(self._real[place]):
+            return _LOCKED
+        if place not in self._handles:
+            return ""
+        process = outsider(self._nvml, self._handles[place], leased=leased, program=self._program)
+        return process and f"in use outside Shoal ({process})"
+
+    def _lock(self, place: int) -> str:
+        """Why it could not be locked, or nothing."""
+        if place not in self._locks:
+            try:
+                self._locks[place] = _take_lock(self._real[place])
+            except OSError as error:
+                return _LOCKED if error.errno == errno.EADDRINUSE else f"impossible to lock ({error.strerror})"
+        return ""
+
+
+def _lock_name(uuid: str) -> str:
+    return f"\0shoal-card-{uuid}"
+
+
+def _take_lock(uuid: str) -> socket.socket:
+    lock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    try:
+        lock.bind(_lock_name(uuid))
+        lock.shutdown(socket.SHUT_RD)  # only its name matters
+    except OSError:
+        lock.close()
+        raise
+    return lock
+
+
+def _is_locked(uuid: str) -> bool:
+    """Asks without taking it, so that two that ask at once do not see each other."""
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        probe.connect(_lock_name(uuid))
+        return True
+    return False
