@@ -29,10 +29,12 @@ _NAMES = {
     "runtime.values": ("register_class",),
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
-_PACKAGES = ("exceptions",)
+_PACKAGES = ("exceptions", "testing", "util")
 
 if TYPE_CHECKING:
     from shoal import exceptions as exceptions
+    from shoal import testing as testing
+    from shoal import util as util
     from shoal.runtime.actors import ActorClass as ActorClass
     from shoal.runtime.actors import actor as actor
     from shoal.runtime.api import cancel as cancel

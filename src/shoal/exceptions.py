@@ -1,7 +1,7 @@
 """Shoal's errors, under their own names and under Ray's."""
 
 from shoal.model.errors import (
-    ActorAlreadyExistsError,
+    AccessError,
     ActorDiedError,
     ActorError,
     ActorUnavailableError,
@@ -11,6 +11,7 @@ from shoal.model.errors import (
     DeadlockError,
     GetTimeoutError,
     InfeasibleError,
+    NameTakenError,
     NodeDiedError,
     ObjectLostError,
     ObjectStoreFullError,
@@ -25,17 +26,20 @@ from shoal.model.errors import (
     WorkerCrashedError,
 )
 
+ActorAlreadyExistsError = NameTakenError
 RayError = ShoalError
 RayTaskError = TaskError
-RayActorError = ActorError
+RayActorError = ActorPlacementGroupRemoved = ActorError
 RaySystemError = LocalRayletDiedError = ClusterError
-TaskUnschedulableError = ActorUnschedulableError = InfeasibleError
+TaskUnschedulableError = ActorUnschedulableError = TaskPlacementGroupRemoved = InfeasibleError
 ObjectFetchTimedOutError = ObjectFreedError = ObjectReconstructionFailedError = ObjectLostError
 
 __all__ = [
+    "AccessError",
     "ActorAlreadyExistsError",
     "ActorDiedError",
     "ActorError",
+    "ActorPlacementGroupRemoved",
     "ActorUnavailableError",
     "ActorUnschedulableError",
     "AdmissionError",
@@ -45,6 +49,7 @@ __all__ = [
     "GetTimeoutError",
     "InfeasibleError",
     "LocalRayletDiedError",
+    "NameTakenError",
     "NodeDiedError",
     "ObjectFetchTimedOutError",
     "ObjectFreedError",
@@ -63,6 +68,7 @@ __all__ = [
     "ShoalError",
     "TaskCancelledError",
     "TaskError",
+    "TaskPlacementGroupRemoved",
     "TaskUnschedulableError",
     "WorkerCrashedError",
 ]

@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import fcntl
+import grp
 import mmap
 import os
+import pwd
 import resource
 import signal
 import socket
@@ -16,6 +19,8 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.prctl.argtypes = (ctypes.c_int, *[ctypes.c_ulong] * 4)
 _libc.fallocate.argtypes = (ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long)
+
+STOP_CLUSTER = signal.SIGUSR1
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -72,20 +77,46 @@ def peer_credentials(sock: socket.socket) -> tuple[int, int, int]:
     return layout.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
 
 
+def account(uid: int) -> tuple[str, list[str]]:
+    """An account's name and groups. In a container it may have neither."""
+    try:
+        entry = pwd.getpwuid(uid)
+    except KeyError:
+        return str(uid), []
+    groups = []
+    for gid in os.getgrouplist(entry.pw_name, entry.pw_gid):
+        try:
+            groups.append(grp.getgrgid(gid).gr_name)
+        except KeyError:
+            groups.append(str(gid))
+    return entry.pw_name, groups
+
+
+def umask() -> int:
+    """`os.umask` can read it only by changing it, under the feet of other threads."""
+    with open("/proc/self/status", "rb") as status:
+        return next((int(line.split()[1], 8) for line in status if line.startswith(b"Umask:")), 0o022)
+
+
+def descriptor_path(fd: int) -> str:
+    return f"/proc/self/fd/{fd}"
+
+
 @contextlib.contextmanager
 def short_path(path: str) -> Iterator[str]:
     """A name for `path` that fits the 108 bytes of a socket address, however deep its folder is."""
     folder = os.open(os.path.dirname(path) or ".", os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+        yield f"{descriptor_path(folder)}/{os.path.basename(path)}"
     finally:
         os.close(folder)
 
 
 def memory_file(name: str, size: int = 0) -> int:
     """A sparse file in memory, which vanishes with its last holder."""
-    fd = os.memfd_create(name)
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, size)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
     return fd
 
 

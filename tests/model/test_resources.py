@@ -32,11 +32,8 @@ def test_common_fractions_add_up_to_exactly_one():
         assert parts * units(1 / parts) == UNIT
 
 
-@pytest.mark.parametrize(
-    "most", [1000, pytest.param(10_000, marks=pytest.mark.xfail(reason="the allowance for rounding is too wide"))]
-)
-def test_n_requests_for_one_nth_fit_in_one(most):
-    assert [n for n in range(1, most + 1) if not UNIT - n < n * units(1 / n) <= UNIT] == []
+def test_n_requests_for_one_nth_fit_in_one():
+    assert [n for n in range(1, 10_001) if not UNIT - n < n * units(1 / n) <= UNIT] == []
 
 
 def test_amounts_come_back_under_ray_s_names_without_zeros():

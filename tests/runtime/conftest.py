@@ -65,7 +65,7 @@ class Programs:
         self.temporary.mkdir(mode=0o700)
         self.preamble = f"import shoal\nfrom tests.runtime.support import *\nboard = Board({board.folder!r})\n"
         self.environment = os.environ | dict.fromkeys(("TMPDIR", "XDG_RUNTIME_DIR"), str(self.temporary))
-        self.environment["PYTHONPATH"] = str(root)
+        self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(root), os.environ.get("PYTHONPATH"))))
         self._seen = set()
 
     def start(self, source, *, interactive=False):

@@ -116,7 +116,6 @@ def test_preemption_spends_no_restart_and_no_retry_of_an_actor_s_call(start, joi
     assert call.get() == board.read("born")[2]
 
 
-@pytest.mark.xfail(reason="the restart books the room again, ahead of the claim that it was evicted for")
 def test_a_booked_actor_that_restarts_leaves_the_room_to_the_queue_that_is_owed_it(start, join, board):
     start(grace=0)
     actor = join().keep(lambda: shoal.actor(num_cpus=2, max_restarts=1)(Saver)(board))

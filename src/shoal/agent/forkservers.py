@@ -7,6 +7,8 @@ import subprocess
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from shoal import linux
+from shoal.agent.apps import Account
 from shoal.model.messages import Message
 from shoal.model.messages.cluster import Env, Program
 from shoal.model.messages.leases import Exited, Forked
@@ -17,23 +19,35 @@ _decode = decoder(Forked, Exited)
 
 
 class ForkServer:
-    """Raises `OSError` if the program's interpreter or folder is missing."""
+    """Raises `OSError` if the program's interpreter is missing."""
 
     def __init__(
-        self, program: Program, env: Env, on_news: Callable[[Forked | Exited], None], on_exit: Callable[[int], None]
+        self,
+        program: Program,
+        env: Env,
+        account: Account | None,
+        on_news: Callable[[Forked | Exited], None],
+        on_exit: Callable[[int, str], None],
     ) -> None:
+        """`on_exit` is given its exit code, and the last that it printed."""
         self._on_news = on_news
         self._on_exit = on_exit
         self._loop = asyncio.get_running_loop()
         self._queue: deque[tuple[bytes, Sequence[int]]] = deque()
         self._sock, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._errors = open(linux.memory_file("shoal-errors"), "r+b")  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                python_command(program.python, program.path, "shoal.runtime.forkserver"),
-                cwd=program.folder,
+                python_command(program.python, program.version, program.path, "shoal.runtime.forkserver"),
+                cwd="/",
                 env=program.environ | {os.fsencode(name): os.fsencode(value) for name, value in env},
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
+                stderr=self._errors,
+                umask=program.umask,
+                user=account.uid if account else None,
+                group=account.gid if account else None,
+                extra_groups=account.groups if account else None,
             )
         self._sock.setblocking(False)
         self._loop.add_reader(self._sock, self._read)
@@ -73,4 +87,7 @@ class ForkServer:
         self._flush()
         self._loop.remove_reader(self._sock)
         self._sock.close()
-        self._on_exit(self._process.wait())
+        with self._errors as errors:
+            code = self._process.wait()
+            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 1000))
+            self._on_exit(code, errors.read().decode(errors="replace").strip().rpartition("\n")[2])

@@ -6,13 +6,15 @@ import socket
 from collections.abc import Callable
 from typing import Protocol
 
-from shoal.agent.objects import Objects
-from shoal.agent.output import Log
+from shoal.agent.apps import LocalApp
+from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
 from shoal.agent.workers import Worker, Workers
 from shoal.model import cursor, ids
-from shoal.model.messages.cluster import Program, Welcome
+from shoal.model.messages.actors import Launching
+from shoal.model.messages.cluster import OpenApp, Welcome
 from shoal.model.messages.leases import (
+    Address,
     Birth,
     Cause,
     Ended,
@@ -32,7 +34,7 @@ from shoal.model.messages.leases import (
     WarnLease,
 )
 from shoal.model.nodes import NodeSpec
-from shoal.model.resources import UNIT
+from shoal.model.resources import UNIT, Resources
 from shoal.wire.codec import Sender
 
 _KEEP_WORKER = 300.0  # an idle worker keeps its imports this long
@@ -42,6 +44,9 @@ _GENTLE_STOP = 30.0  # from asking an actor to exit to killing it
 
 class Host(Protocol):
     folder: str
+    bind_host: str | None
+    public_host: str
+    orphans: Orphans
 
     def welcome(self, app: bytes) -> Welcome: ...
     def adopt(self, process: bytes, sock: socket.socket) -> None: ...
@@ -49,20 +54,21 @@ class Host(Protocol):
 
 
 class Leases:
-    def __init__(self, host: Host, spec: NodeSpec, post: Post, objects: Objects) -> None:
+    def __init__(self, host: Host, spec: NodeSpec, post: Post) -> None:
         self._host = host
         self._spec = spec
         self._post = post
-        self._objects = objects
         self.apps: dict[bytes, Workers] = {}
         self._running: dict[int, Worker] = {}
         self.head_handlers = {StartLease: self._on_start, StopLease: self._on_stop, WarnLease: self._on_warn}
-        self.handlers = {Revoke: self._on_revoke, Kill: self._on_kill, Idle: self._on_idle, Leaving: self._on_leaving}
+        self.open_handlers = {Revoke: self._on_revoke, Kill: self._on_kill}
+        self.handlers = {Idle: self._on_idle, Leaving: self._on_leaving}
 
-    def open_app(self, app: bytes, program: Program, arena: int, log: Log) -> None:
-        self.apps[app] = Workers(program, arena, log, self._on_exit)
-        with contextlib.suppress(OSError):  # its first lease tries again, and reports
-            self.apps[app].warm_up(program.env_vars)
+    def open_app(self, app: OpenApp, local: LocalApp, arena: int) -> None:
+        self.apps[app.app] = Workers(app, local, arena, self._spec.name, self._on_exit)
+        if self._spec.resources != Resources():
+            with contextlib.suppress(OSError):  # its first lease tries again, and reports
+                self.apps[app.app].warm_up(app.program.env_vars)
 
     def close_app(self, app: bytes, on_closed: Callable[[], None]) -> None:
         def closed() -> None:
@@ -84,7 +90,7 @@ class Leases:
             try:
                 worker = self._fork(workers, lease, threads, kept=key is None)
             except OSError as error:
-                self._announce(lease, b"", "")
+                self._announce(lease, b"", Address())
                 return self._report(lease, 0, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
             worker.reusable_for = key
         worker.lease = lease
@@ -94,8 +100,12 @@ class Leases:
     def _fork(self, workers: Workers, lease: StartLease, threads: int, *, kept: bool) -> Worker:
         welcome = self._host.welcome(lease.app)
         id, need, actor = welcome.process, lease.need, lease.actor
-        address = os.path.join(self._host.folder, id.hex())
-        worker, sock = workers.fork(id, address, need.env, actor.title if actor else "", kept=kept)
+        host = self._host
+        path, hosts = (
+            os.path.join(host.folder, id.hex()),
+            (host.bind_host, host.public_host) if host.bind_host else None,
+        )
+        worker, sock = workers.fork(id, path, hosts, need.env, actor.title if actor else "", kept=kept)
         self._host.adopt(id, sock)
 
         cards = [self._spec.gpus[place] for place in lease.gpus]
@@ -106,20 +116,22 @@ class Leases:
         if "OMP_NUM_THREADS" not in chosen and b"OMP_NUM_THREADS" not in workers.program.environ:
             environ["OMP_NUM_THREADS"] = str(threads)
         if actor:
-            self._objects.hold(id, actor.pins)
+            self._post.to_node(actor.actor[ids.NODE], Launching(actor.actor, id, actor.last))
         gpu_ids = [card.id for card in cards]
-        self._post.tell(id, Birth(welcome, workers.program.namespace, need, environ, gpu_ids, actor))
+        self._post.tell(
+            id, Birth(welcome, workers.credentials, workers.program.namespace, need, environ, gpu_ids, actor)
+        )
         return worker
 
-    def _announce(self, lease: StartLease, worker: bytes, address: str) -> None:
+    def _announce(self, lease: StartLease, worker: bytes, address: Address) -> None:
         if lease.holder:
-            self._post.tell(lease.holder, Granted(lease.need, lease.lease, worker, os.fsencode(address)))
-        self._post.head.send(LeaseStarted(lease.lease, worker, os.fsencode(address)))
+            self._post.tell_holder(lease.holder, Granted(lease.need, lease.lease, worker, address))
+        self._post.head.send(LeaseStarted(lease.lease, worker, address))
 
     def _report(self, lease: StartLease, reached: int, ending: Ending) -> None:
         self._post.head.send(LeaseEnded(lease.lease, ending, used=reached > 0))
         if lease.holder:
-            self._post.tell(lease.holder, Ended(lease.lease, reached, ending))
+            self._post.tell_holder(lease.holder, Ended(lease.lease, reached, ending))
 
     def _end_lease(self, worker: Worker, ending: Ending) -> None:
         if lease := worker.lease:
@@ -136,11 +148,13 @@ class Leases:
 
     def _on_revoke(self, sender: Sender, message: Revoke) -> None:
         if worker := self._held_by(sender, message.lease):
-            self._post.tell(sender.process, Revoked(message.lease, cursor.revoke(worker.cursor)))
+            self._post.tell_holder(sender.process, Revoked(message.lease, cursor.revoke(worker.cursor)))
 
     def _on_kill(self, sender: Sender, message: Kill) -> None:
-        if self._held_by(sender, message.lease):
-            self._on_stop(StopLease(message.lease, Ending(Cause.KILLED, "was killed to cancel a task")))
+        if worker := self._held_by(sender, message.lease):
+            if message.abandon:
+                self._host.orphans.abandon(worker.id, message.abandon)
+            self._on_stop(StopLease(message.lease, message.ending))
 
     def _on_stop(self, message: StopLease) -> None:
         if worker := self._running.get(message.lease):

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from shoal.agent.post import Post
 from shoal.model import ids
-from shoal.model.messages.actors import ActorOver, ActorUnused
+from shoal.model.errors import ClusterError
+from shoal.model.messages.actors import ActorOver, ActorUnused, Launching
 from shoal.model.messages.objects import Allocate, Claim, Count, Declare, DeclareActor, Fetch, Fetched, Publish, Value
 from shoal.store.arenas import Arenas
 from shoal.store.ledger import Entry, Ledger
@@ -23,19 +24,33 @@ class Objects:
         self._tokens: set[bytes] = set()
         self._actor_pins: dict[bytes, list[bytes]] = {}
         self._trimming = False
+        self.open_handlers = {Publish: self._on_publish, Claim: self._on_claim, Fetch: self._on_fetch}
         self.handlers = {
             Declare: self._on_declare,
             Count: lambda sender, message: self.count(message.holder, message.changes),
-            Publish: self._on_publish,
-            Claim: self._on_claim,
             Allocate: self._on_allocate,
             DeclareActor: self._on_declare_actor,
-            Fetch: self._on_fetch,
         }
+        post.on_gone.append(self._on_remote_gone)
+
+    def has(self, object: bytes) -> bool:
+        return object in self.ledger.entries and self.ledger.entries[object].declared
 
     def count(self, holder: bytes, changes: Iterable[tuple[bytes, int]]) -> None:
-        if holder != holder[ids.PROCESS] or holder in self._post.processes:
-            self.ledger.count(holder, changes)
+        """Each change goes to the agent of the node that its object was made on."""
+        by_node: dict[bytes, list[tuple[bytes, int]]] = {}
+        for change in changes:
+            by_node.setdefault(change[0][ids.NODE], []).append(change)
+        here = by_node.pop(self._post.node, None)
+        for node, elsewhere in by_node.items():
+            self._post.to_node(node, Count(holder, elsewhere))
+        if here and (holder != holder[ids.PROCESS] or self._post.may_be_alive(holder)):
+            self.ledger.count(holder, here)
+
+    def _on_remote_gone(self, id: bytes, with_node: bool) -> None:
+        # Holds that it gave may have been lost with its node, so a process here could be reading one of its blobs.
+        if id == id[ids.PROCESS]:
+            self.ledger.drop_holder(id, sparing=lambda object: with_node and self._arenas.has(object))
 
     def hold(self, holder: bytes, objects: Iterable[bytes], change: int = 1) -> None:
         self.count(holder, [(object, change) for object in objects])
@@ -46,6 +61,8 @@ class Objects:
             self.ledger.declare(object, sender.process)
 
     def _on_allocate(self, sender: Sender, message: Allocate) -> int | None:
+        if message.object[ids.PROCESS] != sender.process or not self._arenas.is_open(sender.process[ids.APP]):
+            raise ClusterError("This application has ended.")
         self.ledger.declare(message.object, sender.process)
         return self._arenas.allocate(message.object, message.size)
 
@@ -56,14 +73,17 @@ class Objects:
         if message.lasting:
             self.hold(message.object[ids.CALL], [message.object])
 
+    def on_launching(self, message: Launching) -> None:
+        self.hold(message.worker, self._actor_pins.get(message.actor, ()))
+        if message.last:
+            self.hold(message.actor, self._actor_pins.pop(message.actor, ()), -1)
+
     def on_actor_over(self, message: ActorOver) -> None:
         self.hold(message.actor, self._actor_pins.pop(message.actor, ()), -1)
-        if message.dead:
-            self.ledger.drop_holder(message.actor)
+        self.ledger.drop_holder(message.actor)
 
     def _on_claim(self, sender: Sender, message: Claim) -> bool:
-        entry = self.ledger.entries.get(message.object)
-        if entry is None or not entry.declared:
+        if not self.has(message.object):
             return False
         self.hold(sender.process, [message.object])
         return True
@@ -106,12 +126,16 @@ class Objects:
         self.ledger.drop_holder(process)
 
     def on_app_closed(self, app: bytes) -> None:
-        self._actor_pins = {actor: pins for actor, pins in self._actor_pins.items() if actor[ids.APP] != app}
+        for actor in [actor for actor in self._actor_pins if actor[ids.APP] == app]:
+            self.on_actor_over(ActorOver(actor))
         self._arenas.close(app)
         self.ledger.forget([object for object in self.ledger.entries if object[ids.APP] == app])
 
     def _on_free(self, object: bytes, entry: Entry) -> None:
         self.hold(object, entry.pins, -1)
+        self._post.announce_gone(object)
+        for waiter in entry.waiters:
+            self._deliver(waiter, [object])
         if object in self._tokens:
             self._tokens.remove(object)
             self._post.head.send(ActorUnused(object[ids.CALL]))

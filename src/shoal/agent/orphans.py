@@ -1,21 +1,23 @@
 """Calls that outlive their caller.
 
 A worker entrusts a call to its agent when the call's ref leaves the worker, and all its other calls when it exits. Once
-the worker has gone, the oldest process of its application inherits them. A call that another worker had already taken
-is passed on only with that worker's reply, or after its death, so it does not run twice.
+the worker has gone, its program inherits them, or the oldest process of a detached actor's application. A call that
+another worker had already taken is passed on only with that worker's reply, or after its death, so it does not run
+twice.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from shoal.agent.objects import Objects
 from shoal.agent.post import Post
 from shoal.model import ids
-from shoal.model.messages.objects import Abandon, Discharge, Entrust, Inherit, LateReply
+from shoal.model.messages.objects import Discharge, Entrust, Inherit, LateReply
 from shoal.wire.codec import Sender
 
 
 class Orphans:
-    def __init__(self, post: Post, objects: Objects) -> None:
+    def __init__(self, post: Post, objects: Objects, heir: Callable[[bytes], bytes | None]) -> None:
+        self._heir = heir
         self._post = post
         self._objects = objects
         # Both by living caller, then by call.
@@ -23,16 +25,13 @@ class Orphans:
         self._early: dict[bytes, dict[bytes, LateReply]] = {}
         self._running: dict[bytes, Entrust] = {}  # by call: the caller has gone and the worker has not answered
         self._abandoned: dict[bytes, bytes] = {}  # by worker: the call that it is being killed to cancel
-        self.handlers = {
-            Entrust: self._on_entrust,
-            Discharge: self._on_discharge,
-            LateReply: self._on_late_reply,
-            Abandon: self._on_abandon,
-        }
+        self.open_handlers = {LateReply: self._on_late_reply}
+        self.handlers = {Entrust: self._on_entrust, Discharge: self._on_discharge}
+        post.on_gone.append(lambda id, with_node: self._on_worker_gone(id))
 
-    def _on_abandon(self, sender: Sender, message: Abandon) -> None:
-        if message.worker in self._post.processes:
-            self._abandoned[message.worker] = message.call
+    def abandon(self, worker: bytes, call: bytes) -> None:
+        """The worker is about to be killed to cancel this call. The calls that it made are cancelled too."""
+        self._abandoned[worker] = call
 
     def _on_entrust(self, sender: Sender, message: Entrust) -> None:
         calls = self._entrusted.setdefault(sender.process, {})
@@ -59,18 +58,20 @@ class Orphans:
         for call in calls:
             if call.parent == abandoned:
                 self._pass_on(call, replies.pop(call.call, None), cancelled=True)
-            elif call.call not in replies and call.worker in self._post.processes:
+            elif call.call not in replies and call.worker and self._post.may_be_alive(call.worker):
                 self._running[call.call] = call
             else:
                 self._pass_on(call, replies.pop(call.call, None))
         self._let_go(replies.values())
-        for call in [call for call in self._running.values() if call.worker == process]:
-            self._pass_on(self._running.pop(call.call), None)
+        self._on_worker_gone(process)
         return [result for call in calls for result in call.results]
 
+    def _on_worker_gone(self, worker: bytes) -> None:
+        for call in [call for call in self._running.values() if call.worker == worker]:
+            self._pass_on(self._running.pop(call.call), None)
+
     def _pass_on(self, call: Entrust, reply: LateReply | None, *, cancelled: bool = False) -> None:
-        app = call.call[ids.APP]
-        if heir := next((process for process in self._post.processes if process[ids.APP] == app), None):
+        if heir := self._heir(call.call[ids.APP]):
             self._objects.hold(heir, call.pins + (reply.pins if reply else []))
             self._post.tell(heir, Inherit(call.record, call.started, reply.reply if reply else None, cancelled))
         self._let_go([call, reply])

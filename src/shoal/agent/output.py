@@ -9,6 +9,8 @@ from shoal.wire.connection import Connection
 
 _CHUNK = 65536
 _PATIENCE = 0.1  # for the rest of a line
+_RETRY = 0.01
+_MAX_BACKLOG = 4096  # pieces of output
 
 
 class Log:
@@ -16,28 +18,34 @@ class Log:
 
     def __init__(self) -> None:
         self.connection: Connection | None = None
-        self._paused: set[Pipe] = set()
+        # If the program is elsewhere, this sends output there, and gives the connection that it took.
+        self.divert: Callable[[Output], Connection | None] | None = None
+        self._skipped = 0
 
     def attach(self, connection: Connection) -> None:
         self.connection = connection
-        connection.on_flushed = connection.on_close = self._resume
+        connection.trust(lambda payload: None, lambda: None)
 
-    def write(self, pipe: "Pipe", output: Output) -> None:
-        if self.connection and not self.connection.closed:
+    def write(self, output: Output) -> Connection | None:
+        if self.divert:
+            return self.divert(output)
+        if self.connection:
             self.connection.send(output)
-            if self.connection.channel.backlog:
-                pipe.pause()
-                self._paused.add(pipe)
+        return self.connection
 
-    def _resume(self) -> None:
-        while self._paused:
-            self._paused.pop().resume()
+    def relay(self, output: Output) -> None:
+        """Output from elsewhere cannot be held up without holding up all else from there, so a flood is cut."""
+        if self.connection and len(self.connection.channel.backlog) > _MAX_BACKLOG:
+            self._skipped += len(output.data)
+            return
+        if self._skipped:
+            notice = f"[{self._skipped:,} bytes of output were dropped, because the program read too slowly]\n"
+            output.data, self._skipped = notice.encode() + output.data, 0
+        self.write(output)
 
     def close(self) -> None:
-        if self.connection and self.connection.channel.backlog:
-            self.connection.on_flushed = self.connection.close
-        elif self.connection:
-            self.connection.close()
+        if self.connection:
+            self.connection.close_when_flushed()
 
 
 class Pipe:
@@ -81,8 +89,17 @@ class Pipe:
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
-            self._log.write(self, self._wrap(self._partial))
+            connection = self._log.write(self._wrap(self._partial))
             self._partial = b""
+            if connection and connection.channel.backlog:
+                self.pause()
+                self._resume_when_flushed(connection)
+
+    def _resume_when_flushed(self, connection: Connection) -> None:
+        if connection.channel.backlog and not connection.closed:
+            self._loop.call_later(_RETRY, self._resume_when_flushed, connection)
+        else:
+            self.resume()
 
     def close(self) -> None:
         self._read()  # one read empties a pipe

@@ -11,12 +11,15 @@ from typing import NoReturn
 
 import click
 
-from shoal.cli import config, simulate
+from shoal.cli import cluster, config, nodes, simulate
 from shoal.model.errors import ShoalError
 from shoal.model.text import printable
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, commands=[config.group, simulate.simulate])
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[*cluster.commands, *nodes.commands, config.group, simulate.simulate],
+)
 def app() -> None:
     """Share a team's machines, with a guaranteed part for each group."""
 

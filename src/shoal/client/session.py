@@ -7,36 +7,39 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import shoal
+from shoal.model import ids
 from shoal.model.errors import ClusterError
-from shoal.model.messages import Answer, ForHead, ForProcess, Message, Refusal
-from shoal.model.messages.cluster import Hello, Welcome
+from shoal.model.messages import Answer, ForAgent, ForHead, ForProcess, Message, Refusal
+from shoal.model.messages.cluster import Hello, NodeLost, Welcome
 from shoal.wire.channel import Channel, connect
-from shoal.wire.codec import decoder, encode, outcome
+from shoal.wire.codec import decode_reply, decoder, encode, outcome
 from shoal.wire.frames import frame
 from shoal.wire.reactor import Reactor, Waiter
 
 T = TypeVar("T")
-
-decode_reply = decoder(Answer, Refusal)
 
 
 def greet(address: str, app: bytes | None = None) -> tuple[socket.socket, Welcome, int]:
     """Become known to an agent. Gives the socket, who this process now is, and its arena's descriptor."""
     try:
         sock = connect(address)
-        sock.sendall(frame(encode(Hello(app))))
+        sock.sendall(frame(encode(Hello(shoal.__version__, app))))
         payload, fds, _, _ = socket.recv_fds(sock, 65536, 1)
     except OSError as error:
         raise ClusterError(f"No cluster answers at {address}: {error.strerror}.") from None
     if not fds:
         sock.close()
+        if payload:
+            outcome(decode_reply(payload)[1], Welcome)  # raises the agent's refusal
         raise ClusterError(f"The cluster at {address} closed the connection.")
     os.set_inheritable(fds[0], False)
     return sock, outcome(decode_reply(payload)[1], Welcome), fds[0]
 
 
 class _Question(Waiter):
-    __slots__ = ("reply",)
+    __slots__ = ("node", "reply")
+    node: bytes | None
     reply: Answer | Refusal
 
 
@@ -47,8 +50,11 @@ class Session:
         self.reactor = Reactor()
         self.process = welcome.process
         self.address = os.fsdecode(welcome.address)
+        self.node = welcome.process[ids.NODE]
+        self.head_host = welcome.head_host
+        self.node_watchers: list[Callable[[bytes], None]] = []  # each is given the id of a node that is lost
         self.lost = ""  # why it can no longer be used
-        self.handlers: dict[type[Message], Callable[[Any], None]] = {}
+        self.handlers: dict[type[Message], Callable[[Any], None]] = {NodeLost: self._on_node_lost}
         self._channel = channel
         self._out: deque[bytes] = deque()
         self._tickets = itertools.count(1)
@@ -77,6 +83,12 @@ class Session:
     def tell_head(self, message: Message, ticket: int = 0) -> None:
         self.send(ForHead(encode(message, ticket)))
 
+    def tell_agent(self, node: bytes, message: Message, ticket: int = 0) -> None:
+        if node == self.node:
+            self.send(message, ticket)
+        else:
+            self.send(ForAgent(node, encode(message, ticket)))
+
     def tell(self, process: bytes, message: Message) -> None:
         self.send(ForProcess(process, encode(message)))
 
@@ -88,13 +100,17 @@ class Session:
             except OSError:
                 return  # the agent has gone, which reading reports
 
-    def ask(self, message: Message, kind: type[T], *, head: bool = False) -> T:
-        """Ask the agent, or the head, and wait for the answer."""
-        ticket = next(self._tickets)
-        question = self._questions[ticket] = _Question()
+    def ask(self, message: Message, kind: type[T], *, head: bool = False, node: bytes | None = None) -> T:
+        """Ask the head, or a node's agent, by default this one's. Raises `NodeDiedError` if that node is lost."""
+        ticket, question = next(self._tickets), _Question()
+        question.node = node
+        self._questions[ticket] = question
         try:
             if not self.lost:
-                (self.tell_head if head else self.send)(message, ticket)
+                if head:
+                    self.tell_head(message, ticket)
+                else:
+                    self.tell_agent(node or self.node, message, ticket)
                 self.reactor.wait(question)
         finally:
             del self._questions[ticket]
@@ -112,6 +128,14 @@ class Session:
             elif question := self._questions.get(ticket):
                 question.reply = message
                 self.reactor.wake(question)
+
+    def _on_node_lost(self, message: NodeLost) -> None:
+        for question in list(self._questions.values()):
+            if question.node == message.node and question.remaining:
+                question.reply = Refusal("NodeDiedError", f"The node {message.node.hex()} was lost.")
+                self.reactor.wake(question)
+        for watcher in self.node_watchers:
+            watcher(message.node)
 
     def _lose(self, reason: str) -> None:
         if not self.lost:

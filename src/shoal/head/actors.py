@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster
 from shoal.model import ids
-from shoal.model.errors import ActorAlreadyExistsError, InfeasibleError, ShoalError
+from shoal.model.errors import InfeasibleError, NameTakenError, ShoalError
 from shoal.model.messages.actors import (
     ActorDown,
     ActorInfo,
@@ -16,7 +19,7 @@ from shoal.model.messages.actors import (
     ReadyActor,
     WatchActor,
 )
-from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, StopLease, WarnLease
+from shoal.model.messages.leases import Affinity, Cause, Ending, LeaseEnded, LeaseStarted, StopLease, WarnLease
 from shoal.scheduler import Kind, Lease, Request
 from shoal.wire.codec import LATER, Sender, answer, respond
 
@@ -44,13 +47,14 @@ class Actor:
 
 
 def _name_key(process: bytes, namespace: str, name: str | None) -> tuple[bytes, str, str | None]:
-    return process[ids.APP], namespace, name
+    return process[ids.USER], namespace, name
 
 
 class Actors:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, apps: Apps) -> None:
         self._cluster = cluster
-        self._scheduler = cluster.scheduler
+        self._apps = apps
+        self._rooms = cluster.rooms
         self.by_id: dict[bytes, Actor] = {}  # the dead too, while a handle can still ask about them
         self._by_name: dict[tuple[bytes, str, str | None], Actor] = {}
         self._unready: set[Actor] = set()
@@ -64,20 +68,26 @@ class Actors:
             KillActor: self._on_kill,
             WatchActor: self._on_watch,
         }
+        cluster.owners[Actor] = self
+
+    def _find(self, sender: Sender, id: bytes) -> Actor | None:
+        return self.by_id.get(id) if id[ids.USER] == sender.process[ids.USER] else None
 
     def _on_create(self, sender: Sender, spec: CreateActor) -> object:
         actor = Actor(spec, spec.max_restarts)
         key = _name_key(sender.process, spec.namespace, spec.name)
         try:
-            if key in self._by_name:
-                raise ActorAlreadyExistsError(f"The name {spec.name!r} is taken in the namespace {spec.namespace!r}.")
+            if key in self._by_name or actor.id in self.by_id:
+                raise NameTakenError(f"The name {spec.name!r} is taken in the namespace {spec.namespace!r}.")
             count = None if spec.booked else int(spec.ready)
-            self._cluster.submit(actor, sender.process[ids.APP], spec.need, Kind.ACTOR, spec.launch.title, count)
+            with self._apps.home_of(actor.id, sender):
+                self._cluster.submit(actor, actor.id, spec.need, Kind.ACTOR, spec.launch.title, count)
         except ShoalError as error:
             if isinstance(error, InfeasibleError) and spec.booked and self._stopping:
                 self._postponed.append((sender, spec))
                 return LATER
-            self._cluster.outbox.append((actor.id[ids.NODE], ActorOver(actor.id)))
+            if actor.id[ids.PROCESS] == sender.process:
+                self._cluster.outbox.append((actor.id[ids.NODE], ActorOver(actor.id)))
             raise
         self.by_id[actor.id] = actor
         if spec.name is not None:
@@ -87,20 +97,20 @@ class Actors:
         return None
 
     def _on_ready(self, sender: Sender, message: ReadyActor) -> None:
-        if actor := self.by_id.get(message.actor):
+        if actor := self._find(sender, message.actor):
             self._make_ready(actor)
 
     def _make_ready(self, actor: Actor) -> None:
         if actor in self._unready:
             self._unready.remove(actor)
-            self._scheduler.set_count(actor, 1, self._cluster.now)
+            self._rooms.set_count(actor, 1, self._cluster.now)
 
     def _on_find(self, sender: Sender, message: FindActor) -> ActorInfo | None:
         actor = self._by_name.get(_name_key(sender.process, message.namespace, message.name))
         return ActorInfo(actor.id, actor.spec.interface) if actor else None
 
     def _on_watch(self, sender: Sender, message: WatchActor) -> None:
-        actor = self.by_id.get(message.actor)
+        actor = self._find(sender, message.actor)
         if actor is None or actor.death:
             death = actor.death if actor else None
             self._cluster.tell(sender.process, death or ActorDown(message.actor, _UNKNOWN, final=True, used=False))
@@ -111,7 +121,7 @@ class Actors:
             self._cluster.tell(sender.process, actor.up)
 
     def _on_kill(self, sender: Sender, message: KillActor) -> object:
-        actor = self.by_id.get(message.actor)
+        actor = self._find(sender, message.actor)
         if actor is None or actor.death or (message.restart and actor.restarts_left and not actor.lease):
             return None
         self._stop(actor, Ending(Cause.KILLED, "was killed by shoal.kill()"), final=not message.restart)
@@ -134,6 +144,7 @@ class Actors:
             self._free_name(actor)
         if actor.lease:
             self._stopping.add(actor)
+            self._rooms.expect_release(actor.lease.id)
             self._cluster.tell_agent(actor.lease, StopLease(actor.lease.id, ending, gently))
         else:
             self._bury(actor, ending, used=False)
@@ -146,7 +157,7 @@ class Actors:
     def _bury(self, actor: Actor, ending: Ending, used: bool) -> None:
         actor.death = ActorDown(actor.id, ending, final=True, used=used)
         actor.spec.launch.record = b""
-        self._scheduler.withdraw(actor)
+        self._rooms.withdraw(actor)
         self._unready.discard(actor)
         self._free_name(actor)
         self._announce(actor, actor.death)
@@ -154,6 +165,8 @@ class Actors:
             self._watching[watcher].remove(actor)
         actor.watchers.clear()
         self._cluster.outbox.append((actor.id[ids.NODE], ActorOver(actor.id)))
+        if actor.spec.detached:
+            self._apps.close_soon(actor.id[ids.APP])
         if actor.unused:
             del self.by_id[actor.id]
 
@@ -164,20 +177,25 @@ class Actors:
     def on_grant(self, lease: Lease) -> None:
         actor = _actor(lease.request)
         actor.lease = lease
-        self._cluster.start(lease, actor.spec.need, actor=actor.spec.launch)
+        launch = replace(actor.spec.launch, last=not actor.restarts_left)
+        self._cluster.start(lease, actor.spec.need, actor=launch)
 
     def on_warn(self, lease: Lease, deadline: float) -> None:
         self._cluster.tell_agent(lease, WarnLease(lease.id, deadline - self._cluster.now))
 
     def on_give_up(self, request: Request, reason: str) -> None:
-        self._bury(_actor(request), Ending(Cause.KILLED, f"found no room. {reason.rstrip('.')}"), used=False)
+        if not _actor(request).death:
+            self._stop(_actor(request), Ending(Cause.KILLED, f"has no room. {reason.rstrip('.')}"), final=True)
+
+    def on_node_lost(self, node: bytes) -> None:
+        for actor in list(self.by_id.values()):
+            if not actor.death and actor.spec.need.affinity == Affinity(node, "hard"):
+                self._stop(actor, Ending(Cause.NODE_LOST, f"must run on node {node.hex()}, which was lost"), final=True)
 
     def on_started(self, lease: Lease, message: LeaseStarted) -> None:
         actor = _actor(lease.request)
         actor.up = ActorUp(actor.id, message.worker, message.address)
         self._announce(actor, actor.up)
-        if not actor.restarts_left:
-            self._cluster.outbox.append((actor.id[ids.NODE], ActorOver(actor.id, dead=False)))
 
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
         actor, ending = _actor(lease.request), message.ending
@@ -189,7 +207,7 @@ class Actors:
                 actor.restarts_left -= 1
             actor.spec.launch.restarts += 1
             self._announce(actor, ActorDown(actor.id, ending, final=False, used=message.used))
-            self._scheduler.set_count(actor, 1, self._cluster.now)
+            self._restart(actor, preempted=ending.cause is Cause.PREEMPTED)
         while actor.killers:
             killer = actor.killers.pop()
             self._cluster.tell(killer.process, answer(None), killer.ticket)
@@ -198,6 +216,16 @@ class Actors:
         for sender, spec in postponed:
             if sender.process[ids.APP] in self._cluster.apps:
                 respond(sender, self._on_create, spec, self._cluster.tell)
+
+    def _restart(self, actor: Actor, *, preempted: bool) -> None:
+        if not (preempted and actor.spec.booked):
+            return self._rooms.set_count(actor, 1, self._cluster.now)
+        # Booking again would take back the room that it was evicted from.
+        self._rooms.withdraw(actor)
+        try:
+            self._cluster.submit(actor, actor.id, actor.spec.need, Kind.ACTOR, actor.spec.launch.title, 1)
+        except InfeasibleError as error:
+            self._bury(actor, Ending(Cause.PREEMPTED, f"could not restart. {error}"), used=False)
 
     def on_process_gone(self, process: bytes) -> None:
         for actor in self._watching.pop(process, ()):

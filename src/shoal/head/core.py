@@ -1,143 +1,172 @@
-"""The head as pure state: messages and the time in, messages out."""
+"""The head as pure state: messages and the time in, messages out.
 
-from msgspec.structs import replace
+An agent is believed about its own node, and about the users that its certificate lets it speak for, and nothing else.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from shoal.head.actors import Actors
-from shoal.head.cluster import App, Cluster
+from shoal.head.apps import Apps
+from shoal.head.cluster import Cluster, Member
 from shoal.head.deadlocks import Deadlocks
+from shoal.head.groups import Group, Groups
+from shoal.head.members import Members
 from shoal.head.pools import Pools
 from shoal.model import ids
 from shoal.model.config import Config
-from shoal.model.messages import FromProcess, Message
+from shoal.model.messages import ForProcess, FromProcess, Message, Refusal
 from shoal.model.messages.actors import ActorUnused
-from shoal.model.messages.cluster import (
-    Admit,
-    CloseApp,
-    Join,
-    ListNodes,
-    ListQueues,
-    NodeInfo,
-    ProcessGone,
-    QueueInfo,
-)
+from shoal.model.messages.cluster import AppClosed, Credentials, ListQueues, ProcessGone, QueueInfo
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, StopLease
-from shoal.model.resources import Resources
-from shoal.scheduler import AskBack, Evict, GiveUp, Grant, Kind, Request, Warn
+from shoal.scheduler import Action, AskBack, Evict, GiveUp, Grant, Lease, Warn
 from shoal.wire.codec import Router, Sender, respond
 
 
 class Head:
-    def __init__(self, config: Config) -> None:
-        self._cluster = cluster = Cluster(config)
-        self._scheduler = cluster.scheduler
+    def __init__(
+        self,
+        config: Config,
+        credentials: Callable[[bytes], Credentials | None] = lambda user: None,
+        requests: Mapping[Any, Any] | None = None,
+    ) -> None:
+        """`requests` has handlers for what a person may ask without an application."""
+        self.cluster = cluster = Cluster(config, credentials)
+        self._apps = Apps(cluster)
         self._pools = Pools(cluster)
-        self._actors = Actors(cluster)
+        self._actors = Actors(cluster, self._apps)
+        self._groups = Groups(cluster, self._apps)
         self._deadlocks = Deadlocks(cluster, self._pools, self._actors)
+        self.members = Members(cluster, self._apps, self._pools)
+        self._open_to_all = {
+            ListQueues: self._on_list_queues,
+            **self._apps.handlers,
+            **self.members.handlers,
+            **(requests or {}),
+        }
         self._from_processes = Router(
-            {ListNodes: self._on_list_nodes, ListQueues: self._on_list_queues},
+            self._open_to_all,
             self._pools.handlers,
             self._actors.handlers,
+            self._groups.handlers,
             self._deadlocks.handlers,
         )
         self._from_agents = Router(
             {
                 FromProcess: self._on_from_process,
-                Admit: self._on_admit,
+                ForProcess: self._on_for_process,
                 ProcessGone: self._on_process_gone,
                 LeaseStarted: self._on_lease_started,
                 LeaseEnded: self._on_lease_ended,
-                ActorUnused: lambda node, message: self._actors.on_unused(message.actor),
-            }
+                ActorUnused: self._on_actor_unused,
+                AppClosed: lambda member, message: self._apps.on_closed(member.id, message),
+            },
+            self.members.agent_handlers,
         )
 
-    def on_join(self, message: Join, now: float) -> None:
-        self._scheduler.add_node(message.spec, now)
-        self._cluster.nodes[message.node] = message.spec
-        self._cluster.node_ids[message.spec.name] = message.node
+    def on_join(self, member: Member, now: float) -> None:
+        self.cluster.now = now
+        self.members.join(member)
+        self._groups.on_nodes_changed()
+
+    def on_lost(self, member: Member, now: float) -> None:
+        self.cluster.now = now
+        self.members.lose(member)
+        self._pools.on_node_lost(member.id)
+        self._actors.on_node_lost(member.id)
 
     def on_payload(self, node: bytes, payload: bytes, now: float) -> None:
-        self._cluster.now = now
-        self._from_agents.notify(payload, node)
+        self.cluster.now = now
+        self._from_agents.notify(payload, self.cluster.members[node])
 
     def step(self, now: float) -> list[tuple[bytes, Message]]:
         """Schedule, and give all that is to be sent to agents. Call it after any batch of events, and at `deadline`."""
-        cluster = self._cluster
+        cluster = self.cluster
         cluster.now = now
-        for action in self._scheduler.schedule(now):
-            match action:
-                case Grant(lease):
-                    self._owner(lease.request).on_grant(lease)
-                case AskBack(lease, when_idle):
-                    self._pools.on_ask_back(lease, when_idle)
-                case Warn(lease, deadline):
-                    self._owner(lease.request).on_warn(lease, deadline)
-                case Evict(lease, reason, preempted):
-                    cause, verb = (Cause.PREEMPTED, "preempted") if preempted else (Cause.KILLED, "stopped")
-                    cluster.tell_agent(lease, StopLease(lease.id, Ending(cause, f"was {verb}: {reason.rstrip('.')}")))
-                case GiveUp(request, reason):
-                    self._owner(request).on_give_up(request, reason)
+        again = True
+        while again:
+            self._apps.tick()
+            self._groups.tick()
+            actions = cluster.rooms.schedule(now)
+            for action in actions:
+                self._act(action)
+            again = any(isinstance(action, Evict | GiveUp) for action in actions)  # these can free room at once
         self._deadlocks.tick()
         outbox, cluster.outbox = cluster.outbox, []
         return outbox
 
+    def _act(self, action: Action) -> None:
+        cluster = self.cluster
+        match action:
+            case Grant(lease):
+                cluster.owner(lease.request).on_grant(lease)
+            case AskBack(lease, when_idle):
+                self._pools.on_ask_back(lease, when_idle)
+            case Warn(lease, deadline):
+                cluster.owner(lease.request).on_warn(lease, deadline)
+            case Evict(lease, reason, preempted):
+                cause, verb = (Cause.PREEMPTED, "preempted") if preempted else (Cause.KILLED, "stopped")
+                ending = Ending(cause, f"was {verb}. {reason.rstrip('.')}")
+                if isinstance(lease.request.id, Group):
+                    self._groups.on_evict(lease, ending)
+                else:
+                    cluster.tell_agent(lease, StopLease(lease.id, ending))
+            case GiveUp(request, reason):
+                cluster.owner(request).on_give_up(request, reason)
+
     def deadline(self) -> float | None:
-        deadlines = self._scheduler.next_deadline(), self._deadlocks.deadline
+        deadlines = self.cluster.rooms.next_deadline(), self._deadlocks.deadline
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
-    def _owner(self, request: Request) -> Pools | Actors:
-        return self._pools if request.kind is Kind.TASK else self._actors
+    def _speaks_for(self, member: Member, process: bytes) -> bool:
+        person = self.cluster.users.get(process[ids.USER])
+        return person is not None and (member.accounts is None or person.user in member.accounts)
 
-    def _on_from_process(self, node: bytes, message: FromProcess) -> None:
-        if message.process[ids.APP] in self._cluster.apps:
-            self._from_processes.serve(message.process, message.payload, self._cluster.tell)
+    def _on_from_process(self, member: Member, message: FromProcess) -> None:
+        process, cluster = message.process, self.cluster
+        if process[ids.NODE] != member.id:
+            return
+        ticket, request = self._from_processes.decode_or_refuse(message.payload)
+        if isinstance(request, Refusal):
+            refusal = request
+        elif not self._speaks_for(member, process):
+            refusal = Refusal("AccessError", f"The node {member.name} may not speak for this account.")
+        elif process[ids.APP] not in cluster.apps and type(request) not in self._open_to_all:
+            refusal = Refusal("ClusterError", "This application has ended.")
+        else:
+            member.processes.add(process)
+            return respond(Sender(process, ticket), self._from_processes.handlers[type(request)], request, cluster.tell)
+        if ticket:
+            cluster.tell(process, refusal, ticket)
 
-    def _on_admit(self, node: bytes, message: Admit) -> None:
-        respond(Sender(message.process, message.ticket), self._admit, message, self._cluster.tell)
+    def _on_for_process(self, member: Member, message: ForProcess) -> None:
+        if self._speaks_for(member, message.process):
+            self.cluster.outbox.append((message.process[ids.NODE], message))
 
-    def _admit(self, sender: Sender, message: Admit) -> str:
-        app, request = sender.process[ids.APP], message.request
-        queue = self._scheduler.add_application(
-            app.hex(), message.user, message.groups, request.queue, request.priority, self._cluster.now
-        )
-        self._cluster.apps[app] = App(sender.process, request.program)
-        self._cluster.open_app(app, sender.process[ids.NODE])
-        return queue
+    def _on_process_gone(self, member: Member, message: ProcessGone) -> None:
+        if message.process in member.processes:
+            member.processes.remove(message.process)
+            self._apps.on_process_gone(message.process)
 
-    def _on_process_gone(self, node: bytes, message: ProcessGone) -> None:
-        self._pools.on_process_gone(message.process)
-        self._actors.on_process_gone(message.process)
-        id = message.process[ids.APP]
-        app = self._cluster.apps.get(id)
-        if app and app.driver == message.process:
-            self._cluster.outbox += [(node, CloseApp(id)) for node in app.nodes]
-            self._pools.on_app_closed(id)
-            self._actors.on_app_closed(id)
-            self._scheduler.remove_application(id.hex(), self._cluster.now)
-            del self._cluster.apps[id]
+    def _on_actor_unused(self, member: Member, message: ActorUnused) -> None:
+        if message.actor[ids.NODE] == member.id and self._speaks_for(member, message.actor):
+            self._actors.on_unused(message.actor)
 
-    def _on_lease_started(self, node: bytes, message: LeaseStarted) -> None:
-        lease = self._scheduler.leases[message.lease]
-        self._owner(lease.request).on_started(lease, message)
+    def _lease_on(self, member: Member, id: int) -> Lease | None:
+        lease = self.cluster.rooms.leases.get(id)
+        return lease if lease and lease.node == member.name else None
 
-    def _on_lease_ended(self, node: bytes, message: LeaseEnded) -> None:
-        lease = self._scheduler.leases[message.lease]
-        self._scheduler.release(lease.id, self._cluster.now)
-        self._owner(lease.request).on_ended(lease, message)
+    def _on_lease_started(self, member: Member, message: LeaseStarted) -> None:
+        if lease := self._lease_on(member, message.lease):
+            self.cluster.owner(lease.request).on_started(lease, message)
 
-    def _on_list_nodes(self, sender: Sender, message: ListNodes) -> list[NodeInfo]:
-        app = sender.process[ids.APP].hex()
-        available = {spec.name: self._scheduler.available(spec.name, app) for spec in self._cluster.nodes.values()}
-        for lease in self._pools.leaving():
-            available[lease.node] = _with(available[lease.node], lease.resources, self._scheduler.capacity(lease.node))
-        return [NodeInfo(id, spec, available[spec.name]) for id, spec in self._cluster.nodes.items()]
+    def _on_lease_ended(self, member: Member, message: LeaseEnded) -> None:
+        if lease := self._lease_on(member, message.lease):
+            self.cluster.rooms.release(lease.id, self.cluster.now)
+            self.cluster.owner(lease.request).on_ended(lease, message)
 
     def _on_list_queues(self, sender: Sender, message: ListQueues) -> list[QueueInfo]:
         return [
             QueueInfo(use.name, use.leaf, use.used, use.guarantee, use.maximum, use.applications, use.waiting)
-            for use in self._scheduler.usage(message.partition)
+            for use in self.cluster.scheduler.usage(message.partition)
         ]
-
-
-def _with(free: Resources, more: Resources, capacity: Resources) -> Resources:
-    total = free + more
-    return replace(total, cpus=min(total.cpus, capacity.cpus))  # `more` may have been sublet

@@ -33,7 +33,7 @@ class Survey:
 class Deadlocks:
     def __init__(self, cluster: Cluster, pools: Pools, actors: Actors) -> None:
         self._cluster = cluster
-        self._scheduler = cluster.scheduler
+        self._rooms = cluster.rooms
         self._pools = pools
         self._actors = actors
         self._survey: Survey | None = None
@@ -43,7 +43,7 @@ class Deadlocks:
         self.handlers = {Explanation: self._on_explanation}
 
     def _keeps(self, lease: int) -> Resources | None:
-        kept = replace(self._scheduler.leases[lease].resources, cpus=0)
+        kept = replace(self._rooms.leases[lease].resources, cpus=0)
         return kept if kept != Resources() else None
 
     def tick(self) -> None:
@@ -70,13 +70,7 @@ class Deadlocks:
             self._ask(self._survey, worker, [])
 
     def _shut_out(self, request: Pool | Actor | None, holders: set[int]) -> bool:
-        """Whether it waits, and only because of these."""
-        return (
-            request is not None
-            and bool(self._scheduler.reason(request))
-            and not self._scheduler.fits_without(request, holders)
-            and self._scheduler.fits_without(request, ())
-        )
+        return request is not None and self._rooms.is_shut_out(request, holders)
 
     def _ask(self, survey: Survey, process: bytes, objects: list[bytes]) -> None:
         survey.unanswered += 1
@@ -100,7 +94,7 @@ class Deadlocks:
             maker = object[ids.PROCESS]
             # Only a process that has asked for leases can have a call waiting for one. A program inherits the others.
             if maker not in self._pools.by_holder and (app := self._cluster.apps.get(object[ids.APP])):
-                maker = app.driver
+                maker = app.driver or maker
             by_maker.setdefault(maker, []).append(object)
         for maker, objects in by_maker.items():
             self._ask(survey, maker, objects)
@@ -117,7 +111,7 @@ class Deadlocks:
         if not holders or before != self._suspects:
             return
         named = "; ".join(
-            f"{survey.waits[lease].title}() holds {self._keeps(lease)} on {self._scheduler.leases[lease].node}"
+            f"{survey.waits[lease].title}() holds {self._keeps(lease)} on {self._rooms.leases[lease].node}"
             for lease in holders
         )
         text = (

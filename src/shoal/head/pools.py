@@ -5,22 +5,28 @@ from dataclasses import dataclass, field
 from shoal.head.cluster import Cluster
 from shoal.model import ids
 from shoal.model.errors import InfeasibleError
-from shoal.model.messages import ForProcess
+from shoal.model.messages import ForProcess, FromProcess
 from shoal.model.messages.leases import (
+    Affinity,
     Blocked,
     Cause,
     Denied,
+    Ended,
     Ending,
     GiveBack,
+    Kill,
     LeaseEnded,
     LeaseStarted,
     Need,
     Release,
+    Revoke,
     StopLease,
     Want,
 )
 from shoal.scheduler import Kind, Lease, Request
 from shoal.wire.codec import Sender, encode
+
+_ALL_STARTED = 2**62  # nobody can say any more how far a lost worker got
 
 
 @dataclass(eq=False)
@@ -38,27 +44,34 @@ class Pool:
 class Pools:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._scheduler = cluster.scheduler
+        self._rooms = cluster.rooms
         self.by_holder: dict[bytes, dict[Need, Pool]] = {}
         self._pool_of: dict[int, Pool] = {}  # by held lease
         self.workers: dict[int, bytes] = {}  # by running lease
         self.blocked: set[int] = set()
-        self.handlers = {Want: self._on_want, Release: self._on_release, Blocked: self._on_blocked}
+        self.handlers = {
+            Want: self._on_want,
+            Release: self._on_release,
+            Blocked: self._on_blocked,
+            Revoke: self._pass_on,
+            Kill: self._pass_on,
+        }
+        cluster.owners[Pool] = self
 
     def _on_want(self, sender: Sender, message: Want) -> None:
         pools = self.by_holder.setdefault(sender.process, {})
         pool = pools.get(message.need) or pools.setdefault(message.need, Pool(sender.process, message.need))
         count = max(0, message.total - len(pool.held))
         if pool.submitted:
-            self._scheduler.set_count(pool, count, self._cluster.now)
+            self._rooms.set_count(pool, count, self._cluster.now)
         elif count:
             try:
-                self._cluster.submit(pool, sender.process[ids.APP], pool.need, Kind.TASK, message.title, count)
+                self._cluster.submit(pool, sender.process, pool.need, Kind.TASK, message.title, count)
                 pool.submitted = True
             except InfeasibleError as error:
                 self._cluster.tell(pool.holder, Denied(pool.need, str(error)))
         if not pool.held and not (count and pool.submitted):
-            self._scheduler.withdraw(pool)
+            self._rooms.withdraw(pool)
             del pools[pool.need]
 
     def _on_release(self, sender: Sender, message: Release) -> None:
@@ -70,11 +83,16 @@ class Pools:
     def _on_blocked(self, sender: Sender, message: Blocked) -> None:
         if self.workers.get(message.lease) == sender.process:
             (self.blocked.add if message.blocked else self.blocked.discard)(message.lease)
-            self._scheduler.set_blocked(message.lease, message.blocked, self._cluster.now)
+            self._rooms.set_blocked(message.lease, message.blocked, self._cluster.now)
+
+    def _pass_on(self, sender: Sender, message: Revoke | Kill) -> None:
+        if lease := self._rooms.leases.get(message.lease):
+            self._cluster.tell_agent(lease, FromProcess(sender.process, encode(message)))
 
     def leaving(self) -> list[Lease]:
-        """Those that have been released and are about to end."""
-        return [self._scheduler.leases[lease] for lease in self.workers if lease not in self._pool_of]
+        """Those outside placement groups that have been released and are about to end."""
+        leases = self._cluster.scheduler.leases
+        return [leases[id] for id in self.workers if id in leases and id not in self._pool_of]
 
     def on_grant(self, lease: Lease) -> None:
         pool = lease.request.id
@@ -102,13 +120,23 @@ class Pools:
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
         self.workers.pop(lease.id, None)
         self.blocked.discard(lease.id)
+        if message.ending.cause is Cause.NODE_LOST and (pool := self._pool_of.get(lease.id)):
+            self._cluster.tell(pool.holder, Ended(lease.id, _ALL_STARTED, message.ending))
+
+    def on_node_lost(self, node: bytes) -> None:
+        for pools in self.by_holder.values():
+            for pool in pools.values():
+                if pool.submitted and pool.need.affinity == Affinity(node, "hard"):
+                    self._rooms.withdraw(pool)
+                    pool.submitted = False
+                    self._cluster.tell(pool.holder, Denied(pool.need, f"The task's node, {node.hex()}, was lost."))
 
     def on_process_gone(self, process: bytes) -> None:
         for pool in self.by_holder.pop(process, {}).values():
-            self._scheduler.withdraw(pool)
+            self._rooms.withdraw(pool)
             for id in pool.held:
                 del self._pool_of[id]
-                if lease := self._scheduler.leases.get(id):
+                if lease := self._rooms.leases.get(id):
                     self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.KILLED, "lost its caller")))
 
     def on_app_closed(self, app: bytes) -> None:

@@ -13,6 +13,10 @@ class AdmissionError(ShoalError):
     """A queue does not exist, or refuses this application."""
 
 
+class AccessError(ShoalError):
+    """The account, token or certificate does not allow this."""
+
+
 class InfeasibleError(ShoalError):
     """No node or queue could ever hold this request, or a booking does not fit beside the others."""
 
@@ -71,8 +75,8 @@ class ActorUnavailableError(ActorError):
     """The actor died during the call and is restarting. The call may or may not have run."""
 
 
-class ActorAlreadyExistsError(ShoalError, ValueError):
-    """Another actor has this name."""
+class NameTakenError(ShoalError, ValueError):
+    """Another actor or placement group has this name."""
 
 
 class GetTimeoutError(ShoalError, TimeoutError):

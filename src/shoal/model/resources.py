@@ -23,7 +23,7 @@ def _checked(name: str, amount: object, limit: int) -> float:
 
 def to_units(name: str, amount: float) -> int:
     """Round down, so that n requests for 1/n always fit in one."""
-    units = math.floor(_checked(name, amount, MAX_AMOUNT) * UNIT + 1e-3)
+    units = math.floor(_checked(name, amount, MAX_AMOUNT) * UNIT * (1 + 2**-48))
     if amount and units < UNIT // 10_000:
         raise ValueError(f"{name} must be 0 or at least 0.0001, not {amount!r}.")
     return units

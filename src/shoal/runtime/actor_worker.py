@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import inspect
 import pickle
-import select
-import socket
+import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shoal.model import cursor
-from shoal.model.messages.leases import Birth, Cause, Ending, Preempting
+from shoal.model.messages.leases import Birth, Cause, Ending, Leaving, Preempting
 from shoal.runtime.api import get
 from shoal.runtime.executor import ActorExit, Executor, crash
 from shoal.runtime.failures import describe
@@ -42,8 +41,8 @@ class _Methods(dict[str, Callable[..., Any]]):
 
 
 class ActorWorker(Executor):
-    def __init__(self, runtime: Runtime, birth: Birth, listener: socket.socket, cursor: int, launch: Launch) -> None:
-        super().__init__(runtime, birth)
+    def __init__(self, runtime: Runtime, birth: Birth, listeners: Sequence[int], cursor: int, launch: Launch) -> None:
+        super().__init__(runtime, birth, listeners)
         self._launch: Launch | None = launch
         self.name = launch.name
         self.interface = launch.interface
@@ -52,13 +51,9 @@ class ActorWorker(Executor):
         self.find = self.methods.__getitem__
         self.ending = Ending(Cause.FINISHED, "has ended")
         self.born = threading.Event()
-        self._listener = listener
         self._cursor: int | None = cursor
-        self._peers: dict[int, Peer] = {}
         self._turn = threading.Lock()  # held while calls run on the main thread
-        self.poll = select.epoll()
-        self.poll.register(listener, select.EPOLLIN)
-        self.poll.register(self.retiring, select.EPOLLIN)
+        self.poll = self.doorway.poll
         self.dispatch: Callable[[Running, Callable[[Any], Any], Any, Any], object] = self.execute
         runtime.session.listen({Preempting: self._on_preempting})
 
@@ -98,23 +93,18 @@ class ActorWorker(Executor):
     def serve(self, events: list[tuple[int, int]]) -> bool:
         """False when it is time to exit."""
         for fd, _ in events:
-            if peer := self._peers.get(fd):
+            if peer := self.doorway.peers.get(fd):
                 self._read(peer)
             elif fd == self.retiring:
                 return False
             else:
-                peer = Peer(self.runtime, self._listener.accept()[0])
-                self._peers[peer.channel.fd] = peer
-                self.poll.register(peer.channel.fd, select.EPOLLIN)
+                self.doorway.accept(fd)
         return True
 
     def _read(self, peer: Peer) -> None:
-        payloads = peer.read()
-        if payloads is None:
-            self.poll.unregister(peer.channel.fd)
-            del self._peers[peer.channel.fd]
-            return peer.close()
-        if payloads and self._cursor is not None:
+        if not (payloads := self.doorway.read(peer)):
+            return
+        if self._cursor is not None:
             cursor.claim(self._cursor)  # tells the agent that calls may have started
             self._cursor = None
         dispatch, find, turn = self.dispatch, self.find, self._turn
@@ -145,7 +135,10 @@ class ActorWorker(Executor):
             try:
                 self.call_on_preempt(grace)
             except ActorExit:
+                self.runtime.session.send(Leaving(EXITED))  # a running method may keep it from getting any further
                 self.exit_soon()
+            except Exception as error:
+                print(f"on_preempt() failed.\n{describe(error)}", end="", file=sys.stderr)
 
     def call_on_preempt(self, grace: float) -> None:
         """Between two calls if the running one ends soon enough, and otherwise beside it."""

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 import cloudpickle
 
 from shoal.model import ids
-from shoal.model.errors import ActorAlreadyExistsError
+from shoal.model.errors import NameTakenError
 from shoal.model.messages.actors import CreateActor, ReadyActor
 from shoal.model.messages.cluster import Sync
 from shoal.model.messages.leases import ActorLaunch
 from shoal.model.messages.objects import DeclareActor
 from shoal.runtime import current
 from shoal.runtime.functions import Definition
-from shoal.runtime.handles import ActorHandle, find_actor
+from shoal.runtime.handles import ActorHandle, find_actor, token_id
 from shoal.runtime.interfaces import Interface, Launch, exit_actor, read_methods
 from shoal.runtime.objects import Ref
 from shoal.runtime.options import Options, checked, need_of
-from shoal.runtime.refs import PENDING, ship
+from shoal.runtime.refs import PENDING, ObjectRef, ship
 
 if TYPE_CHECKING:
     from shoal.runtime.core import Runtime
@@ -73,7 +73,7 @@ class ActorClass(Generic[T]):
         if "name" not in self._options:
             raise ValueError("get_if_exists needs a name.")
         while not (handle := find_actor(self._options["name"], self._options.get("namespace"))):
-            with contextlib.suppress(ActorAlreadyExistsError):
+            with contextlib.suppress(NameTakenError):
                 return self._create(current.get(), args, kwargs)
         return handle
 
@@ -83,30 +83,41 @@ class ActorClass(Generic[T]):
         restarts = int(get("max_restarts", 0))
         ordered = not get("allow_out_of_order_execution")
         interface = shared.interface(self._plain, concurrency, ordered, int(get("max_task_retries", 0)))
-        args, named, dependencies = runtime.values.encode_arguments(args, kwargs)
+        detached = get("lifetime") == "detached"
+        need = need_of(self._options, runtime.scope, cpus=0, restartable=restarts != 0)
         code = shared.definition.code(runtime).value
+        named: dict[str, Any] | None
+        dependencies: list[Ref]
+        if detached:
+            code = _standalone(runtime, runtime.values.decode(code))
+            args = tuple([_standalone(runtime, value) for value in args])
+            named, dependencies = {name: _standalone(runtime, value) for name, value in kwargs.items()}, []
+        else:
+            args, named, dependencies = runtime.values.encode_arguments(args, kwargs)
         record, refs = ship(Launch(code, args, named, get("name"), interface, concurrency, shared.is_async))
         unready = [ref for ref in dependencies if ref._value is PENDING]
 
         objects.sweep()  # an actor whose last handle has just gone gives up its name and its room
-        token = objects.new_shared()
-        id, pins = token.binary()[ids.CALL], [ref.binary() for ref in refs]
+        if detached:
+            id = ids.detached(ids.call_id(objects.process, next(objects.serials)))
+            token = objects.borrow(token_id(id), holds=0)
+            for ref in refs:
+                objects.pin(ref)
+        else:
+            token = objects.new_shared()
+            id = token.binary()[ids.CALL]
+            runtime.reactor.run(_declare, runtime, token, refs, self._plain)
         message = CreateActor(
-            ActorLaunch(id, self.__name__, record, pins),
-            need_of(self._options, runtime.scope, cpus=0, restartable=restarts != 0),
+            ActorLaunch(id, self.__name__, record),
+            need,
             interface,
             get("name"),
             get("namespace", runtime.namespace),
             restarts,
+            detached=detached,
             booked=self._plain,
             ready=not unready,
         )
-
-        def declare() -> None:
-            objects.grant(id, refs)
-            runtime.session.send(DeclareActor(token.binary(), pins, self._plain or get("lifetime") == "detached"))
-
-        runtime.reactor.run(declare)
         try:
             runtime.session.ask(message, NoneType, head=True)
         finally:
@@ -130,6 +141,19 @@ class ActorClass(Generic[T]):
 
     def __repr__(self) -> str:
         return f"ActorClass({self.__name__})"
+
+
+def _standalone(runtime: Runtime, value: Any) -> Any:
+    """Encoded so that it outlives this application."""
+    if type(value) is ObjectRef:
+        current.of(value).blocking.wait([value], 1, None)
+        value = runtime.values.open(value._value)
+    return runtime.values.encode(value, inline=True)
+
+
+def _declare(runtime: Runtime, token: Ref, pins: list[Ref], lasting: bool) -> None:
+    runtime.objects.grant(token.binary()[ids.CALL], pins)
+    runtime.session.send(DeclareActor(token.binary(), [ref.binary() for ref in pins], lasting))
 
 
 def _start_when_ready(runtime: Runtime, actor: bytes, unready: list[Ref]) -> None:

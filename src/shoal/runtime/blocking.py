@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable
 from types import NoneType
 
-from shoal.model.errors import ClusterError, DeadlockError
+from shoal.model import ids
+from shoal.model.errors import ClusterError, DeadlockError, NodeDiedError
 from shoal.model.messages.cluster import Sync
 from shoal.model.messages.deadlocks import Blocker, Deadlocked, Explain, Explanation, Wait
 from shoal.model.messages.leases import Blocked
@@ -62,7 +64,7 @@ class Blocking:
             if borrowed:
                 self._reactor.run(objects.fetch, borrowed)
                 if timeout is not None:
-                    self._session.ask(Sync(), NoneType)  # what is ready elsewhere is ready, however short the timeout
+                    self._await_fetches(borrowed)
             if self.lease:
                 watch.serial = next(self._serials) if timeout is None else 0
                 self._reactor.run(self.block, watch)
@@ -75,6 +77,12 @@ class Blocking:
             raise DeadlockError(watch.deadlock)
         if self._reactor.closed and watch.remaining:
             raise ClusterError(self._session.lost)
+
+    def _await_fetches(self, borrowed: list[Ref]) -> None:
+        """What is ready elsewhere is ready, however short the timeout."""
+        for node in {ref.binary()[ids.NODE] for ref in borrowed}:
+            with contextlib.suppress(NodeDiedError):
+                self._session.ask(Sync(), NoneType, node=node)
 
     # Inside `reactor.run`
 
@@ -163,7 +171,7 @@ class Blocking:
                 found |= known[item]
             elif item not in seen and not item.done:
                 seen.add(item)
-                todo += sources(item.dependencies()) + self._calls.route(item.target.key).blockers(item)
+                todo += sources(item.dependencies()) + self._calls.route(item.key).blockers(item)
         blockers = frozenset(found)
         if ref._call:
             known[ref._call] = blockers

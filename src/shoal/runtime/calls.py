@@ -7,18 +7,21 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
+from msgspec.structs import replace
+
 from shoal.client.session import Session
 from shoal.model import ids
 from shoal.model.errors import ClusterError, TaskCancelledError
+from shoal.model.messages.cluster import Credentials
 from shoal.model.messages.deadlocks import Blocker
-from shoal.model.messages.leases import CancelObject, Crowded, Need
+from shoal.model.messages.leases import Affinity, CancelObject, Crowded, Need
 from shoal.runtime import current
 from shoal.runtime.failures import Failure, failure
 from shoal.runtime.objects import Objects, Ref
 from shoal.runtime.refs import PENDING, ObjectRef
 from shoal.runtime.streams import ObjectRefGenerator, Stream
 from shoal.runtime.targets import STREAMING, ActorKey, Target
-from shoal.runtime.values import SCALARS, Values
+from shoal.runtime.values import SCALARS, Values, holder_of_most
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -33,6 +36,7 @@ class Call:
         "args",
         "cancelled",
         "done",
+        "key",
         "kwargs",
         "link",
         "on_done",
@@ -51,6 +55,7 @@ class Call:
     def __init__(self, serial: int, target: Target, args: Any, kwargs: dict[str, Any] | None, ref: Ref) -> None:
         self.serial = serial
         self.target = target
+        self.key = target.key  # of its route
         self.args = args
         self.kwargs = kwargs
         self.ref = ref  # the first result; for a generator, its completion
@@ -94,6 +99,7 @@ class Route(Protocol):
 class Calls:
     """Methods must be called inside `reactor.run`, unless they say otherwise."""
 
+    credentials: Credentials | None = None  # the user's, if the cluster can have other nodes
     open_route: Callable[[Need | ActorKey], Route]
 
     def __init__(self, session: Session, objects: Objects, values: Values) -> None:
@@ -145,7 +151,7 @@ class Calls:
             call.waiting = len(unready)
             for ref in unready:
                 self.objects.when_ready(ref, partial(self._on_argument, call))
-        key = call.target.key
+        key = call.key
         (self.routes.get(key) or self.route(key)).submit(call)
 
     def route(self, key: Need | ActorKey) -> Route:
@@ -159,7 +165,7 @@ class Calls:
         call.waiting -= 1
         if not call.waiting:
             self._take_arguments(call)
-            self.route(call.target.key).advance(call)
+            self.route(call.key).advance(call)
 
     def _take_arguments(self, call: Call) -> bool:
         """Put values in place of refs. If one is an error, the call ends with it."""
@@ -170,6 +176,11 @@ class Calls:
         call.args = tuple([value._value if type(value) is ObjectRef else value for value in call.args])
         if call.kwargs:
             call.kwargs = {k: value._value if type(value) is ObjectRef else value for k, value in call.kwargs.items()}
+        key = call.key
+        if self.credentials and isinstance(key, Need) and not (key.affinity or key.group or key.placement.spread):
+            node = holder_of_most((*call.args, *(call.kwargs or {}).values()))
+            if node and node != self.session.node:
+                call.key = replace(key, affinity=Affinity(node, "near"))
         return True
 
     def finish(self, call: Call, value: Any) -> None:
@@ -202,7 +213,7 @@ class Calls:
         call.link = None
         if isinstance(call.others, Stream):
             call.others.restart()
-        self.route(call.target.key).retry(call)
+        self.route(call.key).retry(call)
 
     def on_lost(self, call: Call, error: Failure, *, spend: bool = True) -> None:
         """Its worker died. Run it again if it allows that, or else end it with the error."""
@@ -230,7 +241,7 @@ class Calls:
                 self.session.tell(self.objects.maker(ref), CancelObject(ref.binary(), force, recursive))
             return
         call.cancelled = True
-        route = self.route(call.target.key)
+        route = self.route(call.key)
         if call.link is None:
             self.finish(call, cancellation(call.target.title))
         route.cancel(call, force, recursive)

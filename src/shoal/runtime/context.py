@@ -48,6 +48,10 @@ class RuntimeContext:
     def get_actor_name(self) -> str | None:
         return self._actor.name or "" if self._actor else None
 
+    def get_placement_group_id(self) -> str | None:
+        executor = self._runtime.executor
+        return executor.need.group.id.hex() if executor and executor.need.group else None
+
     def get_assigned_resources(self) -> dict[str, float]:
         executor = self._runtime.executor
         return executor.need.resources.amounts() if executor else {}
@@ -56,7 +60,7 @@ class RuntimeContext:
         return {"GPU": [str(id) for id in get_gpu_ids()]}
 
     def get_node_labels(self) -> dict[str, str]:
-        return next(node.spec.labels for node in _list_nodes() if node.id == self._process[ids.NODE])
+        return next((node.spec.labels for node in _list_nodes() if node.id == self._process[ids.NODE]), {})
 
     def is_canceled(self) -> bool:
         running, executor = current.running.get(), self._runtime.executor
@@ -86,9 +90,7 @@ class RuntimeContext:
     def current_actor(self) -> ActorHandle:
         if not (self._actor and self._launch):
             raise RuntimeError("current_actor exists only inside an actor.")
-        if handle := claim_handle(self._launch.actor, self._actor.interface):
-            return handle
-        raise RuntimeError("This actor is ending, because its last handle has gone.")
+        return claim_handle(self._launch.actor, self._actor.interface)
 
 
 def get_runtime_context() -> RuntimeContext:
@@ -110,8 +112,12 @@ def nodes() -> list[dict[str, Any]]:
     return [
         {
             "NodeID": node.id.hex(),
-            "Alive": True,
-            "alive": True,
+            "Alive": node.state != "away",
+            "alive": node.state != "away",
+            "State": node.state,
+            "NodeManagerAddress": node.host or current.get().session.head_host or "127.0.0.1",
+            "Rack": node.spec.rack,
+            "Partition": node.spec.partition,
             "NodeName": node.spec.name,
             "NodeManagerHostname": node.spec.name,
             "Resources": node.spec.resources.amounts(),
@@ -122,8 +128,8 @@ def nodes() -> list[dict[str, Any]]:
 
 
 def cluster_resources() -> dict[str, float]:
-    """All that the cluster has. Amounts of 0 are left out."""
-    return sum((node.spec.resources for node in _list_nodes()), Resources()).amounts()
+    """All that the living nodes have. Amounts of 0 are left out."""
+    return sum((node.spec.resources for node in _list_nodes() if node.state != "away"), Resources()).amounts()
 
 
 def available_resources() -> dict[str, float]:

@@ -17,6 +17,7 @@ from shoal.runtime import current
 from shoal.runtime.blocking import Blocking
 from shoal.runtime.calls import Calls, Route
 from shoal.runtime.futures import Futures
+from shoal.runtime.groups import GroupWatches
 from shoal.runtime.handover import Handover
 from shoal.runtime.lines import Line, Lines
 from shoal.runtime.objects import Objects
@@ -53,6 +54,7 @@ class Runtime:
         self._lines = Lines(self.calls)
         self.blocking = Blocking(self.calls, self.pools)
         self.futures = Futures(self.reactor, self.objects, self.values, self.blocking)
+        self.groups = GroupWatches(session, self.objects)
         self.handover = Handover(self.calls, self.pools, mortal=is_worker)
 
     def start(self, early: list[bytes], on_lost: Callable[[], None] | None = None) -> None:
@@ -64,6 +66,7 @@ class Runtime:
     def _fail_all(self) -> None:
         self.calls.fail_all()
         self.objects.fail_all()
+        self.groups.fail_all()
 
     def close(self) -> None:
         self.session.close("Shoal has been shut down.")

@@ -6,13 +6,14 @@ import atexit
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shoal.model.messages.leases import Birth, Cancel, Credit, Crowded, Ending, Leaving, Retire
 from shoal.runtime import current
 from shoal.runtime.calls import cancellation
+from shoal.runtime.doorway import Doorway
 from shoal.runtime.failures import Failure, capture
 from shoal.runtime.refs import ObjectRef
 from shoal.runtime.streams import UNLIMITED
@@ -61,7 +62,7 @@ class Emitter:
         if self._sent < self.limit:
             return None
         self.gate = ObjectRef(self._executor.runtime.objects, 0)
-        return self.gate if self._sent >= self.limit and self._peer.send(b"") else None
+        return self.gate if self._sent >= self.limit and self._peer.is_listening() else None
 
     def report_crowding(self) -> None:
         if self._sent >= self.limit and self._executor.is_crowded():
@@ -71,7 +72,7 @@ class Emitter:
 class Executor:
     """What task workers and actors have in common."""
 
-    def __init__(self, runtime: Runtime, birth: Birth) -> None:
+    def __init__(self, runtime: Runtime, birth: Birth, listeners: Sequence[int]) -> None:
         self.runtime = runtime
         self.birth = birth
         self.need = birth.need
@@ -81,6 +82,7 @@ class Executor:
         self.emitters: dict[bytes, Emitter] = {}
         self.interruptible: Running | None = None  # the call whose own code is running
         self.retiring = os.eventfd(0)  # readable once this worker should exit
+        self.doorway = Doorway(runtime, listeners, self.retiring)
         runtime.executor = self
         runtime.session.listen({Cancel: self._on_cancel, Credit: self._on_credit, Retire: lambda _: self.retire()})
 
@@ -197,6 +199,7 @@ class Executor:
         self.runtime.session.send(Leaving(ending))
         self.finalize()
         self.runtime.handover.give_up_all()
+        self.doorway.see_off()
         # `multiprocessing` waits at exit for any process that a task left running.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, _ATEXIT_LIMIT)

@@ -20,11 +20,11 @@ from setproctitle import setproctitle
 
 from shoal import linux
 from shoal.model.messages import Message
-from shoal.model.messages.leases import End, Exited, Fork, Forked
+from shoal.model.messages.leases import End, Exited, Fork, Forked, Prepare
 from shoal.runtime import worker
 from shoal.wire.codec import decoder, encode
 
-_decode = decoder(Fork, End)
+_decode = decoder(Prepare, Fork, End)
 _KEEPER_SIGNALS = {signal.SIGTERM, signal.SIGCHLD}
 
 
@@ -54,10 +54,12 @@ class ForkServer:
 
     def _receive(self) -> bool:
         try:
-            payload, fds, _, _ = socket.recv_fds(self._agent, 4096, 6)
+            payload, fds, _, _ = socket.recv_fds(self._agent, 65536, 7)
         except ConnectionResetError:
             return False
         match _decode(payload)[1] if payload else None:
+            case Prepare() as preparation:
+                _prepare(preparation)
             case Fork() as request:
                 self._fork(request, fds)
             case End(id) if id in self._pids:
@@ -125,13 +127,28 @@ class ForkServer:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _KEEPER_SIGNALS)
         self._report(Forked(request.worker, os.getpid()))
         self._agent.close()
-        control, listener, cursor, arena, stdout, stderr = fds
+        stdout, stderr, *others = fds
         for stream, fd in enumerate((stdout, stderr), 1):
             os.dup2(fd, stream)
             os.close(fd)
-        for fd in (control, listener, cursor):
+        for fd in others:
             os.set_inheritable(fd, False)
-        worker.run(control, listener, cursor, arena)
+        worker.run(*others)
+
+
+def _prepare(preparation: Prepare) -> None:
+    # A node may lack the program's folder. Files that tasks write then go where their user will find them.
+    for folder in (preparation.folder, os.path.expanduser("~")):
+        with contextlib.suppress(OSError):
+            os.chdir(folder)
+            break
+    if preparation.bundle:
+        from shoal.client.bundles import enter
+
+        enter(os.fsdecode(preparation.bundle))
+    if preparation.secure:
+        import shoal.wire.tls  # noqa: F401  # once, and not in every worker
+    gc.freeze()  # the collector would otherwise write to, and so copy, the pages that workers share
 
 
 def _spawn(body: Callable[[], None]) -> int:
@@ -151,7 +168,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     server = ForkServer()
-    gc.freeze()  # the collector would otherwise write to, and so copy, the pages that workers share
     server.run()
     linux.end_descendants()
     os._exit(0)

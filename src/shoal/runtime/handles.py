@@ -83,10 +83,14 @@ class ActorHandle:
         return ActorHandle, (self._shoal_token, self._shoal_interface)
 
 
-def claim_handle(actor: bytes, interface: bytes) -> ActorHandle | None:
-    """None if the actor's last handle has gone."""
-    token = current.get().objects.claim(ids.object_id(*ids.split_call(actor)))
-    return ActorHandle(token, interface) if token else None
+def token_id(actor: bytes) -> bytes:
+    return ids.object_id(*ids.split_call(actor))
+
+
+def claim_handle(actor: bytes, interface: bytes) -> ActorHandle:
+    """Nothing counts the handles of an actor that is detached, or whose creator's node was lost."""
+    objects = current.get().objects
+    return ActorHandle(objects.claim(token_id(actor)) or objects.borrow(token_id(actor), holds=0), interface)
 
 
 def find_actor(name: str, namespace: str | None) -> ActorHandle | None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shoal.model import ids
 from shoal.model.errors import OwnerDiedError
-from shoal.model.messages.leases import Need
+from shoal.model.messages.leases import Detach, Need
 from shoal.model.messages.objects import Discharge, Entrust, Inherit
 from shoal.runtime.calls import Call, Calls, cancellation
 from shoal.runtime.failures import failure
@@ -65,26 +66,35 @@ class Handover:
         """Before an orderly exit, so that every call that this process made still runs exactly once."""
         self._reactor.run(self._freeze)
         # Calls that are queued at task workers come back, and those for actors finish leaving.
-        while not self._session.lost and (
-            any(lease.revoking for lease in list(self._pools.leases.values()))
-            or any(link.channel and link.channel.backlog for link in list(self._calls.links))
-        ):
-            self._reactor.wait(Waiter(), 0.001)
-        self._reactor.run(self._drain)
+        self._wait_until(
+            lambda: (
+                not any(lease.revoking for lease in list(self._pools.leases.values()))
+                and not any(link.channel and link.channel.unsent for link in list(self._calls.links))
+            )
+        )
+        self._reactor.run(self._end_links)
+        self._wait_until(lambda: not self._calls.links)
         self._reactor.run(self._entrust_all)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not (self._session.lost or condition()):
+            self._reactor.wait(Waiter(), 0.001)
 
     def _freeze(self) -> None:
         self._calls.frozen = True
         for lease in list(self._pools.leases.values()):
             lease.pool.give_back(lease, when_idle=False)
 
-    def _drain(self) -> None:
+    def _end_links(self) -> None:
         for link in list(self._calls.links):
-            link.drain()
-        for lease in list(self._pools.leases.values()):
-            lease.pool.release(lease)
+            if link.remote:  # only its worker can tell which replies it has written
+                self._session.tell(link.worker, Detach(self._session.process))
+            else:
+                link.finish(lambda: None)
 
     def _entrust_all(self) -> None:
+        for lease in list(self._pools.leases.values()):
+            lease.pool.release(lease)
         self._objects.on_escape = None
         last_sent: dict[object, Ref] = {}
         refs = []

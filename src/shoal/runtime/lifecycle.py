@@ -11,15 +11,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from shoal import linux
-from shoal.client.embedded import EmbeddedCluster, search_path
+from shoal.client.discovery import find_or_start
 from shoal.client.logs import LogPrinter
+from shoal.client.programs import describe_program
 from shoal.client.session import greet
 from shoal.model import ids
-from shoal.model.messages.cluster import EmbeddedOptions, Program, Register
-from shoal.model.resources import Resources
+from shoal.model.messages.cluster import Admitted, Program, Register
+from shoal.model.messages.services import node_options
 from shoal.runtime import current
 from shoal.runtime.core import Runtime
-from shoal.runtime.options import env_of
+from shoal.runtime.options import checked, env_of
 from shoal.runtime.targets import Scope
 from shoal.wire.channel import Channel
 
@@ -42,6 +43,18 @@ _HARMLESS = {
     "_redis_max_memory",
     "_enable_object_reconstruction",
     "_skip_env_hook",
+}
+# Ray's options that Shoal lacks, and so accepts only switched off.
+_OFF_BY_DEFAULT = {
+    "local_mode",
+    "job_config",
+    "enable_resource_isolation",
+    "cgroup_path",
+    "system_reserved_cpu",
+    "system_reserved_memory",
+    "proxy_server_url",
+    "_system_config",
+    "_tracing_startup_hook",
 }
 _LAST_OUTPUT = 10.0  # how long shutting down waits for it
 
@@ -102,46 +115,37 @@ def init(
     log_to_driver: bool | None = True,
     **ray_options: Any,
 ) -> Context:
-    """Join the cluster at `address`, or start one for this program alone.
+    """Join the cluster at `address`, or else at SHOAL_ADDRESS, or else the one that this machine belongs to.
 
-    The amounts, `labels` and `config` (the path of a TOML file of queues) describe the cluster to start. `queue` and
-    `priority` place this program in it. With `infeasible="wait"`, a request that no node could hold waits instead of
-    failing.
+    With none, or given amounts, `labels` or `config` (the path of a TOML file of queues), start one for this program.
+    `queue` and `priority` place this program in it. With `infeasible="wait"`, a request that no node could hold waits
+    instead of failing.
     """
     memory = ray_options.pop("_memory", memory)
     temp_dir = ray_options.pop("_temp_dir", None)
     for name, value in ray_options.items():
-        if name not in _HARMLESS and value not in (None, False, {}):
+        if name not in _HARMLESS and not (name in _OFF_BY_DEFAULT and not value):
             raise ValueError(f"Shoal does not support the option {name!r} of init().")
     if infeasible not in ("fail", "wait"):
         raise ValueError(f"infeasible must be 'fail' or 'wait', not {infeasible!r}.")
-    for name, value, kind in (("queue", queue, str), ("namespace", namespace, str), ("priority", priority, int)):
-        if value is not None and not isinstance(value, kind):
-            raise TypeError(f"{name} must be of type {kind.__name__}, not {value!r}.")
-    Resources.of(num_cpus or 0, memory or 0, num_gpus or 0, resources)
-    if object_store_memory is not None and not 1 <= object_store_memory <= 2**44:
-        raise ValueError(f"object_store_memory must be between 1 byte and 16 TiB, not {object_store_memory!r}.")
-    options = EmbeddedOptions(
-        os.getpid(),
-        num_cpus=None if num_cpus is None else float(num_cpus),
-        num_gpus=None if num_gpus is None else float(num_gpus),
-        memory=None if memory is None else float(memory),
-        resources={name: float(amount) for name, amount in resources.items()} if resources else None,
-        labels={str(name): str(value) for name, value in labels.items()} if labels else None,
-        object_store_memory=int(object_store_memory) if object_store_memory else None,
-        config=os.fsencode(config) if config else None,
-        temp_dir=os.fsencode(temp_dir) if temp_dir else None,
-        spill_dir=os.fsencode(object_spilling_directory) if object_spilling_directory else None,
+    if not isinstance(queue, str | None):
+        raise TypeError(f"queue must be the name of a queue, not {queue!r}.")
+    priority = int(checked("actor", {"namespace": namespace or None, "priority": priority}).get("priority", 0))
+    node = node_options(
+        num_cpus=num_cpus,
+        num_gpus=num_gpus,
+        memory=memory,
+        resources=resources,
+        labels=labels,
+        object_store_memory=object_store_memory,
+        temp_dir=temp_dir,
+        spill_dir=object_spilling_directory,
     )
-    program = Program(
-        os.fsencode(sys.executable),
-        search_path(),
-        os.getcwdb(),
-        dict(os.environb),
-        namespace or os.urandom(8).hex(),
-        env_of(runtime_env, ()),
-        wait_if_infeasible=infeasible == "wait",
-    )
+    settings = {name: value for name, value in (runtime_env or {}).items() if value is not None}
+    files: dict[str, Any] = {
+        name: settings.pop(name) for name in ("working_dir", "py_modules", "excludes") if name in settings
+    }
+    env_vars = env_of(settings, ())
 
     state = _states[-1]
     with state.lock, contextlib.ExitStack() as cleanup:
@@ -150,18 +154,21 @@ def init(
                 return Context(current.runtime, state.queue)
             raise RuntimeError("Shoal is already running. Call shutdown() first, or pass ignore_reinit_error=True.")
         linux.allow_many_files()
-        if address in (None, "local"):
-            cluster = EmbeddedCluster(options)
-            cleanup.callback(cluster.stop)
-            address = cluster.address
-        elif options != EmbeddedOptions(options.program, temp_dir=options.temp_dir):
-            raise ValueError("Amounts, labels and config describe a new cluster, so they cannot go with an address.")
-        assert address
-        runtime = _connect(address, program, log_to_driver is not False, cleanup)
-        state.queue = runtime.session.ask(Register(program, queue, priority), str)
+        program = describe_program(namespace, env_vars, wait_if_infeasible=infeasible == "wait", files=files)
+        found = find_or_start(address, cleanup, node, os.fsencode(config) if config else None)
+        runtime = _connect(found.agent, program, log_to_driver is not False, cleanup)
+        admitted = runtime.session.ask(Register(program, queue, priority), Admitted, head=True)
+        state.queue, runtime.calls.credentials = admitted.queue, admitted.credentials
+        if _is_talkative(ray_options):
+            print(f"shoal: {found.how}", file=sys.stderr)
         state.cleanup = cleanup.pop_all()
         current.runtime = runtime
         return Context(runtime, state.queue)
+
+
+def _is_talkative(ray_options: Mapping[str, Any]) -> bool:
+    level = ray_options.get("logging_level") or "info"
+    return level <= 20 if isinstance(level, int) else str(level).lower() in ("debug", "info")
 
 
 def _connect(address: str, program: Program, logs: bool, cleanup: contextlib.ExitStack) -> Runtime:

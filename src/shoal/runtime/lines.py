@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from functools import partial
 from pickle import loads
 
 from shoal.model import ids
@@ -25,6 +26,8 @@ class Line:
         self._link: Link | None = None
         self._queue: deque[Call] = deque()
         self.sent: dict[int, Call] = {}  # unanswered, by serial, in the order sent
+        self._news: deque[ActorUp | ActorDown] = deque()  # the first is being dealt with
+        self._unreached: ActorUp | None = None
         lines.by_actor[key.actor] = self
         self._calls.session.tell_head(WatchActor(key.actor))
 
@@ -33,8 +36,12 @@ class Line:
         if link and link.channel and not (self._queue or call.waiting or self._calls.frozen):
             self.sent[call.serial] = call
             link.send((call,))
-        elif self.key.ordered or not call.waiting:
+            return
+        if self.key.ordered or not call.waiting:
             self._queue.append(call)
+        if up := self._unreached:
+            self._unreached = None
+            self._connect(up)
 
     def advance(self, call: Call) -> None:
         if not self.key.ordered:
@@ -81,14 +88,45 @@ class Line:
             else:
                 finish(sent.pop(serial), value)
 
-    def on_up(self, message: ActorUp) -> None:
-        self._link = Link(self._calls, message.worker, message.address, self._on_replies)
+    def on_news(self, message: ActorUp | ActorDown) -> None:
+        self._news.append(message)
+        if len(self._news) == 1:
+            self._take_news()
+
+    def _take_news(self) -> None:
+        message = self._news[0]
+        if isinstance(message, ActorUp):
+            self._connect(message)
+            self._after_news()
+        elif self._link:
+            link, self._link = self._link, None
+            link.finish(partial(self._on_down, message), wait=message.ending.cause is not Cause.NODE_LOST)
+        else:
+            self._on_down(message)
+
+    def _after_news(self) -> None:
+        self._news.popleft()
+        if self._news:
+            self._take_news()
+
+    def _connect(self, up: ActorUp) -> None:
+        self._link = Link(self._calls, up.worker, up.address, self._on_replies, partial(self._on_broken, up))
         self._send_ready()
 
-    def on_down(self, message: ActorDown) -> None:
-        if self._link:
-            link, self._link = self._link, None
-            link.drain()
+    def _on_broken(self, up: ActorUp, reason: str) -> None:
+        """The actor lives, so a call that may have reached it is not repeated. The next call connects again."""
+        error = failure(ActorUnavailableError, f"The actor {self.key.title} ({self.key.actor.hex()}) {reason}.")
+        calls, self.sent, self._queue = [*self.sent.values(), *self._queue], {}, deque()
+        self._link, self._unreached = None, up
+        for call in calls:
+            self._calls.finish(call, error)
+
+    def _on_down(self, message: ActorDown) -> None:
+        self._unreached = None
+        self._lose_calls(message)
+        self._after_news()
+
+    def _lose_calls(self, message: ActorDown) -> None:
         sent, self.sent = list(self.sent.values()), {}
         text = f"The actor {self.key.title} ({self.key.actor.hex()}) {message.ending.text.rstrip('.')}."
         if message.final:
@@ -112,11 +150,8 @@ class Lines:
     def __init__(self, calls: Calls) -> None:
         self.calls = calls
         self.by_actor: dict[bytes, Line] = {}
-        calls.session.listen({ActorUp: self._on_up, ActorDown: self._on_down})
+        calls.session.listen({ActorUp: self._on_news, ActorDown: self._on_news})
 
-    def _on_up(self, message: ActorUp) -> None:
-        self.by_actor[message.actor].on_up(message)
-
-    def _on_down(self, message: ActorDown) -> None:
-        line = self.by_actor.pop(message.actor) if message.final else self.by_actor[message.actor]
-        line.on_down(message)
+    def _on_news(self, message: ActorUp | ActorDown) -> None:
+        final = isinstance(message, ActorDown) and message.final
+        (self.by_actor.pop(message.actor) if final else self.by_actor[message.actor]).on_news(message)

@@ -10,13 +10,18 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from shoal.model.messages.leases import Need
+from shoal.model import ids
+from shoal.model.messages.leases import Address, Need
 from shoal.runtime.calls import Call, Calls
 from shoal.runtime.refs import ship
 from shoal.wire.channel import Channel, connect
 from shoal.wire.frames import frame
+from shoal.wire.reactor import Timer
+
+_NEWS_DELAY = 2.0  # how far apart a worker's death and the news of it can be
 
 
 class Link:
@@ -26,25 +31,47 @@ class Link:
         self,
         calls: Calls,
         worker: bytes,
-        address: bytes,
+        address: Address,
         on_replies: Callable[[list[bytes]], None],
+        on_broken: Callable[[str], None],
         lease: int = 0,
         need: Need | None = None,
     ) -> None:
+        """`on_broken` is called, with the reason, if the link to another node fails and no such news comes."""
         self.worker = worker
         self.lease = lease
+        self.remote = worker[ids.NODE] != calls.session.node
         self._calls = calls
         self._reactor = calls.session.reactor
         self._on_replies = on_replies
         self._known: set[int] = set()  # the functions that the worker has
+        host = address.host or calls.session.head_host
+        self._on_silence: Callable[[], None] | None = partial(
+            on_broken, f"could not be reached at {host}:{address.port}"
+        )
+        self._ending = False
+        self._timer = Timer(self._reactor, self._after_silence)
+        self.channel: Channel | None = None
         try:
-            self.channel: Channel | None = Channel(connect(os.fsdecode(address)), blocking=False)
-        except (FileNotFoundError, ConnectionRefusedError):
-            self.channel = None
+            self.channel = self._connect(address, host)
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                self._on_silence = partial(on_broken, f"could not be reached: {error.strerror}")
+            self._timer.arm(_NEWS_DELAY)
             return
         calls.links.add(self)
         self._reactor.watch(self.channel, self._on_read)
-        self._reactor.write(self.channel, frame(pickle.dumps((calls.session.process, lease, need), 5)))
+        self.channel.write(frame(pickle.dumps((calls.session.process, lease, need), 5)))
+
+    def _connect(self, address: Address, host: str) -> Channel:
+        if not self.remote:
+            return Channel(connect(os.fsdecode(address.path)), blocking=False)
+        from shoal.wire import tcp, tls
+
+        if not (address.port and self._calls.credentials):
+            raise FileNotFoundError
+        sock = tcp.dial(host, address.port)
+        return tls.same_user(sock, self._calls.credentials, self.worker[ids.USER], server=False)
 
     def send(self, calls: Sequence[Call], epoch: int = 0) -> None:
         functions: dict[int, Any] | None = None
@@ -62,32 +89,51 @@ class Link:
             payload, refs = ship((epoch, functions, batch))
             if refs:
                 self._calls.objects.grant(self.worker, refs)
-            self._reactor.write(self.channel, frame(payload))
+            self.channel.write(frame(payload))
 
     def forget(self, function: int) -> None:
         if function in self._known and self.channel:
             self._known.remove(function)
-            self._reactor.write(self.channel, frame(pickle.dumps((0, {function: None}, []), 5)))
+            self.channel.write(frame(pickle.dumps((0, {function: None}, []), 5)))
 
     def _on_read(self, payloads: list[bytes] | None) -> None:
-        if payloads is None:
-            self.close()
-        else:
-            self._on_replies(payloads)
+        if payloads is not None:
+            return self._on_replies(payloads)
+        self._disconnect()
+        if self._ending:
+            self._after_silence()
+        elif self.remote:
+            self._timer.arm(_NEWS_DELAY)
 
-    def drain(self) -> None:
-        """Take every reply that has been written. The worker learns that it can write no more."""
-        if channel := self.channel:
+    def _after_silence(self) -> None:
+        action = self._on_silence
+        self._disconnect()
+        self._on_silence = None
+        if action:
+            action()
+
+    def finish(self, then: Callable[[], None], *, wait: bool = True) -> None:
+        """Take every reply that the worker has written, close, and call `then`.
+
+        On this node that is at once, and a worker that is alive learns that it can write no more. From another node,
+        replies can still be on their way.
+        """
+        self._on_silence, self._ending = then, True
+        channel = self.channel
+        if channel and self.remote and wait:
+            return self._timer.arm(_NEWS_DELAY)
+        payloads = channel.drain() if channel and not self.remote else []
+        self._disconnect()
+        if payloads:
+            self._on_replies(payloads)
+        self._after_silence()
+
+    def _disconnect(self, *, flushed: bool = False) -> None:
+        if self.channel:
+            self._reactor.drop(self.channel, flushed=flushed)
             self.channel = None
             self._calls.links.discard(self)
-            payloads = channel.drain()
-            self._reactor.drop(channel)
-            if payloads:
-                self._on_replies(payloads)
 
     def close(self) -> None:
-        if self.channel:
-            # A frame that never arrived would leave its refs held.
-            self._reactor.drop(self.channel, flushed=self.channel.sock.fileno() >= 0)
-            self.channel = None
-            self._calls.links.discard(self)
+        self._on_silence = None
+        self._disconnect(flushed=True)  # a frame that never arrived would leave its refs held

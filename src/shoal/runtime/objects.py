@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.client.session import Session
 from shoal.model import ids
-from shoal.model.errors import ClusterError, ObjectLostError, OwnerDiedError
+from shoal.model.errors import ClusterError, NodeDiedError, ObjectLostError, OwnerDiedError
 from shoal.model.messages.objects import Claim, Count, Declare, Fetch, Fetched, Publish
 from shoal.runtime.failures import Failure, failure
 from shoal.runtime.refs import PENDING, Hold, ObjectRef, ship
@@ -61,6 +61,7 @@ class Objects:
         self._sweeping = False
         self._sweeper = Timer(self._reactor, self.sweep)
         session.listen({Fetched: self._on_fetched})
+        session.node_watchers.append(self._on_node_lost)
 
     # Values
 
@@ -94,11 +95,19 @@ class Objects:
 
     def fetch(self, refs: list[Ref]) -> None:
         """Ask for the values of those that were borrowed."""
-        holds = [ref._hold for ref in refs if ref._value is PENDING and ref._hold and not ref._hold.fetching]
-        for hold in holds:
-            hold.fetching = True
-        if holds:
-            self._session.send(Fetch([hold.id for hold in holds]))
+        by_node: dict[bytes, list[bytes]] = {}
+        for ref in refs:
+            if ref._value is PENDING and ref._hold and not ref._hold.fetching:
+                ref._hold.fetching = True
+                by_node.setdefault(ref._hold.id[ids.NODE], []).append(ref._hold.id)
+        for node, objects in by_node.items():
+            self._session.tell_agent(node, Fetch(objects))
+
+    def _on_node_lost(self, node: bytes) -> None:
+        lost = failure(OwnerDiedError, f"This ref was made on node {node.hex()}, which was lost with its value.")
+        for id, ref in list(self.shared.items()):
+            if id[ids.NODE] == node and ref._call is None:
+                self.resolve(ref, lost)
 
     def _on_fetched(self, message: Fetched) -> None:
         for fetched in message.values:
@@ -142,7 +151,7 @@ class Objects:
     def _publish(self, ref: Ref) -> list[Ref]:
         value, inside = ship(ref._value)
         id = ref.binary()
-        self._session.send(Publish(id, value, self.count(id, inside)))
+        self._session.tell_agent(id[ids.NODE], Publish(id, value, self.count(id, inside)))
         return inside
 
     # From any thread
@@ -153,7 +162,7 @@ class Objects:
         self.shared[hold.id] = ref
         return hold
 
-    def borrow(self, id: bytes) -> Ref:
+    def borrow(self, id: bytes, holds: int = 1) -> Ref:
         """Note a hold that another process has given this one."""
         with self._interning:
             ref = self.shared.get(id)
@@ -161,14 +170,17 @@ class Objects:
                 ref = self.shared[id] = ObjectRef(self, 0)
                 ref._hold = Hold(self, id, 0)
             assert ref._hold
-            ref._hold.count += 1
+            ref._hold.count += holds
             return ref
 
     def claim(self, id: bytes) -> Ref | None:
         """A ref to an object that is known only by its id, if it still exists."""
         if (ref := self.shared.get(id)) is not None:
             return ref
-        return self.borrow(id) if self._session.ask(Claim(id), bool) else None
+        try:
+            return self.borrow(id) if self._session.ask(Claim(id), bool, node=id[ids.NODE]) else None
+        except NodeDiedError:
+            return None
 
     def lost(self, id: bytes) -> Ref:
         text = f"Object {id.hex()} is gone: it was pickled by hand, and the process that did so has exited."
@@ -204,4 +216,4 @@ class Objects:
         return ref.binary()[ids.PROCESS]
 
 
-_OWNER_DIED = failure(OwnerDiedError, "The process that made this ref died before its value was ready.")
+_OWNER_DIED = failure(OwnerDiedError, "The process that made this ref has gone, and its value with it.")

@@ -10,9 +10,10 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from shoal.model.messages.cluster import Env
-from shoal.model.messages.leases import Need
+from shoal.model.messages.leases import Affinity, InGroup, Need
 from shoal.model.placement import Placement
 from shoal.model.resources import Resources
+from shoal.runtime.groups import NodeAffinitySchedulingStrategy, PlacementGroup, PlacementGroupSchedulingStrategy
 from shoal.runtime.streams import DEFAULT_WINDOW
 from shoal.runtime.targets import STREAMING, Routine, Scope
 from shoal.runtime.values import Values
@@ -21,11 +22,16 @@ Options = Mapping[str, Any]
 Subject = Literal["task", "actor", "method"]
 Rule = tuple[Callable[[Any], bool], str]  # a test, and what passes it in words
 
+_Strategy = PlacementGroupSchedulingStrategy | NodeAffinitySchedulingStrategy
+
 WINDOW = "_generator_backpressure_num_objects"
 
 
 def _whole(least: int, words: str) -> Rule:
-    return lambda value: isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least, words
+    return (
+        lambda value: isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) < 2**31,
+        words,
+    )
 
 
 def _one_of(*choices: object) -> Rule:
@@ -46,7 +52,7 @@ def _is_labels(value: object) -> bool:
 _FLAG: Rule = lambda value: isinstance(value, bool), "True or False"
 _TEXT: Rule = lambda value: isinstance(value, str) and bool(value), "a string that is not empty"
 _MAPPING: Rule = lambda value: isinstance(value, Mapping), "a dict"
-_AMOUNT: Rule = lambda value: isinstance(value, Real) and float(value) >= 0, "a number, 0 or more"
+_AMOUNT: Rule = lambda value: isinstance(value, Real) and 0 <= float(value) <= 2**60, "a number, 0 or more"
 _LIMIT = _whole(-1, "a whole number, or -1 for no limit")
 _ANY: Rule = lambda value: True, ""
 
@@ -64,7 +70,14 @@ _LEASE: dict[str, Rule] = {
     "priority": _whole(-(2**31), "a whole number"),
     "preemptible": _FLAG,
     "max_wait": _AMOUNT,
-    "scheduling_strategy": _one_of("DEFAULT", "SPREAD"),
+    "opportunistic": _FLAG,
+    "scheduling_strategy": (
+        lambda value: value in ("DEFAULT", "SPREAD") or isinstance(value, _Strategy),
+        "'DEFAULT', 'SPREAD' or a strategy from shoal.util.scheduling_strategies",
+    ),
+    "placement_group": (lambda value: value == "default" or isinstance(value, PlacementGroup), "a placement group"),
+    "placement_group_bundle_index": _whole(-1, "the index of a bundle, or -1 for any"),
+    "placement_group_capture_child_tasks": _FLAG,
     "name": _TEXT,
     "enable_task_events": _ANY,
     "_labels": _ANY,
@@ -104,6 +117,7 @@ def checked(subject: Subject, options: Options) -> dict[str, Any]:
     given = {name: value for name, value in options.items() if value is not None}
     _resources(given, 0)
     env_of(given.get("runtime_env"), ())
+    _where(given, None)
     return given
 
 
@@ -116,7 +130,10 @@ def env_of(runtime_env: Options | None, inherited: Env) -> Env:
     """The variables of a `runtime_env` on top of those inherited. `${NAME}` stands for a variable's present value."""
     for field, value in (runtime_env or {}).items():
         if field != "env_vars" and value is not None:
-            raise ValueError(f"Shoal does not support runtime_env[{field!r}]; it supports 'env_vars'.")
+            raise ValueError(
+                f"Shoal does not support runtime_env[{field!r}] here. It supports 'env_vars' and, in init(), "
+                "'working_dir', 'py_modules' and 'excludes'."
+            )
     merged = dict(inherited)
     for name, value in ((runtime_env or {}).get("env_vars") or {}).items():
         if not (isinstance(name, str) and isinstance(value, str)):
@@ -127,6 +144,25 @@ def env_of(runtime_env: Options | None, inherited: Env) -> Env:
     return tuple(sorted(merged.items()))
 
 
+def _where(options: Options, inherited: InGroup | None) -> tuple[Affinity | None, InGroup | None]:
+    strategy = options.get("scheduling_strategy")
+    if isinstance(strategy, NodeAffinitySchedulingStrategy):
+        if not re.fullmatch(r"([0-9a-fA-F]{2})+", str(strategy.node_id)):
+            raise ValueError(f"node_id must be a NodeID from shoal.nodes(), not {strategy.node_id!r}.")
+        return Affinity(bytes.fromhex(strategy.node_id), "soft" if strategy.soft else "hard"), None
+    if isinstance(options.get("placement_group"), PlacementGroup):  # Ray's older spelling
+        names = "placement_group", "placement_group_bundle_index", "placement_group_capture_child_tasks"
+        strategy = PlacementGroupSchedulingStrategy(**{name: options[name] for name in names if name in options})
+    if not isinstance(strategy, PlacementGroupSchedulingStrategy):
+        return None, None if strategy else inherited
+    group, index = strategy.placement_group, strategy.placement_group_bundle_index
+    if group is None:
+        return None, None
+    if not -1 <= index < group.bundle_count:
+        raise ValueError(f"The placement group has bundles 0 to {group.bundle_count - 1}, so {index} is not one.")
+    return None, InGroup(group.id, index, bool(strategy.placement_group_capture_child_tasks))
+
+
 def need_of(options: Options, scope: Scope, *, cpus: float, restartable: bool) -> Need:
     get = options.get
     placement = Placement(
@@ -134,6 +170,7 @@ def need_of(options: Options, scope: Scope, *, cpus: float, restartable: bool) -
         labels=tuple(sorted(get("label_selector", {}).items())),
         gpu_model=get("gpu_model") or get("accelerator_type", ""),
         gpu_memory=int(get("gpu_memory", 0)),
+        spread=get("scheduling_strategy") == "SPREAD",
     )
     return Need(
         _resources(options, cpus),
@@ -144,6 +181,8 @@ def need_of(options: Options, scope: Scope, *, cpus: float, restartable: bool) -
         restartable,
         float(options["max_wait"]) if "max_wait" in options else None,
         placement,
+        *_where(options, scope.group),
+        get("opportunistic", scope.opportunistic),
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import select
 import socket
 import threading
 from pickle import dumps, loads
@@ -21,21 +23,17 @@ if TYPE_CHECKING:
 
 
 class Peer:
-    def __init__(self, runtime: Runtime, sock: socket.socket) -> None:
+    def __init__(self, runtime: Runtime, channel: Channel) -> None:
         self._runtime = runtime
-        self.channel = Channel(sock, blocking=True)
+        self.channel = channel
         self.process = b""
         self.lease = 0
         self.need: Need | None = None
         self.gone = False
         self._sending = threading.Lock()
 
-    def read(self) -> list[bytes] | None:
-        """The frames of calls that one read completes, or None once the caller has closed the link."""
-        payloads = self.channel.read()
-        if payloads and not self.process:
-            self.process, self.lease, self.need = loads(payloads.pop(0))
-        return payloads
+    def introduce(self, payload: bytes) -> None:
+        self.process, self.lease, self.need = loads(payload)
 
     def call_id(self, serial: int) -> bytes:
         return ids.call_id(self.process, serial)
@@ -52,7 +50,7 @@ class Peer:
         if not self.send(frame(payload)) and serial > 0:
             id = self.call_id(serial)
             self._runtime.reactor.run(self._runtime.objects.grant, id, refs)
-            self._runtime.session.send(LateReply(id, payload, [ref.binary() for ref in refs]))
+            self._runtime.session.tell_agent(id[ids.NODE], LateReply(id, payload, [ref.binary() for ref in refs]))
 
     def send(self, data: bytes) -> bool:
         """Whether the caller is still there."""
@@ -61,8 +59,21 @@ class Peer:
                 self.channel.send(data)
         except OSError:
             self.gone = True
-        return not self.gone
+            return False
+        return True
+
+    def is_listening(self) -> bool:
+        poll = select.poll()
+        poll.register(self.channel.fd, select.POLLRDHUP)
+        return not self.gone and not poll.poll(0)
+
+    def stop_replying(self) -> None:
+        """The caller reads what has been written, and then the end of the stream."""
+        with self._sending, contextlib.suppress(OSError):
+            self.gone = True
+            self.channel.sock.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         with self._sending:
+            self.gone = True
             self.channel.close()

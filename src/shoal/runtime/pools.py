@@ -14,13 +14,21 @@ from time import monotonic
 
 from shoal.model import ids
 from shoal.model.cursor import LAST_EPOCH
-from shoal.model.errors import InfeasibleError, PreemptedError, RuntimeEnvSetupError, ShoalError, WorkerCrashedError
+from shoal.model.errors import (
+    InfeasibleError,
+    NodeDiedError,
+    PreemptedError,
+    RuntimeEnvSetupError,
+    ShoalError,
+    WorkerCrashedError,
+)
 from shoal.model.messages.deadlocks import Blocker
 from shoal.model.messages.leases import (
     Cancel,
     Cause,
     Denied,
     Ended,
+    Ending,
     GiveBack,
     Granted,
     Kill,
@@ -30,7 +38,6 @@ from shoal.model.messages.leases import (
     Revoked,
     Want,
 )
-from shoal.model.messages.objects import Abandon
 from shoal.runtime.calls import Call, Calls, cancellation
 from shoal.runtime.failures import failure
 from shoal.runtime.links import Link
@@ -43,6 +50,7 @@ _MAX_WINDOW = 1024
 _BATCH = 64
 _WORTH_MOVING = 0.002  # a queue shorter than this is done before it could be taken back
 _FRUITLESS_LIMIT = 10  # workers in a row that die before they start a task
+_ERRORS = {Cause.PREEMPTED: PreemptedError, Cause.NODE_LOST: NodeDiedError}
 
 
 class Lease:
@@ -56,11 +64,24 @@ class Lease:
         self.revoking = False  # nothing may be sent until the agent has answered
         self.stalled = False  # its task is slow, so nothing is queued behind it
         self.leaving = False  # to be released after the running task
-        self.keep_idle = True
+        self.keep_idle = not pool.need.placement.spread  # or else tasks made one at a time would all run here
         self.stops: list[tuple[Call, bool, bool]] = []  # cancellations that wait to know which task is running
         self.link = Link(
-            pool.calls, granted.worker, granted.address, partial(pool.on_replies, self), self.id, pool.need
+            pool.calls,
+            granted.worker,
+            granted.address,
+            partial(pool.on_replies, self),
+            self._on_broken,
+            self.id,
+            pool.need,
         )
+
+    def tell_agent(self, message: Revoke | Kill) -> None:
+        session = self.pool.calls.session
+        (session.tell_head if self.link.remote else session.send)(message)
+
+    def _on_broken(self, reason: str) -> None:
+        self.tell_agent(Kill(self.id, Ending(Cause.CRASHED, reason)))
 
 
 class Pool:
@@ -98,7 +119,7 @@ class Pool:
         if size > self._peak:
             self._peak = size
             if size > self._asked and self._asked < max(8, 2 * len(self.leases)):
-                self._ask()
+                self.ask()
 
     def advance(self, call: Call) -> None:
         if not call.done:
@@ -124,9 +145,9 @@ class Pool:
         id = ids.call_id(self._session.process, call.serial)
         if call in lease.calls and force:
             lease.leaving = True
-            if recursive:
-                self._session.send(Abandon(lease.link.worker, id))
-            self._session.send(Kill(lease.link.worker, lease.id))
+            lease.tell_agent(
+                Kill(lease.id, Ending(Cause.KILLED, "was killed to cancel a task"), id if recursive else None)
+            )
         elif call in lease.calls:
             self._session.tell(lease.link.worker, Cancel(id, recursive))
 
@@ -188,7 +209,7 @@ class Pool:
     def _restock(self) -> None:
         self._feed_all()
         if self._wanted() > self._asked:
-            self._ask()
+            self.ask()
 
     def on_replies(self, lease: Lease, payloads: list[bytes]) -> None:
         calls, finish = lease.calls, self.calls.finish
@@ -226,7 +247,7 @@ class Pool:
     def _revoke(self, lease: Lease) -> None:
         if not lease.revoking:
             lease.revoking = True
-            self._session.send(Revoke(lease.link.worker, lease.id))
+            lease.tell_agent(Revoke(lease.id))
 
     def on_revoked(self, lease: Lease, reached: int) -> None:
         lease.revoking = False
@@ -261,8 +282,8 @@ class Pool:
             return 0
         return min(len(self._queue) - self._cancelled + self._out, max(8, 2 * len(self.leases)))
 
-    def _ask(self, total: int | None = None) -> None:
-        self._asked = self._wanted() if total is None else total
+    def ask(self) -> None:
+        self._asked = self._wanted()
         title = f"{self._queue[0].target.title}()" if self._queue else ""
         self._session.tell_head(Want(self.need, title, self._asked))
         self._timer.arm(_TICK)
@@ -273,7 +294,7 @@ class Pool:
         self.leases.append(lease)
         lease.leaving = self.calls.frozen
         if self._wanted() > self._asked or self._wanted() < len(self.leases) < self._asked:
-            self._ask()
+            self.ask()
         self._feed(lease)
 
     def give_back(self, lease: Lease, when_idle: bool) -> None:
@@ -299,14 +320,19 @@ class Pool:
         del self._pools.leases[lease.id]
         self._session.tell_head(Release(lease.id))
         self._peak = 0
-        self._ask()
+        self.ask()
 
     def release_idle(self, since: float) -> None:
         for lease in [lease for lease in self._idle if lease.heard <= since]:
             self.release(lease)
 
     def on_ended(self, lease: Lease, message: Ended) -> None:
-        lease.link.drain()
+        lease.leaving = lease.revoking = True  # nothing more is sent, and only what follows releases it
+        if lease in self._idle:
+            self._idle.remove(lease)
+        lease.link.finish(partial(self._after_end, lease, message), wait=message.ending.cause is not Cause.NODE_LOST)
+
+    def _after_end(self, lease: Lease, message: Ended) -> None:
         self._take_back(lease, message.reached)
         ending = message.ending
         self._fruitless += ending.cause is Cause.CRASHED and not message.reached
@@ -319,7 +345,7 @@ class Pool:
                 text += f"The task was tried {call.target.retries + 1} times."
             else:
                 text += "With max_retries=0, the task may not run again."
-            error = failure(PreemptedError if preempted else WorkerCrashedError, text)
+            error = failure(_ERRORS.get(ending.cause, WorkerCrashedError), text)
             self.calls.on_lost(call, error, spend=not preempted)
         if ending.cause is Cause.NO_WORKER or self._fruitless >= _FRUITLESS_LIMIT:
             self._fruitless = 0
@@ -327,12 +353,18 @@ class Pool:
         self.release(lease)
         self._feed_all()
 
+    def on_denied(self, reason: str) -> None:
+        if self.leases:  # its calls are moving, and it asks again when it has lost those
+            self._asked = len(self.leases)
+        else:
+            self.fail_queue(InfeasibleError, reason)
+
     def fail_queue(self, kind: type[ShoalError], text: str) -> None:
         queue, self._queue, self._cancelled = self._queue, deque(), 0
         for call in queue:
             self.calls.finish(call, failure(kind, text))
         self._peak = 0
-        self._ask()
+        self.ask()
 
     def _tick(self) -> None:
         now = monotonic()
@@ -341,7 +373,7 @@ class Pool:
         # Demand is raised at once and lowered only here, so that bursts do not keep the head busy.
         wanted = self._wanted()
         if self.wants_more() and self._peak < self._asked and wanted < self._asked:
-            self._ask()
+            self.ask()
         busy = self._peak > wanted and self.wants_more()
         self._peak = 0
         if busy or any(len(lease.calls) > 1 for lease in self.leases):
@@ -366,7 +398,7 @@ class Pools:
         calls.session.listen(
             {
                 Granted: self._on_granted,
-                Denied: lambda message: self._pool(message.need).fail_queue(InfeasibleError, message.reason),
+                Denied: lambda message: self._pool(message.need).on_denied(message.reason),
                 GiveBack: self._on_give_back,
                 Revoked: self._on_revoked,
                 Ended: self._on_ended,
@@ -401,3 +433,7 @@ class Pools:
     def _on_ended(self, message: Ended) -> None:
         if lease := self.leases.get(message.lease):
             lease.pool.on_ended(lease, message)
+        elif message.ending.cause is Cause.NODE_LOST:  # before its grant got here
+            self.calls.session.tell_head(Release(message.lease))
+            for pool in self.all():
+                pool.ask()

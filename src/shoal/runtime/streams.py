@@ -97,7 +97,7 @@ class Stream:
     def _give_way(self) -> None:
         """The default window must never hang a program that would run without one."""
         assert self._call
-        key, routes = self._call.target.key, self._calls.routes
+        key, routes = self._call.key, self._calls.routes
         if isinstance(key, Need):
             keeps_room = key.resources != Resources(cpus=key.resources.cpus)
             in_the_way = keeps_room and (self.crowded or any(route.is_starving() for route in routes.values()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shoal.model.messages.cluster import Env
-from shoal.model.messages.leases import Need
+from shoal.model.messages.leases import InGroup, Need
 from shoal.runtime.signatures import Signature
 
 if TYPE_CHECKING:
@@ -25,6 +25,13 @@ class Scope(NamedTuple):
 
     env: Env
     depth: int
+    group: InGroup | None = None
+    opportunistic: bool = False
+
+    @classmethod
+    def within(cls, need: Need, depth: int) -> Scope:
+        captured = InGroup(need.group.id, -1, True) if need.group and need.group.capture else None
+        return cls(need.env, depth, captured, need.opportunistic)
 
 
 class Code:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import select
 import signal
-import socket
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pickle import loads
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -44,9 +42,8 @@ class _Functions(dict[int, Callable[..., Any]]):
 
 
 class TaskWorker(Executor):
-    def __init__(self, runtime: Runtime, birth: Birth, listener: socket.socket, cursor: int) -> None:
-        super().__init__(runtime, birth)
-        self._listener = listener
+    def __init__(self, runtime: Runtime, birth: Birth, listeners: Sequence[int], cursor: int) -> None:
+        super().__init__(runtime, birth, listeners)
         self._cursor = cursor
         self._runs: Counter[str] = Counter()  # of functions that have `max_calls`
         self._load_cached = lru_cache(maxsize=256)(lambda encoded: load_code(runtime.values, encoded))
@@ -54,30 +51,32 @@ class TaskWorker(Executor):
         signal.signal(signal.SIGINT, self._on_interrupt)
 
     def run(self) -> NoReturn:
-        poll = select.poll()
-        poll.register(self._listener, select.POLLIN)
-        poll.register(self.retiring, select.POLLIN)
-        while self.retiring not in dict(poll.poll()):
-            peer = Peer(self.runtime, self._listener.accept()[0])
-            self._serve(peer)
-            peer.close()
-            self.cancelled.clear()
-            self.runtime.reactor.run(self.runtime.blocking.enter, 0)
-            self.runtime.session.send(Idle())
-        self.leave(Ending(Cause.RELEASED))
+        doorway = self.doorway
+        while True:
+            for fd, _ in doorway.poll.poll(-1, 1):
+                if fd == self.retiring:
+                    self.leave(Ending(Cause.RELEASED))
+                elif fd not in doorway.peers:
+                    doorway.accept(fd)
+                elif (payloads := doorway.read(peer := doorway.peers[fd])) is not None and peer.process:
+                    self._serve(peer, payloads)
 
-    def _serve(self, peer: Peer) -> None:
+    def _serve(self, peer: Peer, payloads: list[bytes] | None) -> None:
+        """One lease, from start to end."""
         functions = _Functions(self._load)
-        while (payloads := peer.read()) is not None:
-            if self.runtime.blocking.lease != peer.lease:
-                self._enter(peer)
+        self._enter(peer)
+        while payloads is not None:
             for payload in payloads:
                 self._run_batch(peer, functions, payload)
+            payloads = self.doorway.read(peer)
+        self.cancelled.clear()
+        self.runtime.reactor.run(self.runtime.blocking.enter, 0)
+        self.runtime.session.send(Idle())
 
     def _enter(self, peer: Peer) -> None:
         assert peer.need
         self.need = peer.need
-        scope = Scope(peer.need.env, peer.need.depth + 1)
+        scope = Scope.within(peer.need, peer.need.depth + 1)
         if scope != self.runtime.scope:
             self.runtime.scope = scope
         self.runtime.reactor.run(self.runtime.blocking.enter, peer.lease)

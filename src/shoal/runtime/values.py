@@ -13,14 +13,16 @@ import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from types import CodeType, NoneType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 
 from shoal.client.session import Session
-from shoal.model.messages.objects import Allocate
+from shoal.model import ids
+from shoal.model.messages.objects import Allocate, Localize, Replica
 from shoal.runtime import current
 from shoal.runtime.failures import Failure, revive
 from shoal.runtime.objects import Objects, Ref
@@ -28,6 +30,7 @@ from shoal.runtime.refs import ObjectRef
 from shoal.store.views import Views, blob_size
 
 LARGE = 100 * 1024
+_WORTH_FOLLOWING = 2**20
 SCALARS = frozenset({int, float, bool, NoneType})
 
 Coder = Callable[[Any], Any]
@@ -125,6 +128,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             part.clear()
 
 
+def holder_of_most(values: Iterable[Any]) -> bytes | None:
+    """The node that has the most bytes of these encoded values, if that is enough to be worth running beside."""
+    held: Counter[bytes] = Counter()
+    for value in values:
+        if type(value) is tuple and value[3]:
+            held[value[2][-1].binary()[ids.NODE]] += sum(value[3][1])
+    return next((node for node, size in held.most_common(1) if size >= _WORTH_FOLLOWING), None)
+
+
 class Values:
     """Never call these inside `reactor.run`: they run users' code, and may wait for the agent."""
 
@@ -133,9 +145,10 @@ class Values:
         self._objects = objects
         self.views = views
         self._picklers: list[_Pickler] = []
+        self._replicas: weakref.WeakKeyDictionary[Ref, tuple[Ref, int | None]] = weakref.WeakKeyDictionary()
 
-    def encode(self, value: Any) -> Any:
-        """A copy that later changes to the value do not reach."""
+    def encode(self, value: Any, *, inline: bool = False) -> Any:
+        """A copy that later changes to the value do not reach. With `inline`, it uses no shared memory."""
         kind = type(value)
         if kind in SCALARS or ((kind is str or kind is bytes) and len(value) < LARGE):
             return value
@@ -147,7 +160,7 @@ class Values:
         pieces, refs = pickler.pieces, tuple(pickler.refs)
         length = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
         buffers = [buffer.raw() for buffer in pickler.buffers] if pickler.buffers else ()
-        if length + sum(map(len, buffers)) < LARGE:
+        if length + sum(map(len, buffers)) < LARGE or inline:
             encoded: Any = b"".join(pieces), tuple(map(bytes, buffers)), refs, None
         else:
             encoded = self._store([pieces, *([buffer] for buffer in buffers)], refs)
@@ -171,12 +184,23 @@ class Values:
         if not refs:
             return pickle.loads(data, buffers=buffers)
         if place:
-            data, *buffers = self.views.read(refs[-1].binary(), place[0], place[1], keep=refs[-1])
+            blob, offset = self._localize(refs[-1], *place)
+            data, *buffers = self.views.read(blob.binary(), offset, place[1], keep=blob)
         outer, _loading.refs = _loading.refs, refs
         try:
             return pickle.loads(data, buffers=buffers)
         finally:
             _loading.refs = outer
+
+    def _localize(self, blob: Ref, offset: int | None, sizes: tuple[int, ...]) -> tuple[Ref, int | None]:
+        """The blob itself if it is in this process's arena, or else a copy that is."""
+        id = blob.binary()
+        if id[: ids.APP.stop] == self._session.process[: ids.APP.stop]:
+            return blob, offset
+        if (found := self._replicas.get(blob)) is None:
+            replica = self._session.ask(Localize(id, blob_size(sizes)), Replica)
+            found = self._replicas[blob] = self._objects.borrow(replica.object), replica.offset
+        return found
 
     def open(self, encoded: Any) -> Any:
         """What `get` gives for a ref's value."""

@@ -3,6 +3,7 @@
 import os
 import pickle
 import socket
+from collections.abc import Sequence
 from typing import NoReturn
 
 from setproctitle import setproctitle
@@ -14,13 +15,13 @@ from shoal.runtime.core import Runtime
 from shoal.runtime.interfaces import Launch
 from shoal.runtime.targets import Scope
 from shoal.runtime.task_worker import TaskWorker
-from shoal.wire.channel import Channel, private
+from shoal.wire.channel import Channel
 from shoal.wire.codec import decoder
 
 _decode_birth = decoder(Birth)
 
 
-def run(control: int, listener: int, cursor: int, arena: int) -> NoReturn:
+def run(control: int, cursor: int, arena: int, *listeners: int) -> NoReturn:
     channel = Channel(socket.socket(fileno=control), blocking=True)
     while not (payloads := channel.read()):
         if payloads is None:
@@ -30,22 +31,21 @@ def run(control: int, listener: int, cursor: int, arena: int) -> NoReturn:
     setproctitle(f"shoal: {birth.actor.title if birth.actor else 'tasks'}")
 
     # An actor's tasks are no deeper than the actor, so they do not go before the program's own.
-    scope = Scope(birth.need.env, birth.need.depth)
+    scope = Scope.within(birth.need, birth.need.depth)
     runtime = current.runtime = Runtime(channel, birth.welcome, arena, birth.namespace, scope, is_worker=True)
-    sock = private(socket.socket(fileno=listener))
-    sock.setblocking(True)
-    worker = _actor(runtime, birth, sock, cursor) if birth.actor else TaskWorker(runtime, birth, sock, cursor)
+    runtime.calls.credentials = birth.credentials
+    worker = _actor(runtime, birth, listeners, cursor) if birth.actor else TaskWorker(runtime, birth, listeners, cursor)
     runtime.start(payloads[1:], on_lost=lambda: os._exit(1))
     del payloads
     worker.run()
 
 
-def _actor(runtime: Runtime, birth: Birth, listener: socket.socket, cursor: int) -> ActorWorker:
+def _actor(runtime: Runtime, birth: Birth, listeners: Sequence[int], cursor: int) -> ActorWorker:
     assert birth.actor
     launch: Launch = pickle.loads(birth.actor.record)
     birth.actor.record = b""
     if not launch.is_async:
-        return ActorWorker(runtime, birth, listener, cursor, launch)
+        return ActorWorker(runtime, birth, listeners, cursor, launch)
     from shoal.runtime.async_worker import AsyncActorWorker  # only these pay for importing asyncio
 
-    return AsyncActorWorker(runtime, birth, listener, cursor, launch)
+    return AsyncActorWorker(runtime, birth, listeners, cursor, launch)

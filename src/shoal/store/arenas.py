@@ -5,20 +5,62 @@ value's place can travel with it and reading needs no message.
 """
 
 import contextlib
+import errno
 import os
+import stat
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
 
 from shoal import linux
 from shoal.model import ids
 from shoal.store.ranges import Ranges, rounded
+
+CHUNK = 2**18
 
 
 def spill_path(folder: bytes, blob: bytes) -> bytes:
     return os.path.join(folder, blob.hex().encode())
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Extent(NamedTuple):
+    """A blob as part of an open file, for any thread to copy. Unlike a mapping, it is safe if the file is cut short."""
+
+    fd: int
+    start: int
+    size: int
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+    def read(self) -> Iterator[memoryview]:
+        """Each chunk is overwritten by the next."""
+        buffer, done = memoryview(bytearray(min(self.size, CHUNK))), 0
+        while done < self.size:
+            if not (count := os.preadv(self.fd, [buffer[: self.size - done]], self.start + done)):
+                raise FileNotFoundError
+            yield buffer[:count]
+            done += count
+
+    def write(self, chunks: Iterable[memoryview]) -> None:
+        place = self.start
+        for chunk in chunks:
+            while chunk:
+                count = os.pwrite(self.fd, chunk, place)
+                chunk, place = chunk[count:], place + count
+
+
 class Arena:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, spill_dir: bytes) -> None:
         self.fd = linux.memory_file("shoal", capacity)
+        self.spill_dir = spill_dir
         self.ranges = Ranges(capacity)
         self.blobs: dict[bytes, tuple[int | None, int]] = {}  # offset, or None on disk; size
         self.busy = False  # whether it has allocated since the last `trim`
@@ -27,17 +69,43 @@ class Arena:
 
 
 class Arenas:
-    def __init__(self, capacity: int, spill_dir: bytes) -> None:
+    def __init__(self, capacity: int) -> None:
         self.capacity = rounded(capacity)
-        self.spill_dir = spill_dir
         self.used = 0
         self._arenas: dict[bytes, Arena] = {}
+        self._closing = threading.Lock()
 
-    def open(self, app: bytes) -> int:
-        """The descriptor of an application's arena."""
-        if app not in self._arenas:
-            self._arenas[app] = Arena(self.capacity)
+    def open(self, app: bytes, spill_dir: bytes) -> None:
+        self._arenas[app] = Arena(self.capacity, spill_dir)
+
+    def descriptor(self, app: bytes) -> int:
         return self._arenas[app].fd
+
+    def is_open(self, app: bytes) -> bool:
+        return app in self._arenas
+
+    def has(self, blob: bytes) -> bool:
+        return blob[ids.APP] in self._arenas and blob in self._arenas[blob[ids.APP]].blobs
+
+    def open_blob(self, blob: bytes, size: int, *, create: bool = False) -> Extent:
+        """From any thread. Raises `FileNotFoundError` if there is no such blob."""
+        with self._closing:
+            arena = self._arenas.get(blob[ids.APP])
+            offset, actual = arena.blobs.get(blob, (None, -1)) if arena else (None, -1)
+            if arena is None or actual != size:
+                raise FileNotFoundError
+            if offset is not None:
+                return Extent(os.dup(arena.fd), offset, size)
+        # The folder is the user's, who could have put a link to somebody else's file there.
+        owner = os.stat(arena.spill_dir)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL if create else os.O_RDONLY | os.O_NONBLOCK
+        fd = os.open(spill_path(arena.spill_dir, blob), flags | os.O_NOFOLLOW, 0o600)
+        if create:
+            os.fchown(fd, owner.st_uid, -1)
+        if not stat.S_ISREG((found := os.fstat(fd)).st_mode) or found.st_uid != owner.st_uid:
+            os.close(fd)
+            raise FileNotFoundError
+        return Extent(fd, 0, size)
 
     def seal(self, app: bytes) -> None:
         """Never again reuse or discard any of its pages."""
@@ -48,7 +116,8 @@ class Arenas:
         if app in self._arenas:
             for blob in list(self._arenas[app].blobs):
                 self.free(blob)
-            os.close(self._arenas.pop(app).fd)
+            with self._closing:
+                os.close(self._arenas.pop(app).fd)
 
     def allocate(self, blob: bytes, size: int) -> int | None:
         """An offset in the arena, or None if the writer must make the file."""
@@ -67,8 +136,8 @@ class Arenas:
             return False
         offset, size = arena.blobs.pop(blob)
         if offset is None:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(spill_path(self.spill_dir, blob))
+            with contextlib.suppress(OSError):
+                os.unlink(spill_path(arena.spill_dir, blob))
             return True
         self.used -= size
         if not arena.sealed:

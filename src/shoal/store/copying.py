@@ -16,7 +16,7 @@ def _address(view: memoryview) -> int:
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), buffer, 0)
     address = buffer[0]
     ctypes.pythonapi.PyBuffer_Release(buffer)
-    return int(address)
+    return address or 0
 
 
 def copy(target: memoryview, source: bytes | memoryview) -> None:

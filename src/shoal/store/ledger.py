@@ -53,9 +53,10 @@ class Ledger:
             del self._held[holder]
         self._collect()
 
-    def drop_holder(self, holder: bytes) -> None:
-        """Take off all its holds."""
-        self.count(holder, [(object, -self.entries[object].counts[holder]) for object in self._held.get(holder, ())])
+    def drop_holder(self, holder: bytes, sparing: Callable[[bytes], bool] = lambda object: False) -> None:
+        """Take off its holds."""
+        held = [object for object in self._held.get(holder, ()) if not sparing(object)]
+        self.count(holder, [(object, -self.entries[object].counts[holder]) for object in held])
 
     def forget(self, objects: Iterable[bytes]) -> None:
         """Free these, whoever holds them."""

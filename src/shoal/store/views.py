@@ -1,7 +1,6 @@
 """A process's access to its application's arena and spilled files."""
 
 import ctypes
-import errno
 import mmap
 import os
 import weakref
@@ -10,7 +9,7 @@ from typing import Any
 
 from shoal.linux import ReadOnlyMapping
 from shoal.model.errors import OutOfDiskError
-from shoal.store.arenas import spill_path
+from shoal.store.arenas import is_disk_full, spill_path
 from shoal.store.copying import copy
 
 _ALIGNMENT = 64
@@ -57,7 +56,7 @@ class Views:
                     file.writelines(pieces)
                 file.truncate(blob_size(sizes))
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if not is_disk_full(error):
                 raise
             raise OutOfDiskError(
                 f"A value of {sum(sizes):,} bytes fits neither in shared memory nor in {os.fsdecode(self._spill_dir)}. "

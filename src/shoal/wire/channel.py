@@ -4,6 +4,7 @@ import os
 import socket
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 from shoal.linux import short_path
 from shoal.wire.frames import FrameDecoder
@@ -51,24 +52,35 @@ def connect(path: str) -> socket.socket:
 class Channel:
     """Use `send` on a blocking channel, and `write` and `flush` on one that is not."""
 
-    __slots__ = ("_feed", "backlog", "fd", "sock")
+    __slots__ = ("backlog", "decoder", "fd", "on_backlog", "sock")
 
     def __init__(self, sock: socket.socket, *, blocking: bool) -> None:
         sock.setblocking(blocking)
         self.sock = private(sock)
         self.fd = sock.fileno()
         self.backlog: deque[bytes | memoryview] = deque()
-        self._feed = FrameDecoder().feed
+        self.on_backlog: Callable[[], object] = lambda: None  # must see to it that `flush` is called
+        self.decoder = FrameDecoder()
+
+    def start(self) -> None:
+        """Call this once `on_backlog` is set."""
+
+    @property
+    def unsent(self) -> bool:
+        return bool(self.backlog)
 
     def read(self) -> list[bytes] | None:
         """The payloads that one read completes, or None at the end of the stream."""
         try:
             data = self.sock.recv(_CHUNK)
+            return self._decode(data) if data else None
         except BlockingIOError:
             return []
         except OSError:
             return None
-        return self._feed(data) if data else None
+
+    def _decode(self, data: bytes) -> list[bytes]:
+        return self.decoder.feed(data)
 
     def drain(self) -> list[bytes]:
         """All that has arrived. The peer can still write nothing more."""
@@ -81,16 +93,13 @@ class Channel:
     def send(self, data: bytes) -> None:
         self.sock.sendall(data, _QUIET)
 
-    def write(self, data: bytes) -> bool:
-        """Send what the socket takes and keep the rest. True if this begins a backlog, which needs `flush`."""
+    def write(self, data: bytes) -> None:
+        """Send what the socket takes, and keep the rest."""
         if self.backlog:
             self.backlog.append(data)
-            return False
-        sent = self._try(data)
-        if sent == len(data):
-            return False
-        self.backlog.append(memoryview(data)[sent:])
-        return True
+        elif (sent := self._try(data)) < len(data):
+            self.backlog.append(memoryview(data)[sent:])
+            self.on_backlog()
 
     def flush(self) -> bool:
         """Send more of the backlog. True once none is left."""

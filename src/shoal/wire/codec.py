@@ -1,5 +1,6 @@
 """Control messages as bytes, and the table that says who handles each."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import or_
@@ -35,6 +36,9 @@ def decoder(*kinds: type[Message]) -> Callable[[bytes], tuple[int, Any]]:
     return msgspec.msgpack.Decoder(tuple.__class_getitem__((int, reduce(or_, kinds)))).decode
 
 
+decode_reply = decoder(Answer, Refusal)
+
+
 class Router:
     """Accepts only the messages that it has a handler for."""
 
@@ -46,6 +50,16 @@ class Router:
         """Call `handler(*context, message)`."""
         _, message = self.decode(payload)
         self.handlers[type(message)](*context, message)
+
+    def decode_or_refuse(self, payload: bytes) -> tuple[int, Any]:
+        """For a payload that another has passed on, whose connection must not suffer for it."""
+        try:
+            return self.decode(payload)
+        except msgspec.DecodeError as error:
+            ticket = 0
+            with contextlib.suppress(msgspec.DecodeError):
+                ticket, _ = msgspec.msgpack.decode(payload, type=tuple[int, msgspec.Raw])
+            return ticket, Refusal("ConfigError", f"The request is malformed: {error}.")
 
     def serve(self, process: bytes, payload: bytes, reply: Callable[[bytes, Message, int], None]) -> None:
         """Call `handler(sender, message)`, and if the sender asked, reply with what that returns or raises."""
@@ -67,7 +81,8 @@ def respond(
     try:
         value = handler(sender, message)
     except errors.ShoalError as error:
-        reply(sender.process, Refusal(type(error).__name__, str(error)), sender.ticket)
+        if sender.ticket:
+            reply(sender.process, Refusal(type(error).__name__, str(error)), sender.ticket)
     else:
         if sender.ticket and value is not LATER:
             reply(sender.process, answer(value), sender.ticket)

@@ -3,6 +3,7 @@
 import struct
 
 MAX_FRAME = 2**31
+SMALL_FRAME = 2**20  # the limit for a peer that has not yet said who it is
 
 _HEADER = struct.Struct("<I")
 _pack = _HEADER.pack
@@ -18,9 +19,10 @@ def frame(payload: bytes) -> bytes:
 
 
 class FrameDecoder:
-    __slots__ = ("_needed", "_partial")
+    __slots__ = ("_needed", "_partial", "limit")
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = MAX_FRAME) -> None:
+        self.limit = limit
         self._partial = bytearray()
         self._needed = 0  # the length at which `_partial` is worth another look
 
@@ -41,8 +43,8 @@ class FrameDecoder:
                 end += _unpack(data, start)[0]
             if end > length:
                 self._needed = end - start
-                if self._needed > MAX_FRAME:
-                    raise FrameError(f"A message of {self._needed:,} bytes is over the limit of {MAX_FRAME:,}.")
+                if self._needed > self.limit:
+                    raise FrameError(f"A message of {self._needed:,} bytes is over the limit of {self.limit:,}.")
                 partial += data[start:]
                 break
             payloads.append(data[start + 4 : end])

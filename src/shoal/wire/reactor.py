@@ -16,6 +16,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import get_ident
 from time import monotonic
@@ -166,16 +167,16 @@ class Reactor:
         """`on_read` gets payloads as they come, and None at the end, by when the channel is closed."""
         self._channels[channel.fd] = channel, on_read
         self._epoll.register(channel.fd, select.EPOLLIN)
-
-    def write(self, channel: Channel, data: bytes) -> None:
-        if channel.write(data):
-            self._epoll.modify(channel.fd, select.EPOLLIN | select.EPOLLOUT)
+        channel.on_backlog = partial(self._epoll.modify, channel.fd, select.EPOLLIN | select.EPOLLOUT)
+        channel.start()
 
     def drop(self, channel: Channel, *, flushed: bool = False) -> None:
-        """Close a channel: now, or once its backlog has left."""
-        if flushed and channel.backlog:
+        """Close a channel: now, or once all that was written has left."""
+        if self._channels.get(channel.fd, (None,))[0] is not channel:
+            return
+        if flushed and channel.unsent:
             self._closing.add(channel.fd)
-        elif self._channels.get(channel.fd, (None,))[0] is channel:
+        else:
             self._epoll.unregister(channel.fd)
             del self._channels[channel.fd]
             self._closing.discard(channel.fd)
@@ -270,8 +271,8 @@ class Reactor:
                     on_read(payloads)
             if mask & select.EPOLLOUT and self._channels.get(fd) is watched and channel.flush():
                 self._epoll.modify(fd, select.EPOLLIN)
-                if fd in self._closing:
-                    self.drop(channel)
+            if self._closing and fd in self._closing and not channel.unsent:
+                self.drop(channel)
         timers = self._timers
         if timers:
             now = monotonic()

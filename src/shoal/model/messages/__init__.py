@@ -26,8 +26,15 @@ class ForHead(Message):
     payload: bytes
 
 
+class ForAgent(Message):
+    """From a process to its agent, for another node's."""
+
+    node: bytes
+    payload: bytes
+
+
 class FromProcess(Message):
-    """From an agent to the head. The agent vouches for the sender."""
+    """To the head or to an agent. The first agent vouches for the sender."""
 
     process: bytes
     payload: bytes

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from shoal.model.messages import Message
-from shoal.model.messages.leases import ActorLaunch, Ending, Need
+from shoal.model.messages.leases import ActorLaunch, Address, Ending, Need
 
 # From a process to the head
 
@@ -15,6 +15,7 @@ class CreateActor(Message):
     name: str | None
     namespace: str
     max_restarts: int
+    detached: bool  # it is its own application, which its id names
     booked: bool  # refuse it unless it fits beside the other actors
     ready: bool  # if not, it takes no room until `ReadyActor`: its arguments may need that room
 
@@ -54,7 +55,7 @@ class WatchActor(Message):
 class ActorUp(Message):
     actor: bytes
     worker: bytes
-    address: bytes
+    address: Address
 
 
 class ActorDown(Message):
@@ -74,7 +75,14 @@ class ActorUnused(Message):
 
 
 class ActorOver(Message):
-    """It will not be launched again, so let go of what its launch record refers to."""
+    """It is dead: let go of all that it holds."""
 
     actor: bytes
-    dead: bool = True
+
+
+class Launching(Message):
+    """From the agent that starts it: give this worker a hold on all that the launch record refers to."""
+
+    actor: bytes
+    worker: bytes
+    last: bool

@@ -1,4 +1,6 @@
-"""Joining, leaving and asking about the cluster."""
+"""Programs and nodes coming and going, and questions about the cluster."""
+
+from typing import Literal
 
 from msgspec import Struct
 
@@ -9,31 +11,38 @@ from shoal.model.resources import Resources
 Env = tuple[tuple[str, str], ...]
 
 
+class Credentials(Struct, frozen=True):
+    """All PEM."""
+
+    authority: bytes
+    certificate: bytes
+    key: bytes
+
+    def __repr__(self) -> str:
+        return "Credentials(...)"
+
+
+class Endpoint(Struct, frozen=True):
+    """Where an agent listens for other agents. An empty host is the head's, by whatever name the reader knows it."""
+
+    host: str
+    port: int
+    bulk_port: int
+
+
 class Program(Struct):
     """What workers need in order to look like the program that they serve. Paths need not be UTF-8."""
 
     python: bytes
+    version: str  # of Python and of Shoal; pickles are opened only by the same
     path: list[bytes]
     folder: bytes
     environ: dict[bytes, bytes]
+    umask: int
     namespace: str
     env_vars: Env = ()
     wait_if_infeasible: bool = False
-
-
-class EmbeddedOptions(Struct):
-    """What a program tells the cluster that it starts for itself."""
-
-    program: int  # its process id
-    num_cpus: float | None = None
-    num_gpus: float | None = None
-    memory: float | None = None
-    resources: dict[str, float] | None = None
-    labels: dict[str, str] | None = None
-    object_store_memory: int | None = None
-    config: bytes | None = None  # a path
-    temp_dir: bytes | None = None
-    spill_dir: bytes | None = None
+    bundle: bytes = b""  # a zip of the `working_dir` and `py_modules`
 
 
 # From a process to its agent
@@ -42,6 +51,7 @@ class EmbeddedOptions(Struct):
 class Hello(Message):
     """The first message of a process that the agent did not start. The answer is a `Welcome`."""
 
+    version: str
     app: bytes | None = None  # None begins a new application
 
 
@@ -51,6 +61,7 @@ class Welcome(Struct):
     process: bytes
     address: bytes  # of the agent
     spill_dir: bytes
+    head_host: str
 
 
 class ReadLogs(Message):
@@ -64,14 +75,7 @@ class Output(Message):
     title: str
     stderr: bool
     data: bytes
-
-
-class Register(Message):
-    """Admit this program's application. The answer is its queue."""
-
-    program: Program
-    queue: str | None
-    priority: int
+    node: str = ""  # if it is not the program's own
 
 
 class Sync(Message):
@@ -81,13 +85,29 @@ class Sync(Message):
 # From a process to the head
 
 
+class Register(Message):
+    """Admit this program's application. The answer is `Admitted`."""
+
+    program: Program
+    queue: str | None
+    priority: int
+
+
+class Admitted(Struct):
+    queue: str
+    credentials: Credentials | None  # the user's, for links to other nodes; None if there can be none
+
+
 class ListNodes(Message):
     """The answer is a list of `NodeInfo`."""
 
 
 class NodeInfo(Struct):
-    id: bytes
+    id: bytes  # new each time that its agent starts
+    index: int  # kept for its name
     spec: NodeSpec
+    state: Literal["up", "draining", "away"]
+    host: str
     available: Resources
 
 
@@ -113,16 +133,30 @@ class QueueInfo(Struct):
 
 
 class Join(Message):
+    """The head replies with `Joined` or `Shutdown`."""
+
+    version: str
     node: bytes
-    spec: NodeSpec
+    spec: NodeSpec | None  # None for a gateway, which lets programs in and runs no work
+    endpoint: Endpoint | None
+    accounts: tuple[str, ...] | None  # that it is able to serve; its certificate may allow fewer
 
 
-class Admit(Message):
-    process: bytes
-    ticket: int
+class Joined(Message):
+    accounts: tuple[str, ...] | None
+    heartbeat: float  # seconds between them
+    revoked: list[int]  # serial numbers of certificates
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Introduce(Message):
+    """Comes before any message from this user's processes."""
+
     user: str
     groups: list[str]
-    request: Register
 
 
 class ProcessGone(Message):
@@ -133,8 +167,61 @@ class OpenApp(Message):
     """Comes before the application's first lease on a node."""
 
     app: bytes
+    user: str
     program: Program
+    credentials: Credentials | None
+    driver: bytes | None  # None if it is detached
+    audience: bytes  # the process that prints its output
 
 
 class CloseApp(Message):
     app: bytes
+
+
+class AppClosed(Message):
+    app: bytes
+
+
+class Locate(Message):
+    node: bytes
+
+
+class Located(Message):
+    node: bytes
+    endpoint: Endpoint | None  # None if the node is lost
+    serial: int  # of its certificate
+
+
+class NodeLost(Message):
+    """To agents, and from them to their processes."""
+
+    node: bytes
+
+
+class Revocation(Message):
+    serials: list[int]
+
+
+class Shutdown(Message):
+    """Exit, and do not come back."""
+
+    reason: str
+
+
+# Between agents
+
+
+class Printed(Message):
+    audience: bytes
+    output: Output
+
+
+class Watch(Message):
+    """Send `Gone` when this process or blob is, which may be now."""
+
+    id: bytes
+    watcher: bytes  # a node
+
+
+class Gone(Message):
+    id: bytes

@@ -1,13 +1,33 @@
 """Asking for, using and giving back leases."""
 
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct
 
 from shoal.model.messages import Message
-from shoal.model.messages.cluster import Env, Welcome
+from shoal.model.messages.cluster import Credentials, Env, Welcome
 from shoal.model.placement import ANYWHERE, Placement
 from shoal.model.resources import Resources
+
+
+class Affinity(Struct, frozen=True, array_like=True, gc=False):
+    node: bytes
+    rule: Literal["hard", "soft", "near"]  # only there; there if `locality_wait` allows; there if it has room now
+
+
+class InGroup(Struct, frozen=True, array_like=True, gc=False):
+    id: bytes
+    bundle: int  # -1 for any
+    capture: bool  # whether the calls that it makes go to the group too
+
+
+class Address(Struct, frozen=True, array_like=True, gc=False):
+    """Where a worker listens. An empty host is the head's; port 0 means that other nodes cannot reach it."""
+
+    path: bytes = b""
+    host: str = ""
+    port: int = 0
 
 
 class Need(Struct, frozen=True, cache_hash=True, array_like=True, gc=False):
@@ -21,6 +41,9 @@ class Need(Struct, frozen=True, cache_hash=True, array_like=True, gc=False):
     restartable: bool = True
     max_wait: float | None = None
     placement: Placement = ANYWHERE
+    affinity: Affinity | None = None
+    group: InGroup | None = None
+    opportunistic: bool = False
 
 
 class Cause(StrEnum):
@@ -31,6 +54,7 @@ class Cause(StrEnum):
     CRASHED = "crashed"
     KILLED = "killed"
     PREEMPTED = "preempted"
+    NODE_LOST = "node lost"
     NO_WORKER = "no worker"  # none could be started
 
 
@@ -62,7 +86,7 @@ class Blocked(Message):
     blocked: bool
 
 
-# To a holder. All but `Denied` come by way of the lease's agent, so they keep their order.
+# To a holder. All but `Denied` come from the lease's agent, through the head if that is on another node, in order.
 
 
 class Denied(Message):
@@ -74,7 +98,7 @@ class Granted(Message):
     need: Need
     lease: int
     worker: bytes
-    address: bytes
+    address: Address
 
 
 class GiveBack(Message):
@@ -93,17 +117,17 @@ class Ended(Message):
     ending: Ending
 
 
-# From a holder to the lease's agent
+# From a holder to the lease's agent, through the head if that is on another node
 
 
 class Revoke(Message):
-    worker: bytes
     lease: int
 
 
 class Kill(Message):
-    worker: bytes
     lease: int
+    ending: Ending
+    abandon: bytes | None = None  # a call whose own calls are cancelled with it
 
 
 # Between the head and an agent
@@ -113,8 +137,8 @@ class ActorLaunch(Struct):
     actor: bytes
     title: str
     record: bytes  # opaque to the services
-    pins: list[bytes]  # the objects that the record refers to
     restarts: int = 0
+    last: bool = False  # whether no other launch can follow
 
 
 class StartLease(Message):
@@ -141,7 +165,7 @@ class WarnLease(Message):
 class LeaseStarted(Message):
     lease: int
     worker: bytes
-    address: bytes
+    address: Address
 
 
 class LeaseEnded(Message):
@@ -157,6 +181,7 @@ class Birth(Message):
     """The first message that a worker reads."""
 
     welcome: Welcome
+    credentials: Credentials | None
     namespace: str
     need: Need
     environ: dict[str, str]
@@ -185,8 +210,16 @@ class Preempting(Message):
 # Between an agent and a fork server
 
 
+class Prepare(Message):
+    """The first message."""
+
+    folder: bytes  # entered as the user, who may not be able to, or on a node that lacks it
+    bundle: bytes | None  # the path of a zip to run from
+    secure: bool  # whether workers will need TLS
+
+
 class Fork(Message):
-    """Travels with the descriptors of the worker: control, listener, cursor, arena, stdout and stderr."""
+    """Travels with the descriptors of the worker: stdout, stderr, control, cursor, arena and its listeners."""
 
     worker: bytes
     kept: bool  # whether the end of this worker must wait for the end of all its descendants
@@ -212,6 +245,12 @@ class Exited(Message):
 class Cancel(Message):
     call: bytes
     recursive: bool
+
+
+class Detach(Message):
+    """A caller on another node is exiting: end the link's replies, and give the rest to the agent."""
+
+    caller: bytes
 
 
 class CancelObject(Message):

@@ -53,6 +53,25 @@ class Fetch(Message):
     objects: list[bytes]
 
 
+class Localize(Message):
+    """Copy a blob of another node or application here. The answer is a `Replica`, of which the asker gets a hold."""
+
+    object: bytes
+    size: int
+
+
+class Replica(Struct):
+    object: bytes
+    offset: int | None
+
+
+class Pull(Message):
+    """On a connection for bulk data. The reply is one byte, 1 if the blob exists, and then the blob."""
+
+    object: bytes
+    size: int
+
+
 class Entrust(Message):
     """Keep a call's record, so that another process can finish the call if the sender exits first."""
 
@@ -63,13 +82,6 @@ class Entrust(Message):
     started: bool  # whether it may have run
     worker: bytes | None  # that has the call, and will send a `LateReply`
     parent: bytes | None  # the call that made it
-
-
-class Abandon(Message):
-    """The worker of this call is about to be killed to cancel it. The calls that it made are cancelled too."""
-
-    worker: bytes
-    call: bytes
 
 
 class Discharge(Message):

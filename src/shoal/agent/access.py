@@ -1,0 +1,49 @@
+"""Keeps each user's objects, calls and processes from all others. Every id says whose it is."""
+
+from collections.abc import Callable, Iterable
+
+from shoal.model import ids
+from shoal.model.messages import ForProcess, FromProcess, Message
+from shoal.model.messages.actors import Launching
+from shoal.model.messages.cluster import Gone, Printed, Watch
+from shoal.model.messages.objects import (
+    Allocate,
+    Claim,
+    Count,
+    Declare,
+    DeclareActor,
+    Entrust,
+    Fetch,
+    LateReply,
+    Localize,
+    Publish,
+    Pull,
+)
+
+
+def _subjects(message: Message) -> Iterable[bytes]:
+    match message:
+        case Count(holder, changes):
+            return holder, *(object for object, _ in changes)
+        case Declare(objects) | Fetch(objects):
+            return objects
+        case Publish(id, _, pins) | DeclareActor(id, pins) | LateReply(id, _, pins):
+            return id, *pins
+        case Entrust(call, _, pins, results, _, worker):
+            return call, *pins, *results, worker or call
+        case Claim(id) | Allocate(id) | Localize(id) | Pull(id) | Watch(id) | Gone(id) | Printed(id):
+            return (id,)
+        case ForProcess(id) | FromProcess(id):
+            return (id,)
+        case Launching(actor, worker):
+            return actor, worker
+    return ()
+
+
+def is_about(message: Message, users: Callable[[bytes], bool]) -> bool:
+    """Whether all that a message names belongs to users whose tags pass the test."""
+    return all(users(id[ids.USER]) for id in _subjects(message))
+
+
+def speaks_for(accounts: tuple[str, ...] | None) -> Callable[[bytes], bool]:
+    return (lambda user: True) if accounts is None else frozenset(map(ids.user_tag, accounts)).__contains__

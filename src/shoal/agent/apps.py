@@ -1,0 +1,43 @@
+"""What an agent keeps for each application that has a process on its node."""
+
+import os
+import pwd
+import shutil
+from dataclasses import dataclass, field
+
+from shoal import linux
+from shoal.agent.output import Log
+
+
+@dataclass
+class Account:
+    """Whom an application's processes run as, if that is not the agent's own account."""
+
+    uid: int
+    gid: int
+    groups: list[int]
+
+    @classmethod
+    def of(cls, user: str) -> "Account | None":
+        """Raises `OSError` if this node has no such account."""
+        if user == linux.account(os.geteuid())[0]:
+            return None
+        try:
+            entry = pwd.getpwnam(user)
+        except KeyError:
+            raise OSError(f"there is no account {user!r}") from None
+        return cls(entry.pw_uid, entry.pw_gid, os.getgrouplist(user, entry.pw_gid))
+
+    def give(self, path: str | bytes) -> None:
+        os.chown(path, self.uid, self.gid, follow_symlinks=False)
+
+
+@dataclass
+class LocalApp:
+    user: str
+    folder: str  # private to the user; holds what spills, and the code that the program shipped
+    driver: bytes | None = None
+    log: Log = field(default_factory=Log)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)

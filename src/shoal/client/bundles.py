@@ -1,0 +1,101 @@
+"""A program's `working_dir` and `py_modules` as one zip, for nodes that share no file system with it."""
+
+import contextlib
+import io
+import os
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+
+LIMIT = 256 * 2**20
+
+_ALWAYS_EXCLUDED = (".git", ".venv", "venv", "__pycache__")
+
+Source = str | os.PathLike[str]
+
+
+def pack(
+    working_dir: Source | None = None, py_modules: Sequence[Source | ModuleType] = (), excludes: Sequence[str] = ()
+) -> bytes:
+    for name, value in (("py_modules", py_modules), ("excludes", excludes)):
+        if not isinstance(value, list | tuple):
+            raise TypeError(f"runtime_env[{name!r}] must be a list, not {value!r}.")
+    files: dict[str, Path] = {}
+    if working_dir is not None:
+        root = _existing(working_dir, "working_dir")
+        if not root.is_dir():
+            raise ValueError(f"runtime_env['working_dir'] must be a folder, and {root} is not.")
+        files["working_dir"] = root
+        files.update((f"working_dir/{path.relative_to(root)}", path) for path in _walk(root, excludes))
+    for module in py_modules:
+        if isinstance(module, ModuleType):
+            module = next(iter(getattr(module, "__path__", ())), None) or module.__file__ or module.__name__
+        root = _existing(module, "py_modules")
+        if not (root.is_dir() or root.suffix == ".py"):
+            raise ValueError(f"runtime_env['py_modules'] takes modules, folders and .py files, not {root}.")
+        found = _walk(root, excludes) if root.is_dir() else [root]
+        files.update((f"py_modules/{path.relative_to(root.parent)}", path) for path in found)
+
+    sizes = {path: path.stat().st_size for path in files.values() if path.is_file()}
+    if sum(sizes.values()) > LIMIT:
+        raise ValueError(
+            f"runtime_env would ship {sum(sizes.values()) / 2**20:,.0f} MiB, and the limit is {LIMIT >> 20}. "
+            f"The largest file is {max(sizes, key=sizes.__getitem__)}. List data in 'excludes' or in .gitignore."
+        )
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
+        for name, path in files.items():
+            archive.write(path, name)
+    return packed.getvalue()
+
+
+def _existing(source: Source, field: str) -> Path:
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise ValueError(f"runtime_env[{field!r}] names {os.fspath(source)!r}, which is not a local file or folder.")
+    return Path(os.path.abspath(path))
+
+
+def _walk(root: Path, excludes: Sequence[str]) -> Iterator[Path]:
+    """All below a folder that neither `excludes` nor a .gitignore leaves out. It follows links, but not in circles."""
+    from pathspec import GitIgnoreSpec
+
+    def walk(folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], above: set[Path]) -> Iterator[Path]:
+        if (ignore := folder / ".gitignore").is_file():
+            rules = [
+                rules[0],
+                (folder, GitIgnoreSpec.from_lines(os.fsdecode(ignore.read_bytes()).splitlines())),
+                *rules[1:],
+            ]
+        for path in sorted(folder.iterdir()):
+            ending = "/" if path.is_dir() else ""
+            verdicts = (spec.check_file(f"{path.relative_to(base)}{ending}").include for base, spec in rules)
+            if next((verdict for verdict in verdicts if verdict is not None), False):  # the nearest rule decides
+                continue
+            if path.is_file():
+                yield path
+            elif path.is_dir() and path.resolve() not in above:
+                yield path
+                yield from walk(path, rules, above | {path.resolve()})
+
+    return walk(root, [(root, GitIgnoreSpec.from_lines([*_ALWAYS_EXCLUDED, *excludes]))], {root.resolve()})
+
+
+def enter(bundle: str) -> None:
+    """In a fork server: unpack a bundle beside itself, unless another has, and run from it."""
+    target = Path(bundle).with_suffix("")
+    if not target.exists():
+        draft = tempfile.mkdtemp(dir=target.parent)
+        with zipfile.ZipFile(bundle) as archive:
+            for member in archive.infolist():
+                os.chmod(archive.extract(member, draft), member.external_attr >> 16 & 0o777 | 0o600)
+        with contextlib.suppress(OSError):  # another has just done the same
+            os.rename(draft, target)
+    folders = [str(folder) for folder in (target / "working_dir", target / "py_modules") if folder.exists()]
+    sys.path[:0] = folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (*folders, os.environ.get("PYTHONPATH"))))
+    if (target / "working_dir").exists():
+        os.chdir(target / "working_dir")

@@ -1,0 +1,37 @@
+"""Describes this program, so that workers anywhere can look like it."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from shoal import linux
+from shoal.model.messages.cluster import Env, Program
+from shoal.wire.launch import VERSION, search_path
+
+
+def describe_program(
+    namespace: str | None = None,
+    env_vars: Env = (),
+    *,
+    wait_if_infeasible: bool = False,
+    files: Mapping[str, Any] | None = None,
+) -> Program:
+    """`files` has the `working_dir`, `py_modules` and `excludes` of a `runtime_env`."""
+    bundle = b""
+    if files:
+        from shoal.client.bundles import pack
+
+        bundle = pack(**files)
+    return Program(
+        os.fsencode(sys.executable),
+        VERSION,
+        search_path(),
+        os.getcwdb(),
+        dict(os.environb),
+        linux.umask(),
+        namespace or os.urandom(8).hex(),
+        env_vars,
+        wait_if_infeasible,
+        bundle,
+    )

@@ -1,0 +1,112 @@
+"""Starting and stopping a machine's standing services."""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import socket
+import struct
+from typing import TypeVar
+
+from shoal import linux
+from shoal.model.errors import ClusterError
+from shoal.model.homes import Home
+from shoal.model.messages.services import (
+    AgentOptions,
+    HeadOptions,
+    HeadStarted,
+    Membership,
+    NodeOptions,
+    ServiceOptions,
+)
+from shoal.model.tokens import Token
+from shoal.wire import tcp
+from shoal.wire.launch import Service
+
+T = TypeVar("T")
+
+_STOP_TIMEOUT = 30.0
+_LOCK = struct.Struct("hhqqi4x")  # `struct flock`
+
+
+def _start(home: Home, service: str, options: ServiceOptions, kind: type[T]) -> tuple[Service, T]:
+    home.make()
+    with open(home.file(f"{service}.log"), "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
+        started = Service(f"shoal.{service}.main", options, log)
+    return started, started.ready(kind)
+
+
+def start_head(
+    home: Home, config: str | os.PathLike[str] | None, listen: str | None, parent: int | None = None
+) -> tuple[Service, HeadStarted]:
+    return _start(home, "head", head_options(home, config, listen, parent), HeadStarted)
+
+
+def head_options(
+    home: Home, config: str | os.PathLike[str] | None, listen: str | None, parent: int | None = None
+) -> HeadOptions:
+    path = os.fsencode(os.path.abspath(config)) if config else None
+    return HeadOptions(os.fsencode(home.path), path, listen, parent=parent)
+
+
+def start_agent(home: Home, parent: int | None = None) -> tuple[Service, bytes]:
+    """Also gives the node's id."""
+    return _start(home, "agent", AgentOptions(os.fsencode(home.path), parent=parent), bytes)
+
+
+def enrol(home: Home, membership: Membership, token: str) -> None:
+    """Get this machine's credentials, and keep them with what its agent needs."""
+    from shoal.wire import enrolment
+
+    if running(home, "agent"):
+        raise ClusterError(f"An agent is already running in {home.path}. `shoal down` stops it.")
+    credentials = enrolment.enrol(membership.head, Token.parse(token), membership.name)
+    home.make()
+    home.save(home.credentials, credentials)
+    home.save(home.membership, membership)
+    # Any account may read where this machine belongs.
+    home.save(home.file("cluster.json"), (membership.head, membership.listen), public=True)
+
+
+def beside_head(home: Home, started: HeadStarted, name: str, node: NodeOptions | None) -> Membership:
+    """For the agent on the head's own machine."""
+    return Membership(head=home.head, name=name, listen=started.listen, node=node)
+
+
+def belongs_to(home: Home, address: str) -> bool:
+    """Whether an address is that of this machine's head, by any of its names."""
+
+    def hosts(host: str) -> set[object]:
+        with contextlib.suppress(OSError):
+            return {found[4][0] for found in socket.getaddrinfo(host, None)}
+        return {host}
+
+    head, listen = home.load(home.file("cluster.json"), tuple[str, str | None])
+    host, port = tcp.split_address(address)
+    if head.startswith("/") and not listen:
+        return False
+    own_host, own_port = tcp.split_address(listen or head)
+    return port == own_port and (tcp.is_wildcard(own_host) or bool(hosts(host) & hosts(own_host)))
+
+
+def running(home: Home, service: str) -> int | None:
+    """The id of the process that holds the service's lock. Unlike one in a file, it cannot be stale."""
+    try:
+        with open(home.file(f"{service}.lock"), "rb") as lock:
+            kind, *_, pid = _LOCK.unpack(fcntl.fcntl(lock, fcntl.F_GETLK, _LOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)))
+    except FileNotFoundError:
+        return None
+    return None if kind == fcntl.F_UNLCK else int(pid)
+
+
+def stop(home: Home) -> list[str]:
+    """Stop this machine's services and, if one is the head, every node of its cluster. Gives those that ran."""
+    pids = {service: pid for service in ("agent", "head") if (pid := running(home, service))}
+    for service, pid in pids.items():
+        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb") as process:
+            signal.pidfd_send_signal(process.fileno(), linux.STOP_CLUSTER if service == "head" else signal.SIGTERM)
+            if not select.select([process], [], [], _STOP_TIMEOUT)[0]:
+                signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+                select.select([process], [], [])
+    return list(pids)

@@ -1,0 +1,220 @@
+"""Where requests are placed: in the cluster, or inside the bundles of a placement group.
+
+Each group that is used gets a scheduler of its own, whose nodes are the group's bundles. So work in a group is fitted
+card by card, lends its CPUs and takes turns exactly as all other work does. This shows all schedulers as one, with
+every lease in terms of real nodes and cards.
+"""
+
+import itertools
+from collections.abc import Hashable, Iterable
+
+from msgspec.structs import replace
+
+from shoal.model.config import Config
+from shoal.model.errors import InfeasibleError
+from shoal.model.messages.leases import InGroup
+from shoal.model.nodes import Gpu, NodeSpec
+from shoal.model.placement import Placement
+from shoal.model.resources import UNIT, Resources
+from shoal.scheduler import Action, GiveUp, Grant, Kind, Lease, Request, Scheduler
+
+_ID_BITS = 40  # a lease's id says which scheduler it is from
+_FILLER = "filler"  # the application that takes the part of a card that is not the bundle's
+
+
+class Room:
+    """The inside of one group."""
+
+    def __init__(
+        self, number: int, bundles: list[Resources], placed: dict[int, tuple[Lease, NodeSpec]], now: float
+    ) -> None:
+        self.number = number
+        self.bundles = bundles
+        self.scheduler = Scheduler(Config(), number << _ID_BITS)
+        self.requests: dict[Hashable, Request] = {}
+        self.outer: dict[str, Lease] = {}  # by the name of its node in here
+        self._apps: set[str] = set()
+        for lease, spec in placed.values():
+            self.add_bundle(lease, spec, now)
+
+    def admit(self, app: str, now: float) -> None:
+        if app not in self._apps:
+            self._apps.add(app)
+            self.scheduler.add_application(app, app, (), None, 0, now)
+
+    def add_bundle(self, lease: Lease, spec: NodeSpec, now: float) -> None:
+        name, size = _bundle_name(lease.bundle), self.bundles[lease.bundle]
+        self.outer[name] = lease
+        cards = tuple(_within(spec.gpus[place], lease.gpus) for place in lease.gpus)
+        whole = replace(size, gpus=len(cards) * UNIT)
+        self.scheduler.add_node(NodeSpec(name, whole, cards, labels=spec.labels), now)
+        if rest := whole.gpus - size.gpus:
+            self.admit(_FILLER, now)
+            here = Placement(nodes=(name,), strict=True)
+            self.scheduler.book(Request(lease.id, _FILLER, Resources(gpus=rest), Kind.ACTOR, placement=here), now)
+
+    def outside(self, lease: Lease) -> Lease:
+        outer = self.outer[lease.node]
+        return replace(lease, node=outer.node, gpus=tuple(outer.gpus[place] for place in lease.gpus))
+
+
+def _bundle_name(index: int) -> str:
+    return f"bundle {index}"
+
+
+def _within(card: Gpu, places: tuple[int, ...]) -> Gpu:
+    links = (replace(link, peer=places.index(link.peer)) for link in card.links if link.peer in places)
+    return replace(card, links=tuple(links))
+
+
+def _fits(need: Resources, bundle: Resources) -> bool:
+    has = bundle.amounts()
+    return all(amount <= has.get(name, 0) for name, amount in need.amounts().items())
+
+
+class Rooms:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._main = scheduler
+        self.leases: dict[int, Lease] = {}  # all that have been granted and not released
+        # By living group: its bundles, and those of them that have a lease.
+        self._groups: dict[bytes, tuple[list[Resources], dict[int, tuple[Lease, NodeSpec]]]] = {}
+        self._rooms: dict[bytes, Room] = {}  # made at a group's first use
+        self._by_number: dict[int, Room] = {}
+        self._by_request: dict[Hashable, Room] = {}
+        self._numbers = itertools.count(1)
+        self._due: dict[Room, float] = {}
+        self._given_up: list[Action] = []
+
+    # Groups
+
+    def open_group(self, group: bytes, bundles: list[Resources]) -> None:
+        self._groups[group] = bundles, {}
+
+    def add_bundle(self, group: bytes, lease: Lease, spec: NodeSpec, now: float) -> None:
+        self._groups[group][1][lease.bundle] = lease, spec
+        if room := self._rooms.get(group):
+            room.add_bundle(lease, spec, now)
+            self._due[room] = now
+
+    def remove_bundle(self, group: bytes, index: int, now: float) -> list[Lease]:
+        """Gives the leases inside, which stay in `leases` until each is released."""
+        inside = self.inside(group, index)
+        del self._groups[group][1][index]
+        if room := self._rooms.get(group):
+            room.scheduler.withdraw(room.outer.pop(_bundle_name(index)).id)
+            room.scheduler.remove_node(_bundle_name(index), now)
+        return inside
+
+    def inside(self, group: bytes, index: int) -> list[Lease]:
+        room = self._rooms.get(group)
+        found = (
+            [lease.id for lease in room.scheduler.leases.values() if lease.node == _bundle_name(index)] if room else []
+        )
+        return [self.leases[id] for id in found if id in self.leases]
+
+    def close_group(self, group: bytes, reason: str) -> None:
+        """Call this once its bundles have been removed."""
+        del self._groups[group]
+        if room := self._rooms.pop(group, None):
+            del self._by_number[room.number]
+            self._due.pop(room, None)
+            for id, request in room.requests.items():
+                del self._by_request[id]
+                self._given_up.append(GiveUp(request, reason))
+
+    # The scheduler's own interface
+
+    def submit(self, request: Request, group: InGroup | None, count: int | None, now: float, patient: bool) -> None:
+        """With a count of None, book."""
+        scheduler = self._main
+        if group:
+            room = self._enter(request, group, now)
+            scheduler, patient = room.scheduler, True
+            if group.bundle >= 0:
+                request = replace(request, placement=Placement(nodes=(_bundle_name(group.bundle),), strict=True))
+            if count is None and len(room.outer) < len(room.bundles):
+                count = 1  # there is nothing to book yet
+        if count is None:
+            scheduler.book(request, now)
+        else:
+            scheduler.submit(request, count, now, patient)
+        if group:
+            room.requests[request.id] = request
+            self._by_request[request.id] = room
+
+    def _enter(self, request: Request, group: InGroup, now: float) -> Room:
+        if group.id not in self._groups:
+            raise InfeasibleError(f"{request.name} is for a placement group that has been removed.")
+        bundles, placed = self._groups[group.id]
+        choices = bundles if group.bundle < 0 else bundles[group.bundle : group.bundle + 1]
+        if not any(_fits(request.resources, bundle) for bundle in choices):
+            has = "; ".join(map(str, dict.fromkeys(choices)))
+            raise InfeasibleError(f"{request.name} needs {request.resources}, but the bundles open to it have {has}.")
+        if group.id not in self._rooms:
+            room = self._rooms[group.id] = Room(next(self._numbers), bundles, placed, now)
+            self._by_number[room.number] = room
+        room = self._rooms[group.id]
+        room.admit(request.app, now)
+        self._due[room] = now
+        return room
+
+    def _stirred(self, room: Room | None) -> Scheduler:
+        if room is None:
+            return self._main
+        self._due[room] = 0.0
+        return room.scheduler
+
+    def _of_lease(self, lease: int) -> Scheduler:
+        return self._stirred(self._by_number.get(lease >> _ID_BITS))
+
+    def set_count(self, request: Hashable, count: int, now: float) -> None:
+        self._stirred(self._by_request.get(request)).set_count(request, count, now)
+
+    def withdraw(self, request: Hashable) -> None:
+        room = self._by_request.pop(request, None)
+        self._stirred(room).withdraw(request)
+        if room:
+            del room.requests[request]
+
+    def set_blocked(self, lease: int, blocked: bool, now: float) -> None:
+        self._of_lease(lease).set_blocked(lease, blocked, now)
+
+    def expect_release(self, lease: int) -> None:
+        self._of_lease(lease).expect_release(lease)
+
+    def release(self, lease: int, now: float) -> None:
+        self.leases.pop(lease, None)
+        self._of_lease(lease).release(lease, now)
+
+    def is_shut_out(self, request: Hashable, holders: Iterable[int]) -> bool:
+        """Whether it waits, and would even if only these leases remained, but not if they went too."""
+        room = self._by_request.get(request)
+        scheduler = room.scheduler if room else self._main
+        fillers = [id for id, lease in scheduler.leases.items() if lease.request.app == _FILLER] if room else []
+        return (
+            bool(scheduler.reason(request))
+            and not scheduler.fits_without(request, [*holders, *fillers])
+            and scheduler.fits_without(request, fillers)
+        )
+
+    def schedule(self, now: float) -> list[Action]:
+        actions, self._given_up = self._given_up, []
+        actions += self._main.schedule(now)
+        for room in [room for room, due in self._due.items() if due <= now]:
+            for action in room.scheduler.schedule(now):
+                if isinstance(action, GiveUp):
+                    self.withdraw(action.request.id)
+                    actions.append(action)
+                elif action.lease.request.app != _FILLER:
+                    actions.append(replace(action, lease=room.outside(action.lease)))
+            del self._due[room]
+            if (deadline := room.scheduler.next_deadline()) is not None:
+                self._due[room] = deadline
+        for action in actions:
+            if isinstance(action, Grant):
+                self.leases[action.lease.id] = action.lease
+        return actions
+
+    def next_deadline(self) -> float | None:
+        deadlines = [*self._due.values(), self._main.next_deadline(), 0.0 if self._given_up else None]
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)

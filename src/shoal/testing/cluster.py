@@ -1,0 +1,126 @@
+"""A real head and real agents, which talk TLS over loopback."""
+
+import contextlib
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import psutil
+
+from shoal.client import services
+from shoal.client.visit import visit
+from shoal.model.homes import Home
+from shoal.model.messages.cluster import ListNodes, NodeInfo
+from shoal.model.messages.services import Membership, NodeOptions, node_options
+from shoal.wire.launch import Service
+
+
+@dataclass(eq=False)
+class Node:
+    name: str
+    node_id: str  # as `shoal.nodes()` and `get_node_id()` give it
+    address: str  # for `shoal.init`, to run a program on this node
+    service: Service = field(repr=False)
+
+    @property
+    def pid(self) -> int:
+        """Its agent's."""
+        return self.service.process.pid
+
+
+class Cluster:
+    """It starts with no node. `config` is the path of a TOML file of queues.
+
+    A program that is given `address` runs on none of the nodes, so any of them can be removed. Every process ends when
+    the context does, or with the process that made it.
+    """
+
+    def __init__(self, config: str | os.PathLike[str] | None = None) -> None:
+        self.nodes: list[Node] = []
+        self._numbers = itertools.count()
+        with contextlib.ExitStack() as cleanup:
+            self._folder = tempfile.mkdtemp(prefix="shoal-cluster-")
+            cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            home = Home(os.path.join(self._folder, "head"))
+            self.head, self._started = services.start_head(home, config, "127.0.0.1:0", os.getpid())
+            cleanup.callback(self.head.stop)
+            self._cleanup = cleanup
+            self.address = self._start("gateway", None).address
+            self._cleanup = cleanup.pop_all()
+
+    def _start(self, name: str, options: NodeOptions | None) -> Node:
+        assert self._started.listen
+        home = Home(os.path.join(self._folder, "nodes", name))
+        services.enrol(home, Membership(head=self._started.listen, name=name, node=options), self._started.token)
+        service, id = services.start_agent(home, os.getpid())
+        self._cleanup.callback(service.stop)
+        return Node(name, id.hex(), home.agent, service)
+
+    def add_node(
+        self,
+        *,
+        num_cpus: float | None = None,
+        num_gpus: int | None = 0,
+        memory: float | None = None,
+        resources: Mapping[str, float] | None = None,
+        rack: str = "",
+        partition: str = "",
+        labels: Mapping[str, str] | None = None,
+        devices: Any = None,
+        object_store_memory: float | None = None,
+        name: str | None = None,
+    ) -> Node:
+        """Start an agent, and return once it has joined. The name of a removed node brings that node back."""
+        name = name or f"node-{next(self._numbers)}"
+        options = node_options(
+            num_cpus=num_cpus,
+            num_gpus=None if devices and not num_gpus else num_gpus,
+            memory=memory,
+            resources=resources,
+            rack=rack,
+            partition=partition,
+            labels=labels,
+            devices=devices,
+            object_store_memory=object_store_memory,
+            temp_dir=self._folder,
+        )
+        self.nodes.append(self._start(name, options))
+        return self.nodes[-1]
+
+    def remove_node(self, node: Node) -> None:
+        """Kill a node's agent and all its work outright, and return once the head has noticed."""
+        self.nodes.remove(node)
+        agent = psutil.Process(node.pid)
+        agent.suspend()
+        family = agent.children(recursive=True)
+        for process in (agent, *family):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        node.service.process.wait()
+        with visit(self.address) as session:
+            while any(
+                info.id.hex() == node.node_id and info.state != "away"
+                for info in session.ask(ListNodes(), list[NodeInfo], head=True)
+            ):
+                time.sleep(0.005)
+
+    def shutdown(self) -> None:
+        for node in self.nodes:  # together, and then one by one
+            node.service.process.terminate()
+        self.nodes.clear()
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        import shoal
+
+        if shoal.is_initialized() and shoal.get_runtime_context().address.startswith(self._folder):
+            shoal.shutdown()
+        self.shutdown()

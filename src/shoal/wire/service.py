@@ -1,0 +1,87 @@
+"""The life of a service process, which `shoal.wire.launch` starts."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+
+from shoal import linux
+from shoal.model.errors import ClusterError, ShoalError
+from shoal.model.messages import Answer, Refusal
+from shoal.model.messages.services import ServiceOptions
+from shoal.model.text import printable
+from shoal.wire.codec import answer, encode
+
+Options = TypeVar("Options", bound=ServiceOptions)
+
+
+class Life:
+    def __init__(self) -> None:
+        self.cleanup = contextlib.ExitStack()
+        self.over = asyncio.Event()
+
+    def on_signal(self, signum: int, action: Callable[[], None]) -> None:
+        asyncio.get_running_loop().add_signal_handler(signum, action)
+
+    def be_alone(self, path: str, what: str) -> None:
+        lock = self.cleanup.enter_context(open(path, "wb"))  # noqa: SIM115
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise ClusterError(
+                f"{what} is already running in {os.path.dirname(path)}. `shoal down` stops it."
+            ) from None
+
+
+Start = Callable[[Options, Life], Awaitable[object]]
+
+
+def serve(title: str, start: Start[Options], options: Options, on_ready: Callable[[object], None]) -> None:
+    """Run a service in this process until it is told to stop. A failure to start is raised."""
+    from setproctitle import setproctitle
+
+    async def live() -> None:
+        loop, life = asyncio.get_running_loop(), Life()
+        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            life.on_signal(signum, life.over.set)
+        if options.parent:  # not by a pipe: the parent's own forked children would keep that open
+            loop.add_reader(os.pidfd_open(options.parent), life.over.set)
+        with life.cleanup:
+            on_ready(await start(options, life))
+            await life.over.wait()
+
+    setproctitle(f"shoal: {title}")
+    linux.become_subreaper()
+    linux.allow_many_files()
+    os.umask(0o077)
+    asyncio.new_event_loop().run_until_complete(live())
+
+
+def serve_as_child(title: str, start: Start[Options], kind: type[Options]) -> None:
+    def say(reply: Answer | Refusal) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            print("", encode(reply).hex(), sep="\n", end="")
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+    if request := sys.stdin.buffer.read():
+        options = msgspec.msgpack.decode(request, type=kind)
+        try:
+            serve(title, start, options, lambda value: say(answer(value)))
+        except (ShoalError, ValueError, OSError) as error:
+            say(Refusal(type(error).__name__ if isinstance(error, ShoalError) else "ConfigError", str(error)))
+            if options.patient:  # it has begun again, so nobody reads its answer
+                log(str(error))
+            os._exit(1)
+    os._exit(0)
+
+
+def log(text: str) -> None:
+    print(time.strftime("%Y-%m-%d %H:%M:%S"), printable(text), file=sys.stderr)

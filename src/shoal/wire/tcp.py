@@ -1,0 +1,58 @@
+"""TCP sockets, set up for small messages and for noticing a peer that has vanished."""
+
+import errno
+import socket
+
+from shoal.model.errors import ConfigError
+
+DEFAULT_PORT = 7460
+
+
+def split_address(text: str) -> tuple[str, int]:
+    """`HOST:PORT`, `[IPv6]:PORT`, `:PORT` for every address, or `HOST` for the default port."""
+    host, colon, port = text.rpartition(":")
+    if not colon or text.endswith("]"):
+        host, port = text, str(DEFAULT_PORT)
+    if not (port.isdecimal() and int(port) < 65536) or (":" in host and not host.startswith("[")):
+        raise ConfigError(f"{text!r} is not an address. Write HOST:PORT, such as 10.0.0.5:{DEFAULT_PORT}.")
+    return host.strip("[]") or "0.0.0.0", int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::")
+
+
+def tuned(sock: socket.socket) -> socket.socket:
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in ((socket.TCP_KEEPIDLE, 15), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
+    return sock
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    """The sockets that it accepts inherit its tuning."""
+    address = host, port
+    return tuned(
+        socket.create_server(address, family=_family(host), backlog=socket.SOMAXCONN, dualstack_ipv6=host == "::")
+    )
+
+
+def dial(host: str, port: int) -> socket.socket:
+    """Begin to connect to an IP address. A failure shows as the end of the stream."""
+    sock = tuned(socket.socket(_family(host)))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_SYNCNT, 3)  # about 15 s
+    sock.setblocking(False)
+    if (code := sock.connect_ex((host, port))) not in (0, errno.EINPROGRESS):
+        sock.close()
+        raise OSError(code, errno.errorcode.get(code, ""))
+    return sock
