@@ -6,7 +6,7 @@ from shoal.model.config import from_dict
 from shoal.model.nodes import Gpu, NodeSpec
 from shoal.model.placement import Placement
 from shoal.model.resources import Resources
-from shoal.scheduler import AskBack, Evict, Grant, Kind, Request, Scheduler, Warn
+from shoal.scheduler import AskBack, Changed, Evict, Grant, Kind, Queued, Request, Scheduler, Warn
 
 GiB = 2**30
 TASK, ACTOR, JOB = Kind.TASK, Kind.ACTOR, Kind.JOB
@@ -36,6 +36,8 @@ class Pass(list):
         return [action.lease for action in self if isinstance(action, kind)]
 
     granted = property(lambda self: self._leases(Grant))
+    queued = property(lambda self: self._leases(Queued))
+    changed = property(lambda self: self._leases(Changed))
     warned = property(lambda self: self._leases(Warn))
     evicted = property(lambda self: self._leases(Evict))
     asked = property(lambda self: [a.lease for a in self if isinstance(a, AskBack) and not a.when_idle])

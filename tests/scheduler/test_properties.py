@@ -1,19 +1,22 @@
 """Any order of events keeps the invariants, leaves nothing waiting that could start, and ends with all work served."""
 
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from msgspec.structs import replace
 
 from shoal.model.errors import InfeasibleError
 from shoal.model.placement import Strategy
-from shoal.scheduler import AskBack, Evict, GiveUp, Grant, Kind, Warn
+from shoal.scheduler import AskBack, Changed, Evict, GiveUp, Grant, Kind, Queued, Warn
 from shoal.scheduler.limits import excess, in_use_or_promised
 from tests.scheduler.support import ACTOR, JOB, TASK, Cluster, GiB, config, queue, size
 
 SHARED = [{"name": "x", "exclusive": False}]
+SETTINGS = {"preempt_grace": 5, "locality_wait": 1, "opportunistic_grace": 1, "opportunistic_line": 2}
 POLICIES = [
     [queue("p"), queue("p.a", "50%"), queue("p.b", "50%"), queue("c", "100%")],
     [queue("p", "60%"), queue("p.a", "50%"), queue("p.b", "50%", priority=1), queue("c", "40%")],
@@ -27,7 +30,7 @@ POLICIES = [
         queue("p", "70%", partition={"x": {"guarantee": "100%"}}),
         queue("p.a", "50%", min_user_percent=25, partition={"x": {"guarantee": "100%"}}),
         queue("p.b", "50%", user_limit_factor=1, max_running_applications=1),
-        queue("c", {"gpus": 1}, max_run_time="40s"),
+        queue("c", {"gpus": 1}, max_run_time="40s", opportunistic=False),
     ],
 ]
 APPS = {
@@ -70,10 +73,11 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(policy=st.sampled_from(POLICIES), nodes=st.integers(1, len(NODES)))
     def set_up(self, policy, nodes):
-        self.cluster = Cluster(*policy, partitions=SHARED, preempt_grace="5s", locality_wait="1s")
+        self.cluster = Cluster(*policy, partitions=SHARED, **SETTINGS)
         self.scheduler = self.cluster.scheduler
         self.nodes, self.wanted, self.parts, self.leases = set(), {}, {}, {}
         self.away, self.draining, self.barred, self.removals = set(), set(), {}, 0
+        self.queued, self.changes = set(), {}
         self.asked, self.warned, self.ending = set(), {}, set()
         for name in list(NODES)[:nodes]:
             self.toggle_node(name)
@@ -88,8 +92,10 @@ class Machine(RuleBasedStateMachine):
     )
     def submit(self, app, amount, kind, count, keys):
         request = self.cluster.request(app, *amount, kind=kind, **keys)
-        self.scheduler.submit(request, count, self.cluster.now, wait_if_infeasible=True)
-        self.expect(request, count)
+        forbidden = not self.scheduler.config.leaf(APPS[app][0]).opportunistic or not request.preemptible
+        with pytest.raises(InfeasibleError) if request.opportunistic and forbidden else nullcontext():
+            self.scheduler.submit(request, count, self.cluster.now, wait_if_infeasible=True)
+            self.expect(request, count)
         self.run()
 
     @rule(app=apps, bundles=st.lists(amounts, min_size=1, max_size=3), strategy=st.sampled_from(Strategy), keys=options)
@@ -173,9 +179,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(policy=st.sampled_from(POLICIES))
     def reload(self, policy):
-        self.scheduler.reload(
-            config(*policy, partitions=SHARED, preempt_grace="5s", locality_wait="1s"), self.cluster.now
-        )
+        self.scheduler.reload(config(*policy, partitions=SHARED, **SETTINGS), self.cluster.now)
 
     @rule(app=apps)
     def restart_application(self, app):
@@ -201,22 +205,37 @@ class Machine(RuleBasedStateMachine):
             assert leases % self.parts[id][1] == 0, "half a gang"
         assert self.leases == self.scheduler.leases
         self.check_waiting()
+        self.check_lines()
         return actions
 
     def note(self, action):
         match action:
             case Grant(lease):
-                assert lease.node in self.nodes - self.draining
+                if lease.id in self.queued:
+                    self.queued.remove(lease.id)
+                    assert lease.node == self.leases[lease.id].node and lease.id not in self.ending
+                    assert lease.opportunistic == self.leases[lease.id].opportunistic
+                else:
+                    self.note_new(lease)
                 assert not set(lease.gpus) & self.barred.get(lease.node, set())
                 self.leases[lease.id] = lease
-                self.wanted[lease.request.id] -= lease.bundle == 0
-                assert self.wanted[lease.request.id] >= 0
+            case Queued(lease):
+                assert lease.opportunistic and lease.request.kind is JOB and not lease.gpus
+                self.note_new(lease)
+                self.leases[lease.id] = lease
+                self.queued.add(lease.id)
+            case Changed(lease):
+                assert self.changes.pop(lease.id) == lease.opportunistic
+                if lease.id not in self.queued:
+                    assert self.leases[lease.id] == replace(lease, opportunistic=self.leases[lease.id].opportunistic)
+                self.leases[lease.id] = lease
             case AskBack(lease, when_idle):
                 assert lease.request.kind is Kind.TASK and lease.id in self.leases
                 assert (lease.id, when_idle) not in self.asked
                 self.asked.add((lease.id, when_idle))
             case Warn(lease, deadline, reason):
-                assert lease.request.preemptible and reason and deadline == self.cluster.now + 5
+                assert lease.request.preemptible and reason and lease.id in self.leases.keys() - self.queued
+                assert deadline == self.cluster.now + (1 if lease.opportunistic else 5)
                 self.warned[lease.id] = deadline
             case Evict(lease, reason, preempted):
                 assert reason and lease.id in self.leases and lease.id not in self.ending
@@ -226,17 +245,42 @@ class Machine(RuleBasedStateMachine):
                 assert self.removals if "was removed" in reason else request.max_wait and reason
                 assert self.wanted.pop(request.id)
 
+    def note_new(self, lease):
+        assert lease.node in self.nodes - self.draining and lease.id not in self.leases
+        assert lease.opportunistic == lease.request.opportunistic
+        self.wanted[lease.request.id] -= lease.bundle == 0
+        assert self.wanted[lease.request.id] >= 0
+
+    def check_lines(self):
+        state = self.scheduler._state
+        lengths = Counter(lease.node for id, lease in self.leases.items() if id in self.queued)
+        assert max(lengths.values(), default=0) <= SETTINGS["opportunistic_line"]
+        for name in lengths:
+            twin = state.nodes[name].twin
+            first = next(iter(twin.line.values()))
+            if not (first.ending or first.entry.seat.leaf.has_limits or first.lease.id in state.tenancies):
+                assert not twin.fit(twin.free, first.entry.shape.parts[0])
+        for node in state.nodes.values():
+            if any(tenancy.withheld for tenancy in node.tenancies.values()):
+                assert any(
+                    id in self.warned or id in self.ending for id, lease in self.leases.items() if lease.opportunistic
+                )
+
     def check_waiting(self):
         """Tries every node, with none of the indexes and memos that the scheduler skips work by."""
         state = self.scheduler._state
-        assert {id: demand.count for id, demand in state.demands.items()} == self.wanted
+        assert {id: demand.count + len(demand.withheld) for id, demand in state.demands.items()} == self.wanted
         for id, demand in state.demands.items():
-            assert bool(self.scheduler.reason(id)) == bool(demand.count)
+            assert bool(self.scheduler.reason(id)) == bool(self.wanted[id])
             for entry in demand.entries if len(demand.bundles) == 1 and not demand.claims else ():
                 if not excess(entry, entry.shape.need, in_use_or_promised(entry)):
                     for node in entry.partition.pool.each(entry.shape.nodes & entry.partition.pool.open):
                         room = node.unreserved() if demand.request.kind is Kind.TASK else node.free
-                        assert not node.fit(room, entry.shape.parts[0]), self.scheduler.reason(id)
+                        if entry.shape.key.lines_up:
+                            full = len(node.line) == SETTINGS["opportunistic_line"]
+                            assert full or not node.could_hold(entry.shape.parts[0])
+                        else:
+                            assert not node.fit(room, entry.shape.parts[0]), self.scheduler.reason(id)
 
     def teardown(self):
         """Once leases end promptly, every request that is in line is served."""
@@ -253,13 +297,47 @@ class Machine(RuleBasedStateMachine):
                 self.end(id)
             self.run()
         state = self.scheduler._state
-        assert not state.claims and not any(demand.entries for demand in state.demands.values())
+        assert not state.claims and not state.tenancies and not any(demand.entries for demand in state.demands.values())
         assert self.scheduler.available() == self.scheduler.capacity()
 
 
-TestAnyOrderOfEvents = Machine.TestCase
-TestAnyOrderOfEvents.settings = settings(
-    max_examples=250,
+class MixedMachine(Machine):
+    """Guaranteed and opportunistic work together."""
+
+    @rule(app=apps, amount=amounts, kind=st.sampled_from(Kind), count=st.integers(1, 6), keys=options)
+    def submit_opportunistic(self, app, amount, kind, count, keys):
+        self.submit(app, amount, kind, count, {**keys, "opportunistic": True})
+
+    @rule(app=apps, bundles=st.lists(amounts, min_size=1, max_size=3), strategy=st.sampled_from(Strategy))
+    def submit_opportunistic_gang(self, app, bundles, strategy):
+        self.submit_gang(app, bundles, strategy, {"opportunistic": True})
+
+    @rule(app=apps, amount=amounts)
+    def book_opportunistic(self, app, amount):
+        self.book(app, amount, {"opportunistic": True})
+
+    @precondition(lambda self: self.leases)
+    @rule(index=picks, opportunistic=st.booleans(), kind=st.sampled_from([TASK, TASK, ACTOR]))
+    def nest(self, index, opportunistic, kind):
+        request = self.leases[id := pick(self.leases, index)].request
+        if request.kind is TASK:
+            self.scheduler.set_blocked(id, True, self.cluster.now)
+            self.submit(request.app, (1, 0, 0), kind, 2, {"depth": request.depth + 1, "opportunistic": opportunistic})
+
+    @precondition(lambda self: self.leases)
+    @rule(index=picks, demote=st.booleans(), at_once=st.booleans())
+    def change_class(self, index, demote, at_once):
+        id = pick(self.leases, index)
+        with suppress(InfeasibleError):
+            (self.scheduler.demote if demote else self.scheduler.promote)(id, self.cluster.now)
+            self.changes[id] = demote
+        if at_once:
+            self.run()
+
+
+TestAnyOrderOfEvents, TestWithOpportunisticWork = Machine.TestCase, MixedMachine.TestCase
+TestAnyOrderOfEvents.settings = TestWithOpportunisticWork.settings = settings(
+    max_examples=200,
     stateful_step_count=50,
     deadline=None,
     derandomize=True,

@@ -28,7 +28,8 @@ def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
     reaches = reaches_of(state, placement)
     widest = len(reaches) - 1
     wait = state.config.scheduler.locality_wait
-    demand.reach = widest if demand.booked or not placement.patient else min(demand.reach, widest)
+    patient = placement.patient and not demand.booked and not demand.request.opportunistic
+    demand.reach = min(demand.reach, widest) if patient else widest
     while True:
         demand.widening = demand.reach < widest
         if not demand.widening or now < demand.since + (demand.reach + 1) * wait:
@@ -83,6 +84,8 @@ def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
     partitions = [state.partitions[home]] if home in state.partitions and queue.may_use(home) else []
     if not home and request.preemptible and len(state.partitions) > 1:
         partitions += [partition for partition in state.partitions.values() if partition.shared]
+    if request.opportunistic:
+        partitions = [state.twin_of(partition) for partition in partitions if queue.opportunistic]
     time_limit = request.time_limit
     if queue.max_run_time is not None and (time_limit is None or time_limit > queue.max_run_time):
         time_limit = queue.max_run_time
@@ -99,6 +102,7 @@ def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
                 request.preemptible,
                 partition.name != home,
                 partition.pool.closed_to(demand.app.user),
+                request.opportunistic and request.kind is Kind.JOB and len(demand.bundles) == 1,
             )
             entries.append(Entry(demand, partition, partition.shapes.get(key)))
     return entries

@@ -4,8 +4,10 @@ from collections import Counter, defaultdict
 
 from shoal.model.config import Amounts
 from shoal.model.resources import UNIT
-from shoal.scheduler.amounts import CPU, Tally, add, amounts_of, plus, tally
+from shoal.scheduler.amounts import CPU, Tally, add, amounts_of, plus, tally, with_cpus
+from shoal.scheduler.displacement import real_room, told
 from shoal.scheduler.nodes import Node, Room
+from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Right, Tenancy
 from shoal.scheduler.shares import Share
 from shoal.scheduler.state import State
@@ -26,10 +28,15 @@ def _same_room(first: Room, second: Room) -> bool:
 
 
 def check(state: State) -> None:
-    on_nodes = [id for node in state.nodes.values() for id in node.tenancies]
-    _require(sorted(on_nodes) == sorted(state.tenancies) == sorted(state.leases), "The lists of leases differ.")
-    for node in state.nodes.values():
+    nodes = [layer for node in state.nodes.values() for layer in node.layers()]
+    _require(sorted(id for node in nodes for id in node.tenancies) == sorted(state.tenancies), "A lease has no node.")
+    _require(sorted(id for node in nodes for id in node.line) == sorted(state.queued), "A queued lease has no line.")
+    known = [*state.queued, *(id for id, tenancy in state.tenancies.items() if not tenancy.withheld)]
+    _require(sorted(known) == sorted(state.leases), "The lists of leases differ.")
+    for node in nodes:
         _check_node(state, node)
+    for twin in state.twins.values():
+        _check_twin(state, twin)
     for tenancy in state.tenancies.values():
         _check_lease(state, tenancy)
     _check_shares(state)
@@ -40,10 +47,16 @@ def _check_node(state: State, node: Node) -> None:
     room = node.empty.copy()
     for tenancy in node.tenancies.values():
         room.add(tenancy.spot, -1)
-    _require(min(room.amounts.values(), default=0) >= 0, f"Node {node.name} is overcommitted.")
-    _require(min(room.cards, default=0) >= 0, f"A card of node {node.name} is held twice.")
+    # A twin's own room is overdrawn while grants are withheld, so it is judged with those that have been told.
+    real = real_room(node.host, told(node.host)) if node.host else room
+    _require(min(real.amounts.values(), default=0) >= 0, f"Node {node.name} is overcommitted.")
+    _require(min(real.cards, default=0) >= 0, f"A card of node {node.name} is held twice.")
+    if host := node.host:
+        promised = [hold.spot for hold in host.holds if hold.claim.right is not Right.RESERVATION]
+        for spot in (*promised, *(tenancy.spot for tenancy in host.tenancies.values())):
+            room.add(spot, -1)
     _require(_same_room(room, node.idle), f"The idle room of node {node.name} disagrees with its leases.")
-    _require(not (node.away and node.tenancies), f"Node {node.name} is away and has leases.")
+    _require(not (node.away and (node.tenancies or node.line)), f"Node {node.name} is away and has leases.")
     _require(node.bit & node.pool.open or not node.holds, f"Room is held on node {node.name}, which is closed.")
     for hold in node.holds:
         _require(node.idle.barred.isdisjoint(hold.spot.cards), f"A card of {node.name} in outside use is promised.")
@@ -52,12 +65,35 @@ def _check_node(state: State, node: Node) -> None:
     _require(_same_room(room, node.free), f"The free room of node {node.name} disagrees with its holds.")
 
 
+def _check_twin(state: State, twin: Partition) -> None:
+    host, pool = state.partitions[twin.name], twin.pool
+    running = [tenancy for node in pool.nodes.values() for tenancy in node.tenancies.values()]
+    crowded = sum(node.bit for node in pool.nodes.values() if node.tenancies)
+    _require(set(running) == set(host.pool.opportunists) and crowded == host.pool.crowded, "Opportunists are lost.")
+    _require((pool.open, pool.present) == (host.pool.open, host.pool.present), "A node and its twin differ.")
+    for node in pool.nodes.values():
+        here = twin.lines.at_least(len(node.line)) & ~twin.lines.at_least(len(node.line) + 1)
+        _require(here & node.bit, f"The line of node {node.name} is miscounted.")
+        _require(not any(waiter.lease.gpus for waiter in node.line.values()), "A lease in a line has cards.")
+    both: defaultdict[Share, Tally] = defaultdict(tally)
+    for tenancy in [*running, *(tenancy for node in host.pool.nodes.values() for tenancy in told(node))]:
+        nested = tenancy.lease.opportunistic and tenancy.demand.app.overlaps
+        for queue in host.queues[tenancy.demand.app.queue].queues:
+            add(both[queue], with_cpus(tenancy.spot.need, 0) if nested else tenancy.spot.need)
+    for name, queue in host.queues.items():
+        for resource, most in queue.caps.items():
+            allowed = max(most, queue.inherited.get(resource, 0) + twin.queues[name].inherited.get(resource, 0))
+            _require(both[queue][resource] <= allowed, f"Opportunistic work takes queue {name!r} above its maximum.")
+
+
 def _check_lease(state: State, tenancy: Tenancy) -> None:
     lease, spot = tenancy.lease, tenancy.spot
     backing = plus(spot.need, {CPU: sum(tenancy.loans.values())})
     _require(_same(backing, amounts_of(lease.resources)), f"Lease {lease.id} is not charged or lent what it holds.")
     cards = -(-lease.resources.gpus // UNIT)
     _require(len(set(lease.gpus)) == cards and lease.gpus == spot.cards, f"Lease {lease.id} has the wrong cards.")
+    _require(lease.opportunistic == bool(spot.node.host), f"Lease {lease.id} is counted in the wrong class.")
+    _require(0 <= tenancy.doubled <= tenancy.cpus, f"Lease {lease.id} has more CPUs in common than it has.")
     accounts, only = spot.node.spec.accounts, lease.request.placement.cards
     _require(accounts is None or tenancy.demand.app.user in accounts, f"Lease {lease.id} is on another user's node.")
     _require(not only or set(lease.gpus) <= set(only), f"Lease {lease.id} has a card that it did not ask for.")
@@ -81,14 +117,17 @@ def _check_shares(state: State) -> None:
     for tenancy in state.tenancies.values():
         for share in tenancy.seat.charged:
             add(used[share], tenancy.spot.need)
+    for waiter in state.queued.values():
+        for share in waiter.entry.seat.charged:
+            add(used[share], amounts_of(waiter.lease.resources))
     for claim in state.claims:
         for share in claim.entry.seat.charged if claim.right is not Right.RESERVATION else ():
             add(promised[share], claim.entry.shape.need)
     shares: set[Share] = {seat for app in state.admission.apps.values() for seat in app.seats.values()}
-    for partition in state.partitions.values():
+    for partition in state.layers():
         for name, queue in partition.queues.items():
             shares.update((queue, *queue.users.values()))
-            for resource, most in queue.limits.max.items():
+            for resource, most in queue.limits.max.items() if not partition.host else ():
                 allowed = max(most, queue.inherited.get(resource, 0))
                 _require(queue.used[resource] <= allowed, f"Queue {name!r} is above its maximum of {resource}.")
     for share in shares | used.keys():
@@ -96,7 +135,7 @@ def _check_shares(state: State) -> None:
         _require(_same(share.promised, promised[share]), "What is promised disagrees with the claims.")
     for right, forecast in enumerate(state.forecasts):
         claims = [claim for claim in state.claims if claim.right <= right]
-        reasons = Counter(victim for claim in claims for victim in claim.victims if victim.lease.id in state.leases)
+        reasons = Counter(victim for claim in claims for victim in claim.victims if not victim.released)
         reasons.update(tenancy for tenancy in state.tenancies.values() if tenancy.ending)
         _require(reasons == forecast.leaving, "The leases that are leaving disagree with the claims.")
         _require(claims or reasons or not forecast.changes, "A change of use is forecast for no reason.")

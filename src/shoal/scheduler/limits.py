@@ -51,7 +51,20 @@ def in_use_or_promised(entry: Entry) -> Use:
 
 def excess(entry: Entry, need: Amounts, use: Use) -> Excess | None:
     """The first ceiling that granting `need` would break."""
-    return next(_excesses(entry, entry.seat.leaf, need, use), None) if entry.limited else None
+    if not entry.limited:
+        return None
+    leaf = entry.seat.leaf
+    return next(_excesses(entry, leaf, need, _with_guaranteed(entry, leaf.host, use) if leaf.host else use), None)
+
+
+def _with_guaranteed(entry: Entry, host: QueueShare, use: Use) -> Use:
+    """Opportunistic work gets only what the other work of its queue, or user, leaves under a ceiling."""
+
+    def both(share: Share) -> Amounts:
+        other = share.host if isinstance(share, QueueShare) else host.users.get(entry.seat.user.name)
+        return plus(use(share), plus(other.used, other.promised)) if other else use(share)
+
+    return both
 
 
 def lasting_excess(entry: Entry) -> Excess | None:
@@ -92,8 +105,9 @@ def _user_limit(leaf: QueueShare, name: str) -> int | None:
     config, guarantee = leaf.config, leaf.limits.guarantee.get(name)
     limits = []
     if config.min_user_percent < 100 and (guarantee is not None or not leaf.guaranteed):
-        part = max(1 / max(1, leaf.waiting_users), config.min_user_percent / 100)
-        limits.append(round(max(guarantee or 0, leaf.used[name]) * part))
+        layers = [leaf, leaf.host] if leaf.host else [leaf]
+        part = max(1 / max(1, *(layer.waiting_users for layer in layers)), config.min_user_percent / 100)
+        limits.append(round(max(guarantee or 0, sum(layer.used[name] for layer in layers)) * part))
     if config.user_limit_factor is not None and guarantee is not None:
         limits.append(round(guarantee * config.user_limit_factor))
     return min(limits, default=None)

@@ -15,7 +15,7 @@ from shoal.scheduler.wiring import Wiring, wiring_of
 
 if TYPE_CHECKING:
     from shoal.scheduler.pool import Pool
-    from shoal.scheduler.records import Hold, Tenancy
+    from shoal.scheduler.records import Hold, Tenancy, Waiter
 
 
 class CardFilter(Struct, frozen=True):
@@ -76,6 +76,12 @@ class Room:
             for card in spot.cards:
                 self.cards[card] += each
 
+    def overdrawn(self, spot: Spot) -> bool:
+        """Whether anything that the spot uses is negative."""
+        return any(self.amounts[name] < 0 for name in spot.need if name != GPU) or any(
+            self.cards[card] < 0 for card in spot.cards
+        )
+
     def usable_cards(self) -> list[int]:
         barred = self.barred
         return [0 if place in barred else free for place, free in enumerate(self.cards)] if barred else self.cards
@@ -114,12 +120,15 @@ class Node:
         "empty",
         "free",
         "holds",
+        "host",
         "idle",
+        "line",
         "name",
         "place",
         "pool",
         "spec",
         "tenancies",
+        "twin",
         "wiring",
     )
 
@@ -137,6 +146,17 @@ class Node:
         self.free = self.idle  # in no lease and not held; the very same object while nothing is held
         self.tenancies: dict[int, Tenancy] = {}
         self.holds: list[Hold] = []  # in the order in which they are served
+        # Opportunistic leases are on a twin of the node, from whose room all that its host hands out is taken as well.
+        self.twin: Node | None = None
+        self.host: Node | None = None
+        self.line: dict[int, Waiter] = {}  # on a twin, first in first out
+
+    def layers(self) -> list[Node]:
+        return [self, self.twin] if self.twin else [self]
+
+    def could_hold(self, part: Part) -> bool:
+        """Whether the part would fit if no lease were here."""
+        return not self.lacks(Room(self.empty.amounts, self.empty.cards, self.idle.barred), part)
 
     def fit(self, room: Room, part: Part, sublet: int = 0) -> Spot | None:
         """Where the part would lie in `room`, if `sublet` of its CPUs come from elsewhere."""
@@ -163,6 +183,14 @@ class Node:
         if self.free is not self.idle:
             self.free.add(spot, -sign)
         self.pool.changed.add(self)
+        if self.twin:
+            self.twin.occupy(spot, sign)
+
+    def gain(self) -> None:
+        """Note that room has come free."""
+        self.pool.freed[self] = None
+        if self.twin:
+            self.twin.gain()
 
     def unreserved(self) -> Room:
         """The free room for work that may ignore a reservation."""

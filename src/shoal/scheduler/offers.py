@@ -6,18 +6,21 @@ from operator import or_
 
 from shoal.scheduler.amounts import CPU, GPU, plus
 from shoal.scheduler.gangs import arrange_now
+from shoal.scheduler.holds import free_room, keep_room
 from shoal.scheduler.limits import Excess, Limit, excess, in_use, in_use_or_promised
 from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import App, Claim, Entry, Right
 from shoal.scheduler.reservations import Reserver
+from shoal.scheduler.shares import Share
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import spare_on
 
 
 class Offers:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, partitions: dict[str, Partition]) -> None:
         self._state = state
+        self._partitions = partitions
         self._reserver = Reserver(state)
 
     def run(self, now: float) -> None:
@@ -28,13 +31,13 @@ class Offers:
                 self._serve_claims(now)
             for app in list(state.sublets.apps):
                 self._sublet(app, now)
-            leases = len(state.leases)
-            for partition in state.partitions.values():
+            leases = len(state.tenancies)
+            for partition in self._partitions.values():
                 self._offer(partition, now)
             # A grant can clear the way for a sublet, lift a user limit in another partition that the request waited
             # in, or end a claim and so free the room that it held.
-            again = len(state.leases) > leases and (bool(state.sublets.apps) or len(state.partitions) > 1)
-            for partition in state.partitions.values():
+            again = len(state.tenancies) > leases and (bool(state.sublets.apps) or len(self._partitions) > 1)
+            for partition in self._partitions.values():
                 again = again or bool(partition.pool.freed)
 
     # Claims
@@ -42,7 +45,7 @@ class Offers:
     def _serve_claims(self, now: float) -> None:
         state = self._state
         claims, state.ripe = state.ripe, {}
-        for partition in state.partitions.values():
+        for partition in self._partitions.values():
             for node in partition.pool.freed:
                 for hold in node.holds:
                     claims[hold.claim] = None
@@ -59,9 +62,9 @@ class Offers:
         if spots is None and reserved and len(claim.holds) > 1 and self._may_fit(entry):
             # A gang may fit partly in the room that it holds and partly elsewhere.
             freed = entry.partition.pool.freed.copy()
-            state.free_room(claim)
+            free_room(claim)
             spots = self._place(entry, now)
-            state.keep_room(claim)
+            keep_room(claim)
             entry.partition.pool.freed = freed
         if spots is None:
             return
@@ -118,13 +121,15 @@ class Offers:
 
     def _sublet(self, app: App, now: float) -> None:
         for partition, seat in app.seats.items():
-            if seat.lanes:
+            if seat.lanes and self._partitions.get(partition.name) is partition:
                 for node in [node for node in app.lenders if node.pool is partition.pool and not node.draining]:
-                    while seat.lanes and node in app.lenders and self._sublet_one(seat.heads(), node, now):
-                        pass
+                    while seat.lanes and node in app.lenders:
+                        if not (found := self._first_to_sublet(seat.heads(), node, spare_on(app, node))):
+                            break
+                        self._state.grant(found[0], [found[1]], now)
 
-    def _sublet_one(self, heads: list[Entry], node: Node, now: float) -> bool:
-        spare = spare_on(heads[0].demand.app, node)
+    @staticmethod
+    def _first_to_sublet(heads: list[Entry], node: Node, spare: int) -> tuple[Entry, Spot] | None:
         waiting_depth = -math.inf
         for entry in heads:
             shape, depth = entry.shape, entry.demand.request.depth
@@ -135,11 +140,10 @@ class Offers:
                 spot = node.fit(node.unreserved(), part, min(spare, part.resources.cpus))
                 allowed = spot and not (entry.limited and excess(entry, spot.need, in_use_or_promised(entry)))
                 if spot and allowed and not _has_better(entry, node):
-                    self._state.grant(entry, [spot], now)
-                    return True
+                    return entry, spot
             if shape.key.yields:
                 waiting_depth = max(waiting_depth, depth)
-        return False
+        return None
 
     # Free room
 
@@ -156,7 +160,7 @@ class Offers:
             wanted = kind & (~shapes.blocked | reduce(or_, woken.values(), 0)) & ~failed
             while root.offer & wanted and (entry := root.first(wanted)):
                 if entry.limited and (over := excess(entry, entry.shape.need, in_use_or_promised(entry))):
-                    _park(entry, over)
+                    self._park(entry, over)
                     continue
                 spots = self._place(entry, now)
                 if spots is None:
@@ -182,10 +186,25 @@ class Offers:
         if woken:
             shapes.blocked &= ~reduce(or_, woken.values()) | failed
 
+    def _park(self, entry: Entry, over: Excess) -> Share:
+        """Stop offering the shapes that this ceiling refuses, until something under it changes."""
+        shapes, seat, share = entry.partition.shapes, entry.seat, over.share
+        refused = entry.shape.bit
+        if over.limit is Limit.USER:
+            share = seat if seat.fifo else seat.user
+            seat.leaf.limited[share] = None
+            refused |= shapes.all & ~shapes.within({over.resource: 0}) & ~shapes.guests
+        elif over.limit is Limit.MAXIMUM:
+            taken = plus(share.used, share.promised)[over.resource]
+            refused |= shapes.all ^ shapes.within({over.resource: max(0, over.allowed - taken)})
+        share.park(refused)
+        return share
+
     @staticmethod
     def _may_fit(entry: Entry) -> bool:
         """A quick test for gangs, whose placement takes a step for each part."""
-        capacity, used = entry.partition.pool.capacity, entry.partition.root.used
+        partition = entry.partition
+        capacity, used = partition.pool.capacity, (partition.host or partition).root.used
         return all(used[name] + amount <= capacity[name] for name, amount in entry.shape.need.items())
 
     def _place(self, entry: Entry, now: float) -> list[Spot] | None:
@@ -219,18 +238,3 @@ def _has_better(entry: Entry, node: Node) -> bool:
         first = next(spreads[entry.partition].order(pool, node.bit | spot.node.bit, entry.seat.last_spread))
         spot = None if first is node else spot
     return spot is not None and not excess(entry, shape.need, in_use_or_promised(entry))
-
-
-def _park(entry: Entry, over: Excess) -> None:
-    """Stop offering the shapes that this ceiling refuses, until something under it changes."""
-    shapes, seat = entry.partition.shapes, entry.seat
-    refused = entry.shape.bit
-    if over.limit is Limit.USER:
-        share = seat if seat.fifo else seat.user
-        seat.leaf.limited[share] = None
-        share.park(refused | shapes.all & ~shapes.within({over.resource: 0}) & ~shapes.guests)
-        return
-    if over.limit is Limit.MAXIMUM:
-        taken = plus(over.share.used, over.share.promised)[over.resource]
-        refused |= shapes.all ^ shapes.within({over.resource: max(0, over.allowed - taken)})
-    over.share.park(refused)

@@ -1,17 +1,33 @@
-"""One partition: its nodes, its shapes and its tree of shares. Partitions share no room and no guarantees."""
+"""One partition: its nodes, its shapes and its tree of shares. Partitions share no room and no guarantees.
+
+Opportunistic work has a twin of the partition to itself, made when the first such request comes. So it is offered room,
+limited and sublet as other work is, while other work is placed and counted as if it were not there.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
 
 from shoal.model.config import ROOT, Amounts, Config, Queue
-from shoal.scheduler.amounts import resources_of
+from shoal.scheduler.amounts import Tally, resources_of, tally
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.records import App, Claim, Entry, Tenancy
 from shoal.scheduler.shapes import Catalogue
-from shoal.scheduler.shares import QueueShare, Scale, Seat
+from shoal.scheduler.shares import QueueShare, Scale, Seat, Share
+from shoal.scheduler.spread import Counts
 
 
 class Partition:
-    def __init__(self, name: str, config: Config) -> None:
+    def __init__(self, name: str, config: Config, host: Partition | None = None) -> None:
         self.name = name
         self.pool = Pool()
+        self.host = host  # set on a twin
+        self.lines = Counts()  # on a twin, how many leases wait on each node
+        self.queued: defaultdict[Share, Tally] = defaultdict(tally)  # and how much of each share's use they are
+        if host:
+            host.pool.twin = self.pool
+            for node in host.pool.nodes.values():
+                self.pool.add_twin(node)
         self.root = QueueShare(None, Scale(), Queue(ROOT))
         self.queues = {ROOT: self.root}
         self.waiting: dict[Entry, None] = {}
@@ -26,6 +42,9 @@ class Partition:
         self.shared = bool(self.name) and not config.is_exclusive(self.name)
         self.shapes = Catalogue(self.pool, config.scheduler.min_allocation)
         self.queues = self._tree(config, self.pool.capacity, self.queues)
+        for name, queue in self.queues.items() if self.host else ():
+            assert self.host is not None
+            queue.host = self.host.queues[name]
         # The limits as they would be with every node back, by which a request is judged possible.
         self.queues_in_full = self.queues
         if self.pool.present != self.pool.everyone:

@@ -1,9 +1,12 @@
 """The nodes of one partition, indexed by what they are and by what they have free. Sets of nodes are bit masks."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
-from itertools import starmap
+from itertools import islice, starmap
+from typing import TYPE_CHECKING
 
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Placement
@@ -11,6 +14,11 @@ from shoal.scheduler.amounts import GPU, add, amounts_of, in_words, tally
 from shoal.scheduler.ladder import Ladder, members
 from shoal.scheduler.nodes import Node, Part, Spot
 from shoal.scheduler.packing import Packer
+
+if TYPE_CHECKING:
+    from shoal.scheduler.records import Tenancy
+
+_NEWEST = 32  # opportunistic leases whose nodes are tried first when one must be displaced
 
 
 class Pool:
@@ -25,6 +33,9 @@ class Pool:
         self.reserved = 0  # nodes whose last hold is a reservation
         self.changed: set[Node] = set()  # not indexed since their free room changed
         self.freed: dict[Node, None] = {}  # gained room since the last offers, in that order
+        self.twin: Pool | None = None  # of the nodes' twins, each at its host's place
+        self.opportunists: dict[Tenancy, None] = {}  # the leases that run on those, oldest first
+        self.crowded = 0  # the nodes that have any
         self._vacant: list[int] = []
         self._free: dict[str, Ladder] = {}  # by resource, from the first request for it
         self._named: dict[str, int] = {}
@@ -36,7 +47,19 @@ class Pool:
         self.packer = Packer(self.nodes, self._free)
 
     def add(self, spec: NodeSpec) -> Node:
-        node = Node(spec, self, self._vacant.pop() if self._vacant else len(self.nodes))
+        node = self._insert(spec, self._vacant.pop() if self._vacant else len(self.nodes))
+        if self.twin:
+            self.twin.add_twin(node)
+        return node
+
+    def add_twin(self, host: Node) -> None:
+        twin = host.twin = self._insert(host.spec, host.place)
+        twin.host, twin.away, twin.draining = host, host.away, host.draining
+        twin.idle = twin.free = host.unreserved().copy()
+        self.set_standing(twin, is_open=bool(host.pool.open & host.bit), present=bool(host.pool.present & host.bit))
+
+    def _insert(self, spec: NodeSpec, place: int) -> Node:
+        node = Node(spec, self, place)
         self.nodes[node.place] = node
         self._named[node.name] = node.bit
         self._toggle(node, 1)
@@ -54,7 +77,10 @@ class Pool:
         self.set_standing(node, is_open=False, present=False)
         del self.nodes[node.place], self._named[node.name]
         self._toggle(node, -1)
-        self._vacant.append(node.place)
+        if node.twin:
+            node.twin.pool.remove(node.twin)
+        if not node.host:
+            self._vacant.append(node.place)
         self.changed.discard(node)
         self.freed.pop(node, None)
         self.packer.remove(node)
@@ -114,15 +140,19 @@ class Pool:
         for name, amount in part.need.items():
             large_enough = sum(mask for lacks, mask in lacking if name not in lacks)
             filters.append((f"too small for {in_words(name, amount)}", large_enough))
+        self._prepare(part)
+        part.filters = filters
+        part.nodes = self.everyone
+        for _, passing in filters:
+            part.nodes &= passing
+
+    def _prepare(self, part: Part) -> None:
+        for name, amount in part.need.items():
             if name not in self._free:
                 self._free[name] = Ladder(partial(self._free_on, name))
                 self.changed.update(self.nodes.values())
             self._index()
             self._free[name].add_rung(amount)
-        part.filters = filters
-        part.nodes = self.everyone
-        for _, passing in filters:
-            part.nodes &= passing
 
     def _free_on(self, name: str, place: int) -> int:
         return self.nodes[place].free.largest_request(name)
@@ -149,6 +179,11 @@ class Pool:
     def find(self, part: Part, among: int, borrowable: int = 0) -> Spot | None:
         """The best free spot. On the nodes of `borrowable`, reserved room counts as free."""
         among &= self.open
+        if self.crowded and among & self.crowded and (spot := self._displacing_least(part, among, borrowable)):
+            return spot
+        return self._packed(part, among, borrowable)
+
+    def _packed(self, part: Part, among: int, borrowable: int) -> Spot | None:
         likely = untried = self.with_room(part, among, surely=True)
         while untried:
             node = self.nodes[self.packer.choose(part, untried)]
@@ -162,6 +197,16 @@ class Pool:
             if spot := node.fit(node.unreserved(), part):
                 return spot
         return None
+
+    def _displacing_least(self, part: Part, among: int, borrowable: int) -> Spot | None:
+        """Room that no opportunistic lease is on, or else the room of one of the newest."""
+        assert self.twin is not None
+        self.twin._prepare(part)
+        spot = self._packed(part, among & ~self.crowded | self.twin.with_room(part, among, surely=True), borrowable)
+        if not spot and (roomy := self.with_room(part, among)):
+            hosts = (self.nodes[tenancy.spot.node.place] for tenancy in islice(reversed(self.opportunists), _NEWEST))
+            spot = next(filter(None, (node.fit(node.free, part) for node in hosts if node.bit & roomy)), None)
+        return spot
 
     def roomiest(self, part: Part, among: int) -> Iterator[Node]:
         """The nodes of `among`, roughly in the order of how much of the part's need they have free."""

@@ -5,13 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from shoal.model.resources import Resources
-from shoal.scheduler.amounts import CPU, GPU, add, resources_of, tally, with_cpus
+from shoal.scheduler.amounts import CPU, GPU, add, plus, resources_of, tally, with_cpus
+from shoal.scheduler.displacement import real_room, told
 from shoal.scheduler.entries import all_candidates
 from shoal.scheduler.gangs import fits_when_empty
 from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Demand
-from shoal.scheduler.shares import UNGUARANTEED, Share
+from shoal.scheduler.shares import UNGUARANTEED
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import spare_on
 from shoal.scheduler.types import QueueUsage
@@ -32,7 +33,7 @@ def available(state: State, node: str | None, app: str | None) -> Resources:
     total = tally()
     for where in state.nodes.values() if node is None else [state.nodes[node]]:
         if not (where.away or where.draining):
-            room = where.idle
+            room = real_room(where, told(where)) if where.pool.crowded & where.bit else where.idle
             add(total, room.amounts)
             total[GPU] -= sum(map(room.cards.__getitem__, room.barred))
     if app is not None and (borrower := state.admission.apps.get(app)):
@@ -42,9 +43,17 @@ def available(state: State, node: str | None, app: str | None) -> Resources:
 
 def usage(state: State, partition: str) -> list[QueueUsage]:
     found = state.partitions.get(partition) or Partition(partition, state.config)
-    waiting: Counter[Share] = Counter()
-    for demand, leaf in {entry.demand: entry.seat.leaf for entry in found.waiting}.items():
-        waiting.update(dict.fromkeys(leaf.queues, demand.count * len(demand.bundles)))
+    twin = state.twins.get(partition)
+    waiting: Counter[str] = Counter()
+    for demand in dict.fromkeys(entry.demand for entry in (*found.waiting, *(twin.waiting if twin else ()))):
+        names = [queue.config.name for queue in found.queues[demand.app.queue].queues]
+        waiting.update(dict.fromkeys(names, demand.count * len(demand.bundles)))
+
+    def opportunistic(name: str) -> dict[str, float]:
+        if twin is None:
+            return {}
+        return resources_of(plus(twin.queues[name].used, twin.queued.get(twin.queues[name], {}), -1)).amounts()
+
     return [
         QueueUsage(
             name,
@@ -54,7 +63,8 @@ def usage(state: State, partition: str) -> list[QueueUsage]:
             resources_of(queue.limits.max).amounts(),
             level if (level := queue.level(queue.used)) < UNGUARANTEED else math.inf,
             state.admission.admitted[name],
-            waiting[queue],
+            waiting[name],
+            opportunistic(name),
         )
         for name, queue in found.queues.items()
         if name

@@ -65,9 +65,21 @@ def _ceiling(entry: Entry, over: Excess) -> str:
     return f"{taken} {over.limit.value} is {allowed}{ending}."
 
 
+def why_not_opportunistic(state: State, demand: Demand) -> str:
+    """Empty if it may be."""
+    name, queue = demand.request.name, state.config.by_name[demand.app.queue]
+    if not queue.opportunistic:
+        return f"{name} cannot be opportunistic: queue {queue.name!r} forbids such work. Use another queue."
+    if not demand.request.preemptible:
+        return f"{name} cannot be both opportunistic and not preemptible. Choose one."
+    return ""
+
+
 def why_impossible(state: State, demand: Demand) -> str:
     """For a demand that has no entries although its application runs."""
     name, home, queue = demand.request.name, home_of(state, demand), state.config.by_name[demand.app.queue]
+    if demand.request.opportunistic and (refusal := why_not_opportunistic(state, demand)):
+        return refusal
     if not queue.may_use(home):
         return f"{name} asks for partition {home!r}, which queue {queue.name!r} may not use."
     found = all_candidates(state, demand)
@@ -101,8 +113,10 @@ def why_not_booked(planner: Booking) -> str:
     entry = planner.entry
     start, part = f"{entry.demand.request.name} {_needs(entry)}", entry.shape.parts[0]
     suitable = entry.partition.pool.each(part.nodes & entry.partition.pool.open)
-    if not any(node.fit(Room(node.empty.amounts, node.empty.cards, node.idle.barred), part) for node in suitable):
+    if not any(node.could_hold(part) for node in suitable):
         return f"{start}, and no node that could hold it is available. {_census(entry, part, _lasting_room)}"
+    if entry.partition.host and not planner.refusal:
+        return f"{start}, is opportunistic, and finds no idle room. {_census(entry, part, _free_room)}"
     start += ", and does not fit beside the actors and jobs already there."
     detail = _ceiling(entry, planner.refusal) if planner.refusal else _census(entry, part, _lasting_room)
     return f"{start} {detail} End one of them, or ask for less."
@@ -128,6 +142,9 @@ def _lasting_room(node: Node) -> Room:
 def why_waiting(state: State, demand: Demand) -> str:
     if not demand.app.running:
         return state.admission.obstacle(demand.app)
+    if not demand.count:
+        nodes = _some(dict.fromkeys(mate.lease.node for first in demand.withheld for mate in first.mates()))
+        return f"Room is held for it on {nodes}. It waits for opportunistic leases to be displaced."
     if not demand.entries:
         return why_impossible(state, demand)
     claim = demand.claims[0] if demand.claims else None
@@ -137,8 +154,13 @@ def why_waiting(state: State, demand: Demand) -> str:
         sentences.append(_ceiling(entry, over))
     elif not claim or claim.right is Right.RESERVATION:
         sentences.append(_census(entry, entry.shape.parts[0], _free_room))
+        if entry.shape.key.lines_up:
+            most = _count(state.config.scheduler.opportunistic_line, "lease")
+            sentences.append(f"It is opportunistic, and every line that it could join is full, at {most}.")
+        elif entry.partition.host:
+            sentences.append("It is opportunistic, and waits for idle room.")
     if claim and claim.holds:
-        sentences.append(_held(state, claim))
+        sentences.append(_held(claim))
     elif demand.widening:
         wait = (demand.reach + 1) * state.config.scheduler.locality_wait
         sentences.append(f"It looks beyond its preferred nodes after {wait:g} s.")
@@ -147,13 +169,13 @@ def why_waiting(state: State, demand: Demand) -> str:
     return " ".join(sentences)
 
 
-def _held(state: State, claim: Claim) -> str:
+def _held(claim: Claim) -> str:
     nodes = _some(dict.fromkeys(hold.spot.node.name for hold in claim.holds))
     if claim.right is Right.RESERVATION:
         return f"Room is reserved for it on {nodes}" + (
             ", until time limits free it." if claim.starts < math.inf else "."
         )
-    live = [victim for victim in claim.victims if victim.lease.id in state.leases]
+    live = [victim for victim in claim.victims if not victim.released]
     if not live:
         return f"Room is held for it on {nodes}, where leases are ending."
     warned = sum(victim.deadline is not None for victim in live)

@@ -16,7 +16,7 @@ from shoal.scheduler.rights import PROMPT, TURN, YIELD_WAIT, Booking, Fairness, 
 from shoal.scheduler.shapes import Shape
 from shoal.scheduler.shares import QueueShare, Seat, Share
 from shoal.scheduler.state import State
-from shoal.scheduler.types import AskBack, Warn
+from shoal.scheduler.types import Warn
 
 _CROWD = 32  # with more than this waiting, an idle lease is taken to be of use to somebody
 
@@ -43,7 +43,7 @@ class Reclaimer:
                 if not state.stirred and now < self._retry_at:
                     break
                 state.stirred, self._retry_at = False, math.inf
-                for partition in state.partitions.values():
+                for partition in state.layers():
                     if partition.waiting:
                         self._agenda.append(partial(self._survey, partition))
             elif self._budget.is_open(now):
@@ -53,7 +53,7 @@ class Reclaimer:
         return self._changed
 
     def _survey(self, partition: Partition, now: float) -> None:
-        if len(partition.queues) > 2 or partition.shared:
+        if (len(partition.queues) > 2 or partition.shared) and not partition.host:
             leaves = list(partition.root.leaves())
             self._budget.spend(len(leaves))
             self._agenda.extend(partial(self._serve_guarantee, partition, leaf) for leaf in leaves)
@@ -124,7 +124,7 @@ class Reclaimer:
     def _wants(entry: Entry, right: Right) -> bool:
         """Whether the demand wants a lease for which it has no claim as strong as this."""
         demand = entry.demand
-        if demand.widening or not entry.shape.need:
+        if demand.widening or not entry.shape.need or entry.shape.key.lines_up:
             return False
         return demand.count > len(demand.claims) or any(claim.right > right for claim in demand.claims)
 
@@ -174,11 +174,13 @@ class Reclaimer:
         waits = [start + wait for start in asked for wait in (PROMPT, YIELD_WAIT) if start + wait > now]
         if isinstance(planner, Guarantee):
             doomed = [v for v in claim.victims if planner.must_be_evicted(v) and v.lease.request.preemptible]
-            deadlines = [self._warn(victim, planner) for victim in doomed]
-            if doomed and max(deadlines) > now:
+            state.unwanted.update((victim, None) for victim in doomed if state.is_untold(victim))
+            running = [victim for victim in doomed if victim not in state.unwanted]
+            deadlines = [self._warn(victim, planner) for victim in running]
+            if running and max(deadlines) > now:
                 waits.append(max(deadlines))
             elif len(doomed) == len(claim.victims):
-                for victim in doomed:
+                for victim in running:
                     state.evict(victim, _why(claim.entry, victim), preempted=True)
             if not claim.victims:  # it rides on the evictions of other claims
                 beside = [other for hold in claim.holds for other in hold.spot.node.tenancies.values()]
@@ -200,6 +202,10 @@ class Reclaimer:
         for tenancy in state.new_tasks:
             if waiting := tenancy.partition.waiting:
                 self._recall([tenancy], list(islice(waiting, _CROWD + 1)))
+            if twin := state.twins.get(tenancy.partition.name):
+                self._recall([tenancy], list(islice(twin.waiting, _CROWD + 1)))
+                if twin.lines.at_least(1) & tenancy.spot.node.bit:
+                    state.ask_back_when_idle(tenancy)
         state.newcomers.clear()
         state.new_tasks.clear()
 
@@ -207,12 +213,11 @@ class Reclaimer:
         cached, crowd = self._state.cached, len(waiting) > _CROWD
         for tenancy in tenancies:
             if tenancy in cached and ((crowd and tenancy.spot.need) or any(_helps(tenancy, e) for e in waiting)):
-                del cached[tenancy]
-                self._state.actions.append(AskBack(tenancy.lease, when_idle=True))
+                self._state.ask_back_when_idle(tenancy)
 
 
 def _helps(tenancy: Tenancy, entry: Entry) -> bool:
-    if entry.demand is tenancy.demand or entry.partition is not tenancy.partition:
+    if entry.demand is tenancy.demand or tenancy.partition not in (entry.partition, entry.partition.host):
         return False
     shape, room = entry.shape, tenancy.spot.need
     if entry.seat is tenancy.seat:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
+from shoal.scheduler.amounts import CPU
 from shoal.scheduler.types import Kind, Lease, Request
 
 if TYPE_CHECKING:
@@ -21,7 +22,20 @@ if TYPE_CHECKING:
 
 
 class App:
-    __slots__ = ("arrival", "demands", "id", "lenders", "priority", "queue", "running", "seats", "tenancies", "user")
+    __slots__ = (
+        "arrival",
+        "demands",
+        "id",
+        "lenders",
+        "overlaps",
+        "priority",
+        "queue",
+        "queued",
+        "running",
+        "seats",
+        "tenancies",
+        "user",
+    )
 
     def __init__(self, id: str, user: str, queue: str, priority: int, arrival: int) -> None:
         self.id = id
@@ -34,6 +48,8 @@ class App:
         self.demands: dict[Hashable, Demand] = {}
         self.tenancies: dict[int, Tenancy] = {}
         self.lenders: dict[Node, dict[Tenancy, None]] = {}  # blocked, with CPUs to spare, in the order they blocked
+        self.queued: dict[int, Waiter] = {}
+        self.overlaps = False  # the CPUs of its blocked leases have served leases of the other class
 
 
 class Demand:
@@ -48,6 +64,7 @@ class Demand:
         "claims",
         "count",
         "entries",
+        "gives_up",
         "held",
         "lapsed_until",
         "lapses",
@@ -58,6 +75,7 @@ class Demand:
         "strategy",
         "vetted",
         "widening",
+        "withheld",
     )
 
     def __init__(self, request: Request, app: App, bundles: tuple[Resources, ...], strategy: Strategy | None) -> None:
@@ -77,6 +95,8 @@ class Demand:
         self.claims: list[Claim] = []  # no more than `count`
         self.lapses = 0  # of its reservations
         self.lapsed_until = -math.inf
+        self.gives_up = math.inf  # when `max_wait` runs out
+        self.withheld: dict[Tenancy, None] = {}  # the first lease of each grant that is not yet told, nor in `count`
         self.spreads: defaultdict[Partition, Spread] | None = None  # if its placement says to spread
         self.vetted: float = 0  # `State.removals` when it was last possible; infinite if it waits even when it is not
 
@@ -98,24 +118,44 @@ class Entry:
     def find(self, part: Part, among: int, borrowable: int = 0) -> Spot | None:
         """The free spot of its choice among these nodes."""
         partition, spreads = self.partition, self.demand.spreads
+        if partition.host:
+            if self.shape.key.lines_up:
+                among &= ~partition.lines.at_least(1)  # it may not overtake those who wait there
+            last = among & self.seat.last_node
+            if last and part.need and spreads is None and (spot := partition.pool.find(part, last)):
+                return spot
         if spreads is not None:
             return spreads[partition].find(partition.pool, part, among, borrowable, self.seat.last_spread)
         return partition.pool.find(part, among, borrowable)
 
     def take_turn(self, node: Node) -> None:
-        """Note that it got room on this node, so that spreading goes on from there."""
+        """Note that it got room on this node, from which the next choice starts."""
+        self.seat.last_node = node.bit
         if self.demand.spreads is not None:
             self.demand.spreads[self.partition].last = self.seat.last_spread = node.place
 
 
+class Waiter:
+    """An opportunistic lease in a node's line. It is charged to its application, and has no room yet."""
+
+    __slots__ = ("ending", "entry", "lease", "node")
+
+    def __init__(self, lease: Lease, entry: Entry, node: Node) -> None:
+        self.lease = lease
+        self.entry = entry
+        self.node = node
+        self.ending = False
+
+
 class Tenancy:
-    """A live lease."""
+    """A lease that has room."""
 
     __slots__ = (
         "asked",
         "blocked",
         "deadline",
         "demand",
+        "doubled",
         "ending",
         "ends",
         "fragility",
@@ -127,10 +167,12 @@ class Tenancy:
         "partition",
         "released",
         "seat",
+        "shape",
         "shelf",
         "size",
         "spot",
         "waited",
+        "withheld",
         "yields",
     )
 
@@ -140,6 +182,7 @@ class Tenancy:
         self.demand = entry.demand
         self.partition = entry.partition
         self.seat = entry.seat
+        self.shape = entry.shape
         self.guest = key.guest
         self.yields = key.yields
         # Evictions go in this order: guests, what can restart, what cannot, and of those the actors last.
@@ -158,6 +201,13 @@ class Tenancy:
         self.deadline: float | None = None  # of the last warning
         self.ending = False  # it will be released without more being done
         self.released = False
+        self.withheld = False  # its grant is told only once the opportunistic leases in its way have gone
+        self.doubled = 0  # of an opportunistic lease, the CPUs that a guaranteed one has too, as one of them blocked
+
+    @property
+    def cpus(self) -> int:
+        """Those that are charged to it."""
+        return self.spot.need.get(CPU, 0)
 
     def mates(self) -> list[Tenancy]:
         """Itself, and the live members of its gang."""

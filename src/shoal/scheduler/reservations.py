@@ -22,8 +22,8 @@ class Reserver:
     def protect_those_ahead(self, entry: Entry, now: float) -> bool:
         """Before `entry` is granted, reserve for the first request of each leaf that it overtakes. Tells if any did."""
         partition = entry.partition
-        if entry.shape.key.yields or not entry.shape.need:
-            return False  # tasks give their room back when asked, so they starve nobody
+        if entry.shape.key.yields or not entry.shape.need or partition.host:
+            return False  # tasks and opportunistic work give their room back when asked, so they starve nobody
         if not (partition.shapes.blocked or entry.seat.leaf.parked):
             return False
         # Each reservation leaves room idle, so only a few are in force at once.

@@ -62,6 +62,8 @@ class _Asking(Planner):
 
     def borrows(self, seat: Seat, top: Share) -> bool:
         """Whether every queue from `top` down to the seat's leaf is above its guarantee."""
+        if seat.leaf.host:
+            return True  # opportunistic work is guaranteed nothing
         self.steps += 4
         queues = seat.leaf.queues[len(top.path) - 2 :]
         return all(queue.level(self.forecast.use(queue)) > 1 for queue in queues)
@@ -103,6 +105,8 @@ class Guarantee(_Asking):
     def price(self, tenancy: Tenancy) -> Price | None:
         if tenancy.seat.leaf is self.entry.seat.leaf and not tenancy.guest:
             return None
+        if self.state.is_untold(tenancy) and not tenancy.yields and tenancy.lease.request.preemptible:
+            return _UNDER_WAY, 1
         # Trying one task lease after another must not put the warning off for ever.
         settled = tenancy.asked is not None and self.previous and self.now >= self.previous.since + YIELD_WAIT
         if not self.must_be_evicted(tenancy):

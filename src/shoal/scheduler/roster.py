@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 
 from shoal.model.nodes import NodeSpec
 from shoal.model.resources import UNIT
-from shoal.scheduler.nodes import Node
+from shoal.scheduler.lines import leave_line
+from shoal.scheduler.nodes import Node, Spot
 from shoal.scheduler.partition import Partition
-from shoal.scheduler.records import Demand, Hold, Right
+from shoal.scheduler.records import Demand, Right
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Lease
 
@@ -30,21 +31,27 @@ class Roster:
         if spec.partition not in state.partitions:
             state.partitions[spec.partition] = Partition(spec.partition, state.config)
         node = state.nodes[spec.name] = state.partitions[spec.partition].pool.add(spec)
-        node.draining = bool(old and old.draining)
+        for layer in node.layers():
+            layer.draining = bool(old and old.draining)
         self._update(node, now)
 
     def lose(self, node: Node, now: float) -> list[Lease]:
         state = self._state
         if node.away:
             return []
-        booked = self._drop(node.holds)
-        tenancies = list(node.tenancies.values())
-        for tenancy in reversed(tenancies):
-            state.release(tenancy, now)
-        node.away = True
+        booked = self._clear(node, now)
+        leases = []
+        for layer in node.layers():
+            layer.away = True
+            for waiter in list(layer.line.values()):
+                leases.append(waiter.lease)
+                leave_line(state, waiter, now)
+            for tenancy in list(reversed(layer.tenancies.values())):
+                leases.append(tenancy.lease)
+                state.release(tenancy, now)
         self._update(node, now)
         self._book_again(booked, now)
-        return [tenancy.lease for tenancy in tenancies]
+        return sorted(leases, key=lambda lease: lease.id)
 
     def remove(self, node: Node, now: float) -> list[Lease]:
         state = self._state
@@ -58,11 +65,12 @@ class Roster:
     def set_draining(self, node: Node, draining: bool, now: float) -> None:
         if node.draining == draining:
             return
-        node.draining = draining
-        booked = self._drop(node.holds)
-        for tenancy in node.tenancies.values() if draining else ():
-            if tenancy.yields:
-                self._state.ask_back(tenancy, now)
+        booked = self._clear(node, now)
+        for layer in node.layers():
+            layer.draining = draining
+            for tenancy in layer.tenancies.values() if draining else ():
+                if tenancy.yields:
+                    self._state.ask_back(tenancy, now)
         self._update(node, now)
         self._book_again(booked, now)
 
@@ -72,30 +80,49 @@ class Roster:
             raise ValueError(f"Node {node.name!r} has {len(node.spec.gpus)} GPUs, and none at place {min(unknown)}.")
         if barred == node.idle.barred:
             return
-        booked = self._drop(hold for hold in node.holds if barred.intersection(hold.spot.cards))
-        node.idle.barred = node.free.barred = barred
-        node.pool.changed.add(node)
-        node.pool.freed[node] = None
+        booked = self._clear(node, now, barred)
+        for layer in node.layers():
+            layer.idle.barred = layer.free.barred = barred
+            layer.pool.changed.add(layer)
+        node.gain()
         self._state.stirred = True
         self._book_again(booked, now)
 
-    def on_release(self, node: Node, now: float) -> None:
-        if node.draining and not node.tenancies:
+    def on_release(self, name: str, now: float) -> None:
+        node = self._state.nodes[name]
+        if node.draining and not _is_busy(node):
             self._update(node, now)
 
     def _update(self, node: Node, now: float) -> None:
         """A drained node leaves the capacity that queues share, or their guarantees would add up to too much."""
         is_open = not (node.away or node.draining)
-        node.pool.set_standing(node, is_open=is_open, present=is_open or bool(node.tenancies))
+        for layer in node.layers():
+            layer.pool.set_standing(layer, is_open=is_open, present=is_open or _is_busy(node))
         self._state.outdate(now)
 
-    def _drop(self, holds: Iterable[Hold]) -> list[Demand]:
-        """Drop the claims of these holds, and give the demands that lose a booking."""
+    def _clear(self, node: Node, now: float, cards: frozenset[int] | None = None) -> list[Demand]:
+        """Undo the claims and withheld grants on a node, or on some of its cards. Gives who loses a booking."""
+        state = self._state
+
+        def affected(spot: Spot) -> bool:
+            return cards is None or not cards.isdisjoint(spot.cards)
+
+        holds = [hold for layer in node.layers() for hold in layer.holds if affected(hold.spot)]
         claims = list(dict.fromkeys(hold.claim for hold in holds))
         for claim in claims:
-            self._state.drop(claim)
-        return [claim.entry.demand for claim in claims if claim.right is Right.BOOKING]
+            state.drop(claim)
+        booked = [claim.entry.demand for claim in claims if claim.right is Right.BOOKING]
+        for tenancy in list(node.tenancies.values()):
+            if tenancy.withheld and affected(tenancy.spot):
+                state.retract(tenancy, now)
+                booked += [tenancy.demand] * tenancy.demand.booked
+        return booked
 
     def _book_again(self, demands: list[Demand], now: float) -> None:
         for demand in demands:
-            self._book(demand, now)
+            if demand.count > len(demand.claims):
+                self._book(demand, now)
+
+
+def _is_busy(node: Node) -> bool:
+    return any(layer.tenancies or layer.line for layer in node.layers())

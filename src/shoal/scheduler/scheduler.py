@@ -10,16 +10,20 @@ from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
 from shoal.scheduler import queries
+from shoal.scheduler.changes import apply_changes, ask_for_change
+from shoal.scheduler.displacement import Displacer
 from shoal.scheduler.entries import entries_for
+from shoal.scheduler.lines import leave_line, stop_promotion
 from shoal.scheduler.offers import Offers
-from shoal.scheduler.reasons import why_impossible, why_not_booked, why_waiting
+from shoal.scheduler.opportunists import IdleOffers
+from shoal.scheduler.reasons import why_impossible, why_not_booked, why_not_opportunistic, why_waiting
 from shoal.scheduler.reclaim import Reclaimer
 from shoal.scheduler.records import Demand
 from shoal.scheduler.rights import Booking
 from shoal.scheduler.roster import Roster
 from shoal.scheduler.spread import Spread
 from shoal.scheduler.state import State
-from shoal.scheduler.types import Action, AskBack, GiveUp, Lease, QueueUsage, Request
+from shoal.scheduler.types import Action, AskBack, GiveUp, Grant, Lease, QueueUsage, Request
 
 
 class Scheduler:
@@ -27,7 +31,9 @@ class Scheduler:
 
     def __init__(self, config: Config, first_lease_id: int = 1) -> None:
         self._state = State(config, first_lease_id)
-        self._offers = Offers(self._state)
+        self._offers = Offers(self._state, self._state.partitions)
+        self._idle_offers = IdleOffers(self._state)
+        self._displacer = Displacer(self._state)
         self._reclaimer = Reclaimer(self._state)
         self._roster = Roster(self._state, self._book)
         self.leases: Mapping[int, Lease] = self._state.leases  # every lease that has not been released
@@ -48,6 +54,7 @@ class Scheduler:
         state = self._state
         busy = {app.queue for app in state.admission.apps.values()}
         busy.update(tenancy.demand.app.queue for tenancy in state.tenancies.values())
+        busy.update(waiter.entry.demand.app.queue for waiter in state.queued.values())
         if lost := sorted(busy - {queue.name for queue in config.leaves}):
             raise ConfigError(
                 f"Queue {lost[0]!r} still has work, so it cannot be removed or given children. "
@@ -94,11 +101,12 @@ class Scheduler:
         app = state.admission.apps[id]
         for demand in list(app.demands.values()):
             state.withdraw(demand)
-        for tenancy in app.tenancies.values():
-            state.expect_end(tenancy)
+        ids = sorted({*app.tenancies, *app.queued})
+        for lease_id in ids:
+            self.expect_release(lease_id)
         state.admission.remove(app)
         self._start_applications(now)
-        return [tenancy.lease for tenancy in app.tenancies.values()]
+        return [state.leases[lease_id] for lease_id in ids]
 
     def _start_applications(self, now: float) -> None:
         for app in self._state.admission.start_others():
@@ -169,6 +177,8 @@ class Scheduler:
                     f"{most:g} s. Ask for less time, or use another queue."
                 )
         demand = Demand(request, app, bundles, strategy)
+        if request.opportunistic and (refusal := why_not_opportunistic(state, demand)):
+            raise InfeasibleError(refusal)
         demand.booked, demand.since = booked, now
         demand.vetted = math.inf if wait_if_infeasible else state.removals
         if request.placement.spread and strategy is None:
@@ -185,7 +195,9 @@ class Scheduler:
         if count < 0:
             raise ValueError(f"A request cannot want {count} leases.")
         demand = self._state.demands.get(request_id)
-        if demand and demand.count != count:
+        while demand and len(demand.withheld) > count:
+            self._state.cancel(next(reversed(demand.withheld)), now)
+        if demand and demand.count != (count := count - len(demand.withheld)):
             again = demand.booked and not demand.count
             self._state.want(demand, count, now)
             if again:
@@ -199,21 +211,42 @@ class Scheduler:
     # Leases
 
     def release(self, lease_id: int, now: float) -> None:
-        """Free a lease's room. An unknown id is ignored."""
-        if tenancy := self._state.tenancies.get(lease_id):
-            self._state.release(tenancy, now)
-            self._roster.on_release(tenancy.spot.node, now)
+        """Free a lease's room, or its place in a line. An unknown id is ignored."""
+        state = self._state
+        if lease := state.leases.get(lease_id):
+            if lease_id in state.queued:
+                leave_line(state, state.queued[lease_id], now)
+            else:
+                state.release(state.tenancies[lease_id], now)
+            self._roster.on_release(lease.node, now)
 
     def expect_release(self, lease_id: int) -> None:
         """Say that a lease's work is being ended, so that its room can be booked and nothing is evicted for it."""
-        if tenancy := self._state.tenancies.get(lease_id):
-            self._state.expect_end(tenancy)
+        state = self._state
+        if waiter := state.queued.get(lease_id):
+            waiter.ending = True
+            waiter.node.gain()
+            stop_promotion(state, waiter, waiter.lease.start)
+        elif lease_id in state.leases:
+            state.expect_end(state.tenancies[lease_id])
+
+    def promote(self, lease_id: int, now: float) -> None:
+        """Make a lease guaranteed, once its queue's limits and its node's guaranteed room allow. `Changed` says when.
+
+        One that was in a line then starts, with a `Grant`. An unknown id is ignored.
+        """
+        ask_for_change(self._state, lease_id, False, now)
+
+    def demote(self, lease_id: int, now: float) -> None:
+        """Make a lease opportunistic, or raise `InfeasibleError`. `Changed` says when. An unknown id is ignored."""
+        ask_for_change(self._state, lease_id, True, now)
 
     def set_blocked(self, lease_id: int, blocked: bool, now: float) -> None:
         """While a lease is blocked, its CPUs are sublet to its own application on that node."""
         state = self._state
         tenancy = state.tenancies.get(lease_id)
-        if tenancy and tenancy.blocked != blocked:
+        if tenancy and tenancy.blocked != blocked and not tenancy.withheld:
+            state.unsettle(tenancy.spot.node)
             tenancy.blocked = blocked
             state.sublets.update(tenancy)
             state.stirred = True
@@ -238,15 +271,43 @@ class Scheduler:
                 state.enrol(demand, now)
         for tenancy in state.sublets.surplus():
             state.ask_back(tenancy, now)
-        self._offers.run(now)
+        if state.changes:
+            apply_changes(state, True, now)
+        self._offer(now)
         while self._give_up(now) | self._reclaimer.run(now):
-            self._offers.run(now)
+            self._offer(now)
+        if state.twins:
+            self._displacer.run(now)
         if state.newcomers or state.new_tasks:
             self._reclaimer.recall_idle()
-        for partition in state.partitions.values():
+        for partition in state.layers():
             partition.shapes.sweep()
+        state.first_untold = state.next_lease_id
+        state.undone.clear()
         actions, state.actions = state.actions, []
         return actions
+
+    def _offer(self, now: float) -> None:
+        state = self._state
+        if state.unwanted:
+            self._undo_grants(now)
+        self._offers.run(now)
+        if state.changes and apply_changes(state, False, now):
+            self._offers.run(now)
+        if state.twins:
+            self._idle_offers.run(now)
+
+    def _undo_grants(self, now: float) -> None:
+        """Work whose room is claimed before it has been told to start is not started at all."""
+        state = self._state
+        undone: set[int] = set()
+        for tenancy in state.unwanted:
+            if not tenancy.released:
+                undone.update(mate.lease.id for mate in tenancy.mates() if not mate.withheld)
+                state.undone.add(tenancy.demand)
+                state.retract(tenancy, now)
+        state.unwanted.clear()
+        state.actions = [act for act in state.actions if not (isinstance(act, Grant) and act.lease.id in undone)]
 
     def _give_up_impossible(self) -> None:
         state = self._state
@@ -271,7 +332,7 @@ class Scheduler:
         """When to call `schedule` if no event comes first."""
         state = self._state
         timers = state.time_limits.next(), state.fall_backs.next(), state.give_ups.next(), state.reviews.next()
-        deadline = min(self._reclaimer.next_deadline(), *timers)
+        deadline = min(self._reclaimer.next_deadline(), state.displacements.next(), *timers)
         return deadline if deadline < math.inf else None
 
     # Queries
@@ -280,7 +341,7 @@ class Scheduler:
         """Why a request waits after a pass; empty if it wants nothing or is unknown."""
         state = self._current()
         demand = state.demands.get(request_id)
-        return why_waiting(state, demand) if demand and demand.count else ""
+        return why_waiting(state, demand) if demand and (demand.count or demand.withheld) else ""
 
     def capacity(self, node: str | None = None) -> Resources:
         """What one node has, or all that are not away."""

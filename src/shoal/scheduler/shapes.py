@@ -31,6 +31,7 @@ class ShapeKey(Struct, frozen=True, gc=False):
     preemptible: bool
     guest: bool  # borrows the idle room of a shared partition that it did not name
     forbidden: int  # the nodes that may not run its user's work
+    lines_up: bool  # an opportunistic job: it waits on a node when none has idle room
 
     def outlives(self, old: "ShapeKey") -> bool:
         """Whether this is what `old` has become after a change of nodes."""
@@ -99,6 +100,7 @@ class Catalogue:
         self._yielding = 0
         self.all = 0
         self.guests = 0
+        self.lining_up = 0
         self.blocked = 0  # fit on no node, except perhaps on those in `Pool.freed`
 
     def get(self, key: ShapeKey) -> Shape:
@@ -125,6 +127,7 @@ class Catalogue:
         key, bit = shape.key, shape.bit
         self.all ^= bit
         self.guests ^= bit * key.guest
+        self.lining_up ^= bit * key.lines_up
         self._yielding ^= bit * key.yields
         self._timed ^= bit * (key.time_limit is not None)
         self._pinned ^= bit * (key.placement != Placement() or key.strategy is not None or key.forbidden != 0)

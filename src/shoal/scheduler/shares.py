@@ -180,6 +180,7 @@ class QueueShare(Share):
         self.waiting_users = 0
         self.limited: dict[Share, None] = {}  # parked by the user limit
         self.reservation: Claim | None = None
+        self.host: QueueShare | None = None  # for opportunistic use, the same queue's other use
 
     def configure(self, config: Queue, limits: Limits, partition: str, index: int, is_leaf: bool) -> None:
         """Parents first, and while nothing waits."""
@@ -251,7 +252,7 @@ class UserShare(Share):
 class Seat(Share):
     """One application in one partition."""
 
-    __slots__ = ("app", "charged", "fifo", "lanes", "last_spread", "leaf", "user")
+    __slots__ = ("app", "charged", "fifo", "lanes", "last_node", "last_spread", "leaf", "user")
 
     def __init__(self, leaf: QueueShare, app: App) -> None:
         self.user = leaf.users.get(app.user) or leaf.users.setdefault(app.user, UserShare(leaf, app.user))
@@ -261,6 +262,7 @@ class Seat(Share):
         self.charged: tuple[Share, ...] = self.path  # everyone that its leases count against
         self.lanes: dict[Shape, list[Place]] = {}  # its waiting entries, each lane in order
         self.last_spread = -1  # the place of the node that its spread requests got last
+        self.last_node = 0  # the bit of the node that its opportunistic requests got last
         self.configure()
 
     def configure(self) -> None:

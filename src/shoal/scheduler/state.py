@@ -1,7 +1,6 @@
 """The scheduler's state, and the few changes to it from which every decision is made up."""
 
 import math
-from bisect import insort
 from collections.abc import Hashable
 from itertools import count
 
@@ -9,13 +8,15 @@ from shoal.model.config import Config
 from shoal.model.placement import Placement
 from shoal.model.resources import Resources
 from shoal.scheduler.admission import Admission
-from shoal.scheduler.amounts import CPU, GPU, add, plus, with_cpus
+from shoal.scheduler.amounts import CPU, add, with_cpus
+from shoal.scheduler.cards import on_quietest_cards
 from shoal.scheduler.entries import entries_for
 from shoal.scheduler.forecast import Forecast
+from shoal.scheduler.holds import free_room, keep_room, stop_awaiting
 from shoal.scheduler.nodes import Node, Spot
 from shoal.scheduler.pacing import Timers
 from shoal.scheduler.partition import Partition
-from shoal.scheduler.records import Claim, Demand, Entry, Hold, Right, Tenancy
+from shoal.scheduler.records import Claim, Demand, Entry, Right, Tenancy, Waiter
 from shoal.scheduler.sublet import Sublets
 from shoal.scheduler.types import Action, AskBack, Evict, Grant, Lease
 
@@ -25,23 +26,28 @@ class State:
         self.config = config
         self.admission = Admission(config)
         self.partitions = {"": Partition("", config)}
+        self.twins: dict[str, Partition] = {}
         self.nodes: dict[str, Node] = {}
         self.removals = 0  # of nodes, so far
         self.reaches: dict[Placement, list[Placement]] = {}  # answers of `reaches_of`
         self.demands: dict[Hashable, Demand] = {}
         self.leases: dict[int, Lease] = {}
         self.tenancies: dict[int, Tenancy] = {}
+        self.queued: dict[int, Waiter] = {}
         self.sublets = Sublets()
         self.claims: dict[Claim, None] = {}
         # By `Right`. Each counts the claims of that right and the stronger ones.
         self.forecasts = (Forecast(), Forecast(), Forecast())
-        self.lease_ids = count(first_lease_id)
+        self.next_lease_id = first_lease_id
+        self.first_untold = first_lease_id  # the leases from this id on are of the running pass
+        self.undone: set[Demand] = set()  # in the running pass
         self.arrivals = count()
 
         self.time_limits: Timers[Tenancy] = Timers()
         self.give_ups: Timers[Demand] = Timers()
         self.fall_backs: Timers[Demand] = Timers()
         self.reviews: Timers[Claim] = Timers()
+        self.displacements: Timers[Tenancy] = Timers()
 
         # Work for the next pass.
         self.actions: list[Action] = []
@@ -53,6 +59,17 @@ class State:
         self.newcomers: list[Entry] = []  # have started to wait
         self.new_tasks: list[Tenancy] = []  # task leases that are new or newly charged
         self.cached: dict[Tenancy, None] = {}  # task leases that may be kept while idle
+        self.unsettled: dict[Node, None] = {}  # where guaranteed and opportunistic leases may be in each other's way
+        self.withheld_under_caps: dict[Tenancy, None] = {}  # may wait for opportunistic leases on any node
+        self.unwanted: dict[Tenancy, None] = {}  # grants that were not yet told when a claim took their room
+        self.changes: dict[int, bool] = {}  # by lease, whether it is to become opportunistic or guaranteed
+
+    def layers(self) -> list[Partition]:
+        return [*self.partitions.values(), *self.twins.values()]
+
+    def twin_of(self, partition: Partition) -> Partition:
+        name = partition.name
+        return self.twins.get(name) or self.twins.setdefault(name, Partition(name, self.config, partition))
 
     def outdate(self, now: float) -> None:
         self.outdated, self.outdated_at = True, now
@@ -64,7 +81,7 @@ class State:
         waiting = [demand for demand in self.demands.values() if demand.count]
         for demand in waiting:
             self._leave_lines(demand)
-        for partition in self.partitions.values():
+        for partition in self.layers():
             partition.configure(self.config)
         for app in self.admission.apps.values():
             for seat in app.seats.values():
@@ -105,7 +122,8 @@ class State:
 
     def _restart_patience(self, demand: Demand, now: float) -> None:
         if demand.request.max_wait is not None:
-            self.give_ups.set(demand, now + demand.request.max_wait)
+            demand.gives_up = now + demand.request.max_wait
+            self.give_ups.set(demand, demand.gives_up)
 
     def enrol(self, demand: Demand, now: float, entries: list[Entry] | None = None) -> None:
         """Put a demand that wants leases in line, in place of any entries that it has."""
@@ -144,6 +162,8 @@ class State:
             self.fall_backs.cancel(demand)
 
     def withdraw(self, demand: Demand) -> None:
+        while demand.withheld:
+            self.cancel(next(reversed(demand.withheld)), demand.since)
         if demand.count:
             self.want(demand, 0, demand.since)
         del self.demands[demand.request.id], demand.app.demands[demand.request.id]
@@ -152,54 +172,98 @@ class State:
 
     def grant(self, entry: Entry, spots: list[Spot], now: float, claim: Claim | None = None) -> None:
         """Start a lease for each part, in place of `claim` or the newest one. CPUs that a spot lacks are sublet."""
-        demand = entry.demand
+        demand, partition = entry.demand, entry.partition
         if demand.claims:
             self.drop(claim or demand.claims[-1])
+        withheld = False
+        if (crowded := partition.pool.crowded) and entry.shape.need:
+            withheld = bool(entry.seat.leaf.capped) or any(spot.node.bit & crowded for spot in spots)
+            spots = on_quietest_cards(entry.shape.parts, spots)
         waited = 0.0 if demand.held else now - demand.bare_since
         gang: list[Tenancy] | None = [] if len(spots) > 1 else None
+        opportunistic = partition.host is not None
         for index, spot in enumerate(spots):
-            part, id, node = entry.shape.parts[index], next(self.lease_ids), spot.node
-            lease = self.leases[id] = Lease(id, demand.request, node.name, part.resources, spot.cards, now, part.bundle)
-            tenancy = Tenancy(lease, entry, spot, part.size, waited)
-            self.tenancies[id] = node.tenancies[id] = demand.app.tenancies[id] = tenancy
-            tenancy.shelf[tenancy] = None
-            node.occupy(spot)
-            entry.seat.charge(part.resources, spot.need.get(CPU, 0), 1)
+            part, id, node = entry.shape.parts[index], self.next_lease_id, spot.node
+            self.next_lease_id += 1
+            lease = Lease(id, demand.request, node.name, part.resources, spot.cards, now, part.bundle, opportunistic)
+            tenancy = self.place(Tenancy(lease, entry, spot, part.size, waited))
             if spot.need is not part.need:
-                self.sublets.borrow(tenancy, part.resources.cpus - spot.need.get(CPU, 0))
-            if demand.spreads is not None:
-                demand.spreads[entry.partition].leases.add(node, 1)
+                self.sublets.borrow(tenancy, part.resources.cpus - tenancy.cpus)
+            if opportunistic or demand.spreads is not None:
                 entry.take_turn(node)
-            if tenancy.yields:
-                self.cached[tenancy] = None
-                self.new_tasks.append(tenancy)
-            if tenancy.ends < math.inf:
-                self.time_limits.set(tenancy, tenancy.ends)
             if gang is not None:
                 tenancy.gang = gang
                 gang.append(tenancy)
-            self.actions.append(Grant(lease))
-        self.stirred = True
-        demand.held += len(spots)
+            if not withheld:
+                self.start(tenancy)
+                self.actions.append(Grant(lease))
+                continue
+            self.withhold(tenancy)
+            if not index:
+                demand.withheld[tenancy] = None
+        self.serve(demand, now)
+
+    def serve(self, demand: Demand, now: float) -> None:
         self.want(demand, demand.count - 1, now)
         if demand.count:
             self._restart_patience(demand, now)
 
+    def place(self, tenancy: Tenancy) -> Tenancy:
+        """Give a lease its room, and charge it."""
+        id, spot, demand = tenancy.lease.id, tenancy.spot, tenancy.demand
+        node = spot.node
+        self.tenancies[id] = node.tenancies[id] = demand.app.tenancies[id] = tenancy
+        tenancy.shelf[tenancy] = None
+        node.occupy(spot)
+        tenancy.seat.charge(tenancy.lease.resources, spot.need.get(CPU, 0), 1)
+        if demand.spreads is not None:
+            demand.spreads[tenancy.partition].leases.add(node, 1)
+        if host := node.host:
+            host.pool.opportunists[tenancy] = None
+            host.pool.crowded |= host.bit
+        demand.held += 1
+        self.stirred = True
+        return tenancy
+
+    def start(self, tenancy: Tenancy) -> None:
+        self.leases[tenancy.lease.id] = tenancy.lease
+        if tenancy.yields:
+            self.cached[tenancy] = None
+            self.new_tasks.append(tenancy)
+        if tenancy.ends < math.inf:
+            self.time_limits.set(tenancy, tenancy.ends)
+
+    def withhold(self, tenancy: Tenancy) -> None:
+        tenancy.withheld = True
+        self.unsettled[tenancy.spot.node] = None
+        if tenancy.seat.leaf.capped:
+            self.withheld_under_caps[tenancy] = None
+
+    def end_withholding(self, tenancy: Tenancy) -> None:
+        tenancy.withheld = False
+        tenancy.demand.withheld.pop(tenancy, None)
+        self.withheld_under_caps.pop(tenancy, None)
+
     def release(self, tenancy: Tenancy, now: float) -> None:
         id, spot, demand = tenancy.lease.id, tenancy.spot, tenancy.demand
         node = spot.node
-        del self.leases[id], self.tenancies[id], node.tenancies[id], demand.app.tenancies[id]
-        del tenancy.shelf[tenancy]
+        del self.tenancies[id], node.tenancies[id], demand.app.tenancies[id], tenancy.shelf[tenancy]
         if tenancy in self.forecasts[-1].leaving:
             for forecast in self.forecasts:
                 forecast.forget(tenancy)
         node.occupy(spot, -1)
-        node.pool.freed[node] = None
+        node.gain()
         tenancy.seat.charge(tenancy.lease.resources, spot.need.get(CPU, 0), -1)
-        tenancy.seat.user.remember(tenancy.size, tenancy.lease.start, now, self.config.scheduler.usage_half_life)
+        if tenancy.withheld:
+            self.end_withholding(tenancy)
+        else:
+            del self.leases[id]
+            tenancy.seat.user.remember(tenancy.size, tenancy.lease.start, now, self.config.scheduler.usage_half_life)
         if tenancy.blocked or tenancy.lent or tenancy.loans:
             for heir, cpus in self.sublets.end(tenancy):
                 self._inherit(heir, cpus)
+                heir.doubled += (passed := min(cpus, tenancy.doubled))
+                tenancy.doubled -= passed
         tenancy.released = True
         if demand.spreads is not None:
             demand.spreads[tenancy.partition].leases.add(node, -1)
@@ -207,14 +271,45 @@ class State:
             self.cached.pop(tenancy, None)
         if tenancy.ends < math.inf:
             self.time_limits.cancel(tenancy)
-        for hold in node.holds:
-            if tenancy in hold.awaited:
-                hold.awaited.remove(tenancy)
-                node.free.add(hold.kept)
-                self._keep(hold)
+        if node.holds:
+            stop_awaiting(tenancy)
+        if self.twins:
+            self.unsettle(node)
+            if host := node.host:
+                del host.pool.opportunists[tenancy]
+                self.displacements.cancel(tenancy)
+                if not node.tenancies:
+                    host.pool.crowded ^= host.bit
         self.stirred = True
         demand.held -= 1
         demand.bare_since = now
+
+    def unsettle(self, node: Node) -> None:
+        """Have a node looked at again, if opportunistic leases are or were on it."""
+        if node.host or node.pool.crowded & node.bit:
+            self.unsettled[node.host or node] = None
+
+    def is_untold(self, tenancy: Tenancy) -> bool:
+        """Whether its grant can still be undone. A request's grants are undone only once in a pass, so that it ends."""
+        return tenancy.withheld or (tenancy.lease.id >= self.first_untold and tenancy.demand not in self.undone)
+
+    def cancel(self, tenancy: Tenancy, now: float) -> None:
+        """Undo a grant that has not been told."""
+        for member in reversed(tenancy.mates()):
+            self.release(member, now)
+
+    def retract(self, tenancy: Tenancy, now: float) -> None:
+        """Undo a grant that has not been told, and put its request back where it stood in line."""
+        demand = tenancy.demand
+        self.cancel(tenancy, now)
+        if tenancy.lease.id in self.queued:  # it was being promoted, and is still in its node's line
+            return
+        demand.bare_since = now - tenancy.waited
+        demand.count += 1
+        if demand.count == 1:
+            self.enrol(demand, now)
+            if demand.request.max_wait is not None:
+                self.give_ups.set(demand, demand.gives_up)
 
     def _inherit(self, heir: Tenancy, cpus: int) -> None:
         node, need, extra = heir.spot.node, heir.spot.need, {CPU: cpus}
@@ -228,10 +323,17 @@ class State:
             self.new_tasks.append(heir)
 
     def ask_back(self, tenancy: Tenancy, now: float) -> None:
-        if tenancy.asked is None and not tenancy.ending:
+        if tenancy.withheld:
+            self.unwanted[tenancy] = None
+        elif tenancy.asked is None and not tenancy.ending:
             tenancy.asked = now
             self.cached.pop(tenancy, None)
             self.actions.append(AskBack(tenancy.lease, when_idle=False))
+
+    def ask_back_when_idle(self, tenancy: Tenancy) -> None:
+        if tenancy in self.cached:
+            del self.cached[tenancy]
+            self.actions.append(AskBack(tenancy.lease, when_idle=True))
 
     def evict(self, tenancy: Tenancy, reason: str, *, preempted: bool) -> None:
         if not tenancy.ending:
@@ -254,7 +356,7 @@ class State:
         entry = claim.entry
         self.claims[claim] = None
         entry.demand.claims.append(claim)
-        self.keep_room(claim)
+        keep_room(claim)
         if claim.right is Right.RESERVATION:
             entry.seat.leaf.reservation = claim
             entry.partition.reservations[claim] = None
@@ -269,7 +371,7 @@ class State:
         entry.demand.claims.remove(claim)
         self.ripe.pop(claim, None)
         self.reviews.cancel(claim)
-        self.free_room(claim)
+        free_room(claim)
         if claim.right is Right.RESERVATION:
             entry.seat.leaf.reservation = None
             del entry.partition.reservations[claim]
@@ -288,36 +390,3 @@ class State:
             forecast.expect(seat, need, sign)
             for victim in claim.victims:
                 (forecast.mark if sign > 0 else forecast.unmark)(victim)
-
-    def keep_room(self, claim: Claim) -> None:
-        for hold in claim.holds:
-            node = hold.spot.node
-            if not node.holds:
-                node.free = node.idle.copy()
-                node.pool.held |= node.bit
-            insort(node.holds, hold, key=lambda hold: hold.claim.turn)
-            self._keep(hold)
-            if claim.right is Right.RESERVATION:
-                node.pool.reserved |= node.bit
-
-    def _keep(self, hold: Hold) -> None:
-        node, need = hold.spot.node, hold.spot.need
-        for tenancy in hold.awaited:
-            rest = plus(need, tenancy.spot.need, -1)
-            need = {name: amount if name == GPU else max(0, rest[name]) for name, amount in need.items()}
-        hold.kept = Spot(node, need, hold.spot.cards)
-        node.free.add(hold.kept, -1)
-        node.pool.changed.add(node)
-
-    def free_room(self, claim: Claim) -> None:
-        for hold in claim.holds:
-            node = hold.spot.node
-            node.holds.remove(hold)
-            node.free.add(hold.kept)
-            if not node.holds:
-                node.free = node.idle
-                node.pool.held ^= node.bit
-            if claim.right is Right.RESERVATION:
-                node.pool.reserved &= ~node.bit
-            node.pool.changed.add(node)
-            node.pool.freed[node] = None

@@ -111,3 +111,4 @@ class QueueUsage(Struct, frozen=True):
     share: float  # the dominant share of the guarantee in use; infinite for a queue that is guaranteed nothing
     applications: int
     waiting: int  # leases that are wanted and not yet granted
+    opportunistic: dict[str, float] = {}  # what such leases run on; it is no part of `used`

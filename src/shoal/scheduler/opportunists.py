@@ -1,0 +1,82 @@
+"""Granting idle room to opportunistic requests, and places in the nodes' lines."""
+
+from shoal.scheduler.amounts import CPU
+from shoal.scheduler.limits import Excess, excess, in_use_or_promised
+from shoal.scheduler.lines import enqueue, shortest_line, start_waiters
+from shoal.scheduler.nodes import Node, Spot
+from shoal.scheduler.offers import Offers
+from shoal.scheduler.partition import Partition
+from shoal.scheduler.records import App, Entry
+from shoal.scheduler.shares import Share
+from shoal.scheduler.state import State
+from shoal.scheduler.sublet import spare_on
+
+
+class IdleOffers(Offers):
+    def __init__(self, state: State) -> None:
+        super().__init__(state, state.twins)
+        # Guaranteed use counts under the ceilings too, and its changes are not followed here: each pass asks again.
+        self._parked: dict[Share, None] = {}
+        self._refused: dict[Node, None] = {}  # with a lease in line that a ceiling holds back
+
+    def run(self, now: float) -> None:
+        state = self._state
+        for share in self._parked:
+            share.unpark()
+        self._parked.clear()
+        for node in self._refused:
+            if node.line:
+                node.gain()
+        self._refused.clear()
+        before = None
+        while before != state.next_lease_id:
+            super().run(now)
+            before = state.next_lease_id
+            for app in list(state.sublets.apps):
+                self._overlap(app, now)
+            for twin in state.twins.values():
+                self._line_up(twin, now)
+
+    def _offer(self, partition: Partition, now: float) -> None:
+        for node in [node for node in partition.pool.freed if node.line]:
+            if start_waiters(self._state, node, now):
+                self._refused[node] = None
+        super()._offer(partition, now)
+
+    def _park(self, entry: Entry, over: Excess) -> Share:
+        share = super()._park(entry, over)
+        self._parked[share] = None
+        return share
+
+    def _overlap(self, app: App, now: float) -> None:
+        """Where no room is idle, run nested work on the CPUs of blocked guaranteed leases."""
+        for host in list(app.lenders):
+            twin = host.twin
+            if not twin or twin.draining or not (seat := app.seats.get(self._state.twins[host.spec.partition])):
+                continue
+            while seat.lanes:
+                doubled = sum(other.doubled for other in twin.tenancies.values() if other.demand.app is app)
+                spare = spare_on(app, host) - doubled
+                if spare <= 0 or not (found := self._first_to_sublet(seat.heads(), twin, spare)):
+                    break
+                self._grant_overlapping(*found, now)
+
+    def _grant_overlapping(self, entry: Entry, spot: Spot, now: float) -> None:
+        part, twin = entry.shape.parts[0], spot.node
+        self._state.grant(entry, [Spot(twin, part.need, spot.cards)], now)
+        tenancy = next(reversed(twin.tenancies.values()))
+        tenancy.doubled = part.resources.cpus - spot.need.get(CPU, 0)
+        entry.demand.app.overlaps = True
+
+    def _line_up(self, twin: Partition, now: float) -> None:
+        shapes, root, most = twin.shapes, twin.root, self._state.config.scheduler.opportunistic_line
+        for wanted in (shapes.lining_up & ~shapes.guests, shapes.lining_up & shapes.guests):
+            while root.offer & wanted and (short := twin.pool.open & ~twin.lines.at_least(most)):
+                if not (entry := root.first(wanted)):
+                    break
+                if over := excess(entry, entry.shape.need, in_use_or_promised(entry)):
+                    self._park(entry, over)
+                elif node := shortest_line(entry, short):
+                    enqueue(self._state, entry, node, now)
+                else:
+                    wanted ^= entry.shape.bit
