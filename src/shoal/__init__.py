@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0.dev0"
 
 _NAMES = {
+    "model.devices": ("Device", "DeviceName"),
     "runtime.actors": ("ActorClass", "actor"),
     "runtime.api": ("cancel", "get", "put", "remote", "wait"),
     "runtime.context": (
@@ -20,6 +21,7 @@ _NAMES = {
         "nodes",
         "queues",
     ),
+    "runtime.devices": ("DeviceResolver", "get_devices"),
     "runtime.functions": ("RemoteFunction",),
     "runtime.handles": ("ActorHandle", "get_actor", "kill"),
     "runtime.interfaces": ("exit_actor", "method"),
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
     from shoal import exceptions as exceptions
     from shoal import testing as testing
     from shoal import util as util
+    from shoal.model.devices import Device as Device
+    from shoal.model.devices import DeviceName as DeviceName
     from shoal.runtime.actors import ActorClass as ActorClass
     from shoal.runtime.actors import actor as actor
     from shoal.runtime.api import cancel as cancel
@@ -49,6 +53,8 @@ if TYPE_CHECKING:
     from shoal.runtime.context import get_runtime_context as get_runtime_context
     from shoal.runtime.context import nodes as nodes
     from shoal.runtime.context import queues as queues
+    from shoal.runtime.devices import DeviceResolver as DeviceResolver
+    from shoal.runtime.devices import get_devices as get_devices
     from shoal.runtime.functions import RemoteFunction as RemoteFunction
     from shoal.runtime.handles import ActorHandle as ActorHandle
     from shoal.runtime.handles import get_actor as get_actor

@@ -16,7 +16,7 @@ from shoal.wire.service import Life, serve_as_child
 async def start(options: EmbeddedOptions, life: Life) -> bytes:
     """Gives its address."""
     policy = config.load(os.fsdecode(options.config)) if options.config else config.Config()
-    agent = Agent(socket.gethostname(), options.node, life.cleanup, shared=False)
+    agent = Agent(socket.gethostname(), options.node, life.cleanup, shared=False, program=options.parent)
     head = HeadService(Head(policy), node_timeout=None, log=lambda text: None)
     ours, theirs = socket.socketpair()
     greeted_by(Channel(theirs, blocking=False), lambda connection, payload: head.join(connection, payload, None, []))

@@ -23,6 +23,7 @@ from shoal.model.errors import (
     ShoalError,
     TaskCancelledError,
     TaskError,
+    UnknownDeviceError,
     WorkerCrashedError,
 )
 
@@ -70,5 +71,6 @@ __all__ = [
     "TaskError",
     "TaskPlacementGroupRemoved",
     "TaskUnschedulableError",
+    "UnknownDeviceError",
     "WorkerCrashedError",
 ]

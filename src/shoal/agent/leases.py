@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from shoal.agent.apps import LocalApp
+from shoal.agent.binding import Binding
+from shoal.agent.cards import Cards
 from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
 from shoal.agent.workers import Worker, Workers
@@ -47,6 +49,7 @@ class Host(Protocol):
     bind_host: str | None
     public_host: str
     orphans: Orphans
+    cards: Cards
 
     def welcome(self, app: bytes) -> Welcome: ...
     def adopt(self, process: bytes, sock: socket.socket) -> None: ...
@@ -58,6 +61,7 @@ class Leases:
         self._host = host
         self._spec = spec
         self._post = post
+        self._binding = Binding(spec)
         self.apps: dict[bytes, Workers] = {}
         self._running: dict[int, Worker] = {}
         self.head_handlers = {StartLease: self._on_start, StopLease: self._on_stop, WarnLease: self._on_warn}
@@ -78,9 +82,12 @@ class Leases:
         self.apps[app].close(closed)
 
     def _on_start(self, lease: StartLease) -> None:
+        if not self._host.cards.claim(lease.lease, lease.gpus):
+            return self._report(lease, 0, Ending(Cause.CARD_TAKEN, "found its GPU in use"))
         workers = self.apps[lease.app]
+        cores = self._binding.cores(lease.gpus, lease.resources.cpus, lease.need.cpu_device)
         threads = max(1, lease.resources.cpus // UNIT)
-        key = None if lease.actor or lease.gpus else (lease.need.env, threads)
+        key = None if lease.actor or lease.gpus else (lease.need.env, threads, cores)
         worker = next((worker for worker in reversed(workers.idle) if worker.reusable_for == key), None)
         if worker:
             workers.idle.remove(worker)
@@ -88,7 +95,7 @@ class Leases:
             cursor.reset(worker.cursor)
         else:
             try:
-                worker = self._fork(workers, lease, threads, kept=key is None)
+                worker = self._fork(workers, lease, threads, cores, kept=key is None)
             except OSError as error:
                 self._announce(lease, b"", Address())
                 return self._report(lease, 0, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
@@ -97,7 +104,7 @@ class Leases:
         self._running[lease.lease] = worker
         self._announce(lease, worker.id, worker.address)
 
-    def _fork(self, workers: Workers, lease: StartLease, threads: int, *, kept: bool) -> Worker:
+    def _fork(self, workers: Workers, lease: StartLease, threads: int, cores: tuple[int, ...], *, kept: bool) -> Worker:
         welcome = self._host.welcome(lease.app)
         id, need, actor = welcome.process, lease.need, lease.actor
         host = self._host
@@ -119,7 +126,7 @@ class Leases:
             self._post.to_node(actor.actor[ids.NODE], Launching(actor.actor, id, actor.last))
         gpu_ids = [card.id for card in cards]
         self._post.tell(
-            id, Birth(welcome, workers.credentials, workers.program.namespace, need, environ, gpu_ids, actor)
+            id, Birth(welcome, workers.credentials, workers.program.namespace, need, environ, gpu_ids, cores, actor)
         )
         return worker
 
@@ -129,6 +136,7 @@ class Leases:
         self._post.head.send(LeaseStarted(lease.lease, worker, address))
 
     def _report(self, lease: StartLease, reached: int, ending: Ending) -> None:
+        self._host.cards.release(lease.lease)
         self._post.head.send(LeaseEnded(lease.lease, ending, used=reached > 0))
         if lease.holder:
             self._post.tell_holder(lease.holder, Ended(lease.lease, reached, ending))

@@ -15,12 +15,14 @@ from shoal import linux
 from shoal.agent import hardware
 from shoal.agent.access import is_about
 from shoal.agent.apps import Account, LocalApp
+from shoal.agent.cards import Cards
 from shoal.agent.leases import Leases
 from shoal.agent.objects import Objects
 from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
 from shoal.agent.replicas import Replicas
 from shoal.model import ids
+from shoal.model.devices import NodeDevices
 from shoal.model.messages import ForAgent, ForHead, ForProcess, FromProcess, Message, Refusal
 from shoal.model.messages.actors import ActorOver, Launching
 from shoal.model.messages.cluster import (
@@ -47,6 +49,7 @@ from shoal.model.messages.cluster import (
     Watch,
     Welcome,
 )
+from shoal.model.messages.devices import CardsUnavailable, LocalDevices
 from shoal.model.messages.objects import Count
 from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec
@@ -65,9 +68,20 @@ _STORE_SHARE = 0.3  # of the machine's memory, as in Ray
 
 
 class Agent:
-    """`options` of None makes a gateway. What is pushed on `cleanup` ends its work and removes its files."""
+    """`options` of None makes a gateway. What is pushed on `cleanup` ends its work and removes its files.
 
-    def __init__(self, name: str, options: NodeOptions | None, cleanup: contextlib.ExitStack, *, shared: bool) -> None:
+    `program` is the id of the process that embeds it, if any.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        options: NodeOptions | None,
+        cleanup: contextlib.ExitStack,
+        *,
+        shared: bool,
+        program: int | None = None,
+    ) -> None:
         self._spec = _describe(name, options) if options else None
         options = options or NodeOptions()
         self._shared = shared  # whether other accounts may use it
@@ -92,6 +106,9 @@ class Agent:
         self._objects = objects = Objects(post, self._arenas)
         self._replicas = Replicas(post, objects, self._arenas, self._new_process)
         self.orphans = Orphans(post, objects, self._heir)
+        gpus = self._spec.gpus if self._spec else ()
+        self.cards = Cards(gpus, lambda reasons: post.head.send(CardsUnavailable(reasons)), program)
+        self._devices: NodeDevices | None = None
         self._leases = Leases(self, self._spec or NodeSpec(name, Resources()), post)
         from_others = {FromProcess: lambda message: self._on_request(self._from_afar, message.process, message.payload)}
         self._from_head = Router(
@@ -133,6 +150,7 @@ class Agent:
             {
                 ForHead: lambda sender, message: post.head.send(FromProcess(sender.process, message.payload)),
                 ForAgent: self._on_for_agent,
+                LocalDevices: lambda sender, message: self._devices,
                 ForProcess: lambda sender, message: post.forward(message.process, message.payload),
             },
             objects.handlers,
@@ -174,6 +192,9 @@ class Agent:
 
     def _on_joined(self, message: Joined) -> None:
         self._accounts = message.accounts
+        if self._spec and message.task is not None:
+            self._devices = NodeDevices(message.task, self.node, self._spec)
+        self.cards.watch()
         if self._peers:
             self._peers.revoke(message.revoked)
         if message.heartbeat:

@@ -11,14 +11,14 @@ from typing import NoReturn
 
 import click
 
-from shoal.cli import cluster, config, nodes, simulate
+from shoal.cli import cluster, config, devices, nodes, simulate
 from shoal.model.errors import ShoalError
 from shoal.model.text import printable
 
 
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"]},
-    commands=[*cluster.commands, *nodes.commands, config.group, simulate.simulate],
+    commands=[*cluster.commands, *nodes.commands, devices.devices, config.group, simulate.simulate],
 )
 def app() -> None:
     """Share a team's machines, with a guaranteed part for each group."""

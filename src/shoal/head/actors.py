@@ -200,7 +200,9 @@ class Actors:
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
         actor, ending = _actor(lease.request), message.ending
         actor.lease = actor.up = None
-        if actor.doomed or not actor.restarts_left or ending.cause in (Cause.FINISHED, Cause.NO_WORKER):
+        if ending.cause is Cause.CARD_TAKEN and not actor.doomed:
+            self._restart(actor, preempted=False)
+        elif actor.doomed or not actor.restarts_left or ending.cause in (Cause.FINISHED, Cause.NO_WORKER):
             self._bury(actor, ending, message.used)
         else:
             if ending.cause is not Cause.PREEMPTED:

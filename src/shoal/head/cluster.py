@@ -32,6 +32,7 @@ class Member:
     users: set[bytes] = field(default_factory=set)  # those that it has introduced
     processes: set[bytes] = field(default_factory=set)  # those that the head has heard from
     draining: bool = False
+    unavailable: dict[int, str] = field(default_factory=dict)  # why, by card
 
 
 @dataclass

@@ -10,6 +10,7 @@ from shoal.head.actors import Actors
 from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
 from shoal.head.deadlocks import Deadlocks
+from shoal.head.devices import Devices
 from shoal.head.groups import Group, Groups
 from shoal.head.members import Members
 from shoal.head.pools import Pools
@@ -38,10 +39,12 @@ class Head:
         self._groups = Groups(cluster, self._apps)
         self._deadlocks = Deadlocks(cluster, self._pools, self._actors)
         self.members = Members(cluster, self._apps, self._pools)
+        self._devices = Devices(cluster, self.members)
         self._open_to_all = {
             ListQueues: self._on_list_queues,
             **self._apps.handlers,
             **self.members.handlers,
+            **self._devices.handlers,
             **(requests or {}),
         }
         self._from_processes = Router(
@@ -62,11 +65,13 @@ class Head:
                 AppClosed: lambda member, message: self._apps.on_closed(member.id, message),
             },
             self.members.agent_handlers,
+            self._devices.agent_handlers,
         )
 
     def on_join(self, member: Member, now: float) -> None:
         self.cluster.now = now
         self.members.join(member)
+        self._devices.on_join(member)
         self._groups.on_nodes_changed()
 
     def on_lost(self, member: Member, now: float) -> None:

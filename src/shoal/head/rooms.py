@@ -6,7 +6,7 @@ every lease in terms of real nodes and cards.
 """
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 from msgspec.structs import replace
 
@@ -53,6 +53,12 @@ class Room:
             here = Placement(nodes=(name,), strict=True)
             self.scheduler.book(Request(lease.id, _FILLER, Resources(gpus=rest), Kind.ACTOR, placement=here), now)
 
+    def bar_cards(self, unavailable: dict[str, Collection[int]], now: float) -> None:
+        """`unavailable` has the places of cards by real node."""
+        for name, lease in self.outer.items():
+            barred = unavailable.get(lease.node, ())
+            self.scheduler.set_unavailable_cards(name, [i for i, card in enumerate(lease.gpus) if card in barred], now)
+
     def outside(self, lease: Lease) -> Lease:
         outer = self.outer[lease.node]
         return replace(lease, node=outer.node, gpus=tuple(outer.gpus[place] for place in lease.gpus))
@@ -84,6 +90,7 @@ class Rooms:
         self._numbers = itertools.count(1)
         self._due: dict[Room, float] = {}
         self._given_up: list[Action] = []
+        self._unavailable: dict[str, Collection[int]] = {}  # the cards in outside use, by node
 
     # Groups
 
@@ -94,6 +101,7 @@ class Rooms:
         self._groups[group][1][lease.bundle] = lease, spec
         if room := self._rooms.get(group):
             room.add_bundle(lease, spec, now)
+            room.bar_cards(self._unavailable, now)
             self._due[room] = now
 
     def remove_bundle(self, group: bytes, index: int, now: float) -> list[Lease]:
@@ -153,6 +161,7 @@ class Rooms:
         if group.id not in self._rooms:
             room = self._rooms[group.id] = Room(next(self._numbers), bundles, placed, now)
             self._by_number[room.number] = room
+            room.bar_cards(self._unavailable, now)
         room = self._rooms[group.id]
         room.admit(request.app, now)
         self._due[room] = now
@@ -175,6 +184,14 @@ class Rooms:
         self._stirred(room).withdraw(request)
         if room:
             del room.requests[request]
+
+    def set_unavailable_cards(self, node: str, places: Collection[int], now: float) -> None:
+        self._unavailable[node] = places
+        self._main.set_unavailable_cards(node, places, now)
+        for room in self._rooms.values():
+            if any(lease.node == node for lease in room.outer.values()):
+                room.bar_cards(self._unavailable, now)
+                self._due[room] = now
 
     def set_blocked(self, lease: int, blocked: bool, now: float) -> None:
         self._of_lease(lease).set_blocked(lease, blocked, now)

@@ -57,7 +57,7 @@ class HeadService:
         self._agents[join.node] = self._by_name[name] = connection
         self._missed[join.node] = 0
         connection.trust(partial(self._on_payload, join.node), partial(self._on_close, member))
-        connection.send(Joined(accounts, self._interval, revoked))
+        connection.send(Joined(accounts, self._interval, revoked, self._head.members.index(name) if spec else None))
         self._log(f"{name} has joined.")
         self._step_soon()
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from shoal.model.nodes import NodeSpec
-from shoal.model.text import shown
+from shoal.model.text import counted, shown
 
 JOB = "worker"  # every node is a task of this job, in replica 0
 CPU = "CPU"
@@ -137,6 +137,10 @@ class NodeDevices(Struct, frozen=True):
 
     def name(self, type: str | None = None, index: int | None = None) -> DeviceName:
         return DeviceName(JOB, 0, self.task, type, index)
+
+    def inventory(self) -> str:
+        spec = self.spec
+        return f"{spec.name} has {counted(len(spec.numa_nodes), 'CPU device')} and {counted(len(spec.gpus), 'GPU')}"
 
     def devices(self) -> list[Device]:
         """In the order of their names."""

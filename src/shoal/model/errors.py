@@ -21,6 +21,10 @@ class InfeasibleError(ShoalError):
     """No node or queue could ever hold this request, or a booking does not fit beside the others."""
 
 
+class UnknownDeviceError(ShoalError, LookupError):
+    """No living node has a device of this name."""
+
+
 class ClusterError(ShoalError, ConnectionError):
     """The cluster cannot be reached, or has been shut down."""
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from shoal.client.devices import DeviceResolver
 from shoal.client.session import Session, greet
 from shoal.model import ids
 from shoal.model.errors import ClusterError
@@ -55,6 +56,7 @@ class Runtime:
         self.blocking = Blocking(self.calls, self.pools)
         self.futures = Futures(self.reactor, self.objects, self.values, self.blocking)
         self.groups = GroupWatches(session, self.objects)
+        self.devices = DeviceResolver(session)
         self.handover = Handover(self.calls, self.pools, mortal=is_worker)
 
     def start(self, early: list[bytes], on_lost: Callable[[], None] | None = None) -> None:

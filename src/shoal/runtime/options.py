@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, Literal
 
+from shoal.model.devices import Device, DeviceName
 from shoal.model.messages.cluster import Env
 from shoal.model.messages.leases import Affinity, InGroup, Need
 from shoal.model.placement import Placement
 from shoal.model.resources import Resources
+from shoal.runtime.devices import check_pattern, on_device
 from shoal.runtime.groups import NodeAffinitySchedulingStrategy, PlacementGroup, PlacementGroupSchedulingStrategy
 from shoal.runtime.streams import DEFAULT_WINDOW
 from shoal.runtime.targets import STREAMING, Routine, Scope
@@ -64,6 +66,7 @@ _LEASE: dict[str, Rule] = {
     "runtime_env": _MAPPING,
     "gpu_memory": _AMOUNT,
     "gpu_model": _TEXT,
+    "device": (lambda value: isinstance(value, str | DeviceName | Device), "a full or partial device name"),
     "accelerator_type": _TEXT,
     "partition": _TEXT,
     "label_selector": (_is_labels, "a dict of exact values; Shoal does not support '!' or 'in()'"),
@@ -118,6 +121,8 @@ def checked(subject: Subject, options: Options) -> dict[str, Any]:
     _resources(given, 0)
     env_of(given.get("runtime_env"), ())
     _where(given, None)
+    if "device" in given:
+        check_pattern(given)
     return given
 
 
@@ -172,7 +177,7 @@ def need_of(options: Options, scope: Scope, *, cpus: float, restartable: bool) -
         gpu_memory=int(get("gpu_memory", 0)),
         spread=get("scheduling_strategy") == "SPREAD",
     )
-    return Need(
+    need = Need(
         _resources(options, cpus),
         env_of(get("runtime_env"), scope.env),
         scope.depth,
@@ -184,6 +189,7 @@ def need_of(options: Options, scope: Scope, *, cpus: float, restartable: bool) -
         *_where(options, scope.group),
         get("opportunistic", scope.opportunistic),
     )
+    return on_device(need, DeviceName.parse(options["device"])) if "device" in options else need
 
 
 def routine_of(

@@ -433,7 +433,7 @@ class Pools:
     def _on_ended(self, message: Ended) -> None:
         if lease := self.leases.get(message.lease):
             lease.pool.on_ended(lease, message)
-        elif message.ending.cause is Cause.NODE_LOST:  # before its grant got here
+        elif message.ending.cause in (Cause.NODE_LOST, Cause.CARD_TAKEN):  # before its grant got here
             self.calls.session.tell_head(Release(message.lease))
             for pool in self.all():
                 pool.ask()

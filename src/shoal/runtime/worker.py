@@ -1,5 +1,6 @@
 """How a freshly forked process becomes a worker."""
 
+import contextlib
 import os
 import pickle
 import socket
@@ -28,6 +29,9 @@ def run(control: int, cursor: int, arena: int, *listeners: int) -> NoReturn:
             os._exit(1)
     birth: Birth = _decode_birth(payloads[0])[1]
     os.environ.update(birth.environ)
+    if birth.cores:
+        with contextlib.suppress(OSError):  # the cores have since been taken from this node's cpuset
+            os.sched_setaffinity(0, birth.cores)
     setproctitle(f"shoal: {birth.actor.title if birth.actor else 'tasks'}")
 
     # An actor's tasks are no deeper than the actor, so they do not go before the program's own.

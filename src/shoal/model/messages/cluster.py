@@ -146,6 +146,7 @@ class Joined(Message):
     accounts: tuple[str, ...] | None
     heartbeat: float  # seconds between them
     revoked: list[int]  # serial numbers of certificates
+    task: int | None = None  # its number in the names of devices; None for a gateway
 
 
 class Heartbeat(Message):

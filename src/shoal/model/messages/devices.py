@@ -4,7 +4,7 @@ from shoal.model.messages import Message
 
 
 class LocalDevices(Message):
-    """From a process to its agent. The answer is a `NodeDevices`."""
+    """From a process to its agent. The answer is a `NodeDevices`, or None from a gateway."""
 
 
 class ListDevices(Message):

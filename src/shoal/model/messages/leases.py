@@ -44,6 +44,7 @@ class Need(Struct, frozen=True, cache_hash=True, array_like=True, gc=False):
     affinity: Affinity | None = None
     group: InGroup | None = None
     opportunistic: bool = False
+    cpu_device: int | None = None  # bind it to the cores of this place in `NodeSpec.numa_nodes`
 
 
 class Cause(StrEnum):
@@ -56,6 +57,7 @@ class Cause(StrEnum):
     PREEMPTED = "preempted"
     NODE_LOST = "node lost"
     NO_WORKER = "no worker"  # none could be started
+    CARD_TAKEN = "card taken"  # by something outside the cluster, so it never started and is asked for again
 
 
 class Ending(Struct, frozen=True):
@@ -186,6 +188,7 @@ class Birth(Message):
     need: Need
     environ: dict[str, str]
     gpu_ids: list[int | str]
+    cores: tuple[int, ...]  # to bind itself to, if any
     actor: ActorLaunch | None
 
 
