@@ -230,3 +230,13 @@ def test_evictions_stop_once_demand_is_steady(seed):
             cluster.ask(name, *amounts, count=rng.randint(1, 6))
         settle()
     assert not any([settle() for _ in range(12)][6:])
+
+
+def test_work_is_not_started_in_the_pass_that_would_warn_it():
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node("n0", gpus=8).node("n1", gpus=8)
+    owed = cluster.ask("b", gpus=8)
+    gang = cluster.gang("a", [size(gpus=8)] * 2, "PACK")
+    actions = cluster.run()
+    assert (actions.requests, actions.warned) == ([owed], [])
+    assert cluster.wait(60) == []
+    assert cluster.release(*actions.granted).requests == [gang, gang]

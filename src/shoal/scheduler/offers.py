@@ -18,6 +18,8 @@ from shoal.scheduler.sublet import spare_on
 
 
 class Offers:
+    """For the partitions, or for their twins."""
+
     def __init__(self, state: State, partitions: dict[str, Partition]) -> None:
         self._state = state
         self._partitions = partitions
@@ -40,11 +42,15 @@ class Offers:
             for partition in self._partitions.values():
                 again = again or bool(partition.pool.freed)
 
+    def _is_mine(self, partition: Partition) -> bool:
+        return self._partitions.get(partition.name) is partition
+
     # Claims
 
     def _serve_claims(self, now: float) -> None:
         state = self._state
-        claims, state.ripe = state.ripe, {}
+        claims = {claim: None for claim in state.ripe if self._is_mine(claim.entry.partition)}
+        state.ripe = {claim: None for claim in state.ripe if claim not in claims}
         for partition in self._partitions.values():
             for node in partition.pool.freed:
                 for hold in node.holds:
@@ -121,7 +127,7 @@ class Offers:
 
     def _sublet(self, app: App, now: float) -> None:
         for partition, seat in app.seats.items():
-            if seat.lanes and self._partitions.get(partition.name) is partition:
+            if seat.lanes and self._is_mine(partition):
                 for node in [node for node in app.lenders if node.pool is partition.pool and not node.draining]:
                     while seat.lanes and node in app.lenders:
                         if not (found := self._first_to_sublet(seat.heads(), node, spare_on(app, node))):

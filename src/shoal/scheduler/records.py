@@ -74,6 +74,7 @@ class Demand:
         "spreads",
         "strategy",
         "vetted",
+        "waits",
         "widening",
         "withheld",
     )
@@ -98,7 +99,8 @@ class Demand:
         self.gives_up = math.inf  # when `max_wait` runs out
         self.withheld: dict[Tenancy, None] = {}  # the first lease of each grant that is not yet told, nor in `count`
         self.spreads: defaultdict[Partition, Spread] | None = None  # if its placement says to spread
-        self.vetted: float = 0  # `State.removals` when it was last possible; infinite if it waits even when it is not
+        self.vetted: float = 0  # `State.removals` when it was last possible; infinite if no removal is to blame
+        self.waits = False  # even if it is impossible
 
 
 class Entry:

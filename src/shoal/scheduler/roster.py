@@ -27,7 +27,8 @@ class Roster:
                 f"Node {spec.name!r} offers {spec.resources.gpus / UNIT:g} GPUs but lists {len(spec.gpus)}."
             )
         if old:
-            self.remove(old, now)
+            self._forget(old)
+            state.removals += old.spec != spec
         if spec.partition not in state.partitions:
             state.partitions[spec.partition] = Partition(spec.partition, state.config)
         node = state.nodes[spec.name] = state.partitions[spec.partition].pool.add(spec)
@@ -56,11 +57,14 @@ class Roster:
     def remove(self, node: Node, now: float) -> list[Lease]:
         state = self._state
         leases = self.lose(node, now)
-        del state.nodes[node.name]
-        node.pool.remove(node)
+        self._forget(node)
         state.removals += 1
         state.outdate(now)
         return leases
+
+    def _forget(self, node: Node) -> None:
+        del self._state.nodes[node.name]
+        node.pool.remove(node)
 
     def set_draining(self, node: Node, draining: bool, now: float) -> None:
         if node.draining == draining:

@@ -180,7 +180,7 @@ class Scheduler:
         if request.opportunistic and (refusal := why_not_opportunistic(state, demand)):
             raise InfeasibleError(refusal)
         demand.booked, demand.since = booked, now
-        demand.vetted = math.inf if wait_if_infeasible else state.removals
+        demand.waits, demand.vetted = wait_if_infeasible, state.removals
         if request.placement.spread and strategy is None:
             demand.spreads = defaultdict(Spread)
         entries = entries_for(state, demand, now)
@@ -277,7 +277,10 @@ class Scheduler:
         while self._give_up(now) | self._reclaimer.run(now):
             self._offer(now)
         if state.twins:
+            queued = len(state.queued)
             self._displacer.run(now)
+            if len(state.queued) < queued:  # a promoted lease has left its line
+                self._idle_offers.run(now)
         if state.newcomers or state.new_tasks:
             self._reclaimer.recall_idle()
         for partition in state.layers():
@@ -313,7 +316,7 @@ class Scheduler:
         state = self._state
         for demand in state.hopeless:
             if demand.count and not demand.entries:
-                reason = f"A node that it needs was removed. {why_impossible(state, demand)}"
+                reason = f"A node that it needs was removed or replaced. {why_impossible(state, demand)}"
                 state.actions.append(GiveUp(demand.request, reason))
                 state.withdraw(demand)
         state.hopeless.clear()

@@ -132,11 +132,12 @@ class State:
         if self.outdated or not demand.app.running:
             return
         demand.entries = entries_for(self, demand, now) if entries is None else entries
-        if demand.vetted < self.removals:
-            if demand.entries:
-                demand.vetted = self.removals
-            else:
-                self.hopeless[demand] = None
+        if demand.entries:
+            demand.vetted = self.removals
+        elif demand.vetted < self.removals and not demand.waits:
+            self.hopeless[demand] = None
+        else:
+            demand.vetted = math.inf
         if demand.widening:
             self.fall_backs.set(demand, demand.since + (demand.reach + 1) * self.config.scheduler.locality_wait)
         request = demand.request
