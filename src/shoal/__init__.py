@@ -9,6 +9,20 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0.dev0"
 
 _NAMES = {
+    "client.application": ("Application",),
+    "client.queries": ("ClusterClient", "NodeReport"),
+    "client.token_cache": ("TokenCache",),
+    "model.messages.applications": (
+        "Allocation",
+        "ApplicationReport",
+        "ApplicationState",
+        "EndedLease",
+        "ExitStatus",
+        "Lease",
+        "NodeToken",
+        "PreemptionWarning",
+    ),
+    "model.requests": ("LeaseRequest",),
     "model.devices": ("Device", "DeviceName"),
     "runtime.actors": ("ActorClass", "actor"),
     "runtime.api": ("cancel", "get", "put", "remote", "wait"),
@@ -37,8 +51,21 @@ if TYPE_CHECKING:
     from shoal import exceptions as exceptions
     from shoal import testing as testing
     from shoal import util as util
+    from shoal.client.application import Application as Application
+    from shoal.client.queries import ClusterClient as ClusterClient
+    from shoal.client.queries import NodeReport as NodeReport
+    from shoal.client.token_cache import TokenCache as TokenCache
     from shoal.model.devices import Device as Device
     from shoal.model.devices import DeviceName as DeviceName
+    from shoal.model.messages.applications import Allocation as Allocation
+    from shoal.model.messages.applications import ApplicationReport as ApplicationReport
+    from shoal.model.messages.applications import ApplicationState as ApplicationState
+    from shoal.model.messages.applications import EndedLease as EndedLease
+    from shoal.model.messages.applications import ExitStatus as ExitStatus
+    from shoal.model.messages.applications import Lease as Lease
+    from shoal.model.messages.applications import NodeToken as NodeToken
+    from shoal.model.messages.applications import PreemptionWarning as PreemptionWarning
+    from shoal.model.requests import LeaseRequest as LeaseRequest
     from shoal.runtime.actors import ActorClass as ActorClass
     from shoal.runtime.actors import actor as actor
     from shoal.runtime.api import cancel as cancel

@@ -9,9 +9,10 @@ from typing import Protocol
 from shoal.agent.apps import LocalApp
 from shoal.agent.binding import Binding
 from shoal.agent.cards import Cards
+from shoal.agent.commands import Commands
 from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
-from shoal.agent.workers import Worker, Workers
+from shoal.agent.workers import Worker, Workers, lease_environ
 from shoal.model import cursor, ids
 from shoal.model.messages.actors import Launching
 from shoal.model.messages.cluster import OpenApp, Welcome
@@ -64,6 +65,7 @@ class Leases:
         self._binding = Binding(spec)
         self.apps: dict[bytes, Workers] = {}
         self._running: dict[int, Worker] = {}
+        self.commands = Commands(spec, post, self.apps, host.cards, self._binding)
         self.head_handlers = {StartLease: self._on_start, StopLease: self._on_stop, WarnLease: self._on_warn}
         self.open_handlers = {Revoke: self._on_revoke, Kill: self._on_kill}
         self.handlers = {Idle: self._on_idle, Leaving: self._on_leaving}
@@ -79,6 +81,7 @@ class Leases:
             del self.apps[app]
             on_closed()
 
+        self.commands.close_app(app)
         self.apps[app].close(closed)
 
     def _on_start(self, lease: StartLease) -> None:
@@ -95,7 +98,7 @@ class Leases:
             cursor.reset(worker.cursor)
         else:
             try:
-                worker = self._fork(workers, lease, threads, cores, kept=key is None)
+                worker = self._fork(workers, lease, cores, kept=key is None)
             except OSError as error:
                 self._announce(lease, b"", Address())
                 return self._report(lease, 0, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
@@ -104,7 +107,7 @@ class Leases:
         self._running[lease.lease] = worker
         self._announce(lease, worker.id, worker.address)
 
-    def _fork(self, workers: Workers, lease: StartLease, threads: int, cores: tuple[int, ...], *, kept: bool) -> Worker:
+    def _fork(self, workers: Workers, lease: StartLease, cores: tuple[int, ...], *, kept: bool) -> Worker:
         welcome = self._host.welcome(lease.app)
         id, need, actor = welcome.process, lease.need, lease.actor
         host = self._host
@@ -116,12 +119,7 @@ class Leases:
         self._host.adopt(id, sock)
 
         cards = [self._spec.gpus[place] for place in lease.gpus]
-        chosen = dict(need.env)
-        environ = {}
-        if cards or "CUDA_VISIBLE_DEVICES" not in chosen:
-            environ["CUDA_VISIBLE_DEVICES"] = ",".join(card.selector for card in cards)
-        if "OMP_NUM_THREADS" not in chosen and b"OMP_NUM_THREADS" not in workers.program.environ:
-            environ["OMP_NUM_THREADS"] = str(threads)
+        environ = lease_environ(self._spec, lease.gpus, lease.resources, workers.program, dict(need.env))
         if actor:
             self._post.to_node(actor.actor[ids.NODE], Launching(actor.actor, id, actor.last))
         gpu_ids = [card.id for card in cards]
@@ -172,6 +170,8 @@ class Leases:
                 worker.set_timer(_GENTLE_STOP, self.kill)
             else:
                 self.kill(worker)
+        else:
+            self.commands.stop(message.lease, message.ending)
 
     def kill(self, worker: Worker) -> None:
         self.apps[worker.id[ids.APP]].kill(worker)

@@ -125,6 +125,7 @@ class Agent:
                 NodeLost: self._on_node_lost,
             },
             self._leases.head_handlers,
+            self._leases.commands.head_handlers,
         )
         self._from_peers = Router(
             from_others,
@@ -144,6 +145,7 @@ class Agent:
             objects.open_handlers,
             self.orphans.open_handlers,
             self._leases.open_handlers,
+            self._leases.commands.open_handlers,
         )
         self._from_processes = Router(
             self._from_afar.handlers,

@@ -1,38 +1,62 @@
-"""The worker processes of one application on one node."""
+"""The workers and commands of one application on one node."""
 
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from functools import partial
+
+import msgspec
 
 from shoal import linux
 from shoal.agent.apps import Account, LocalApp
 from shoal.agent.forkservers import ForkServer
 from shoal.agent.output import Log, Pipe
-from shoal.model.messages.cluster import Env, OpenApp, Output
-from shoal.model.messages.leases import Address, Cause, End, Ending, Exited, Fork, Forked, Prepare, StartLease
+from shoal.model.messages.cluster import Env, OpenApp, Output, Program
+from shoal.model.messages.leases import Address, Cause, Command, End, Ending, Exited, Fork, Forked, Prepare, StartLease
+from shoal.model.nodes import NodeSpec
+from shoal.model.resources import UNIT, Resources
 from shoal.wire import tcp
 from shoal.wire.channel import listen
 
 _IDLE_SERVER = 10.0  # how long a fork server for other `env_vars` outlives its last worker
 
 
-class Worker:
-    def __init__(self, id: bytes, address: Address, env: Env, title: str, log: Log) -> None:
+def lease_environ(
+    spec: NodeSpec, gpus: Sequence[int], resources: Resources, program: Program, chosen: Container[str]
+) -> dict[str, str]:
+    """The variables that hold a process to its lease. `chosen` names those that its user set for it."""
+    environ = {}
+    if gpus or "CUDA_VISIBLE_DEVICES" not in chosen:
+        environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus[place].selector for place in gpus)
+    if "OMP_NUM_THREADS" not in chosen and b"OMP_NUM_THREADS" not in program.environ:
+        environ["OMP_NUM_THREADS"] = str(max(1, resources.cpus // UNIT))
+    return environ
+
+
+class Child:
+    """A process that a fork server has made."""
+
+    def __init__(self, id: bytes, env: Env, title: str, log: Log) -> None:
         self.id = id
-        self.address = address
         self.env = env
         self.pid = 0  # until it is running
-        self.cursor = linux.memory_file("shoal-cursor")
+        self.code: int | None = None  # once it has run and exited
         self.pipes = [Pipe(log, partial(self._output, title, stderr)) for stderr in (False, True)]
+
+    def _output(self, title: str, stderr: bool, data: bytes) -> Output:
+        return Output(self.pid, title, stderr, data)
+
+
+class Worker(Child):
+    def __init__(self, id: bytes, address: Address, env: Env, title: str, log: Log) -> None:
+        super().__init__(id, env, title, log)
+        self.address = address
+        self.cursor = linux.memory_file("shoal-cursor")
         self.lease: StartLease | None = None
         self.reusable_for: object = None  # what a later lease must match; None if it ends with its first
         self.ending: Ending | None = None  # why it is exiting, if that is known beforehand
         self.timer: asyncio.TimerHandle | None = None
-
-    def _output(self, title: str, stderr: bool, data: bytes) -> Output:
-        return Output(self.pid, title, stderr, data)
 
     def set_timer(self, delay: float | None = None, action: Callable[["Worker"], None] | None = None) -> None:
         if self.timer:
@@ -50,6 +74,7 @@ class Workers:
         self._node = node
         self.by_id: dict[bytes, Worker] = {}
         self.idle: list[Worker] = []  # the most recently used is last
+        self._children: dict[bytes, tuple[Child, Callable[[Ending], None]]] = {}  # each with what its exit calls
         self._arena = arena
         self._account: Account | None = None
         self._bundle: bytes | None = None
@@ -97,13 +122,27 @@ class Workers:
             address = Address(address.path, hosts[1], listeners[1].getsockname()[1])
         ours, theirs = socket.socketpair()
         worker = self.by_id[id] = Worker(id, address, env, title, self._local.log)
+        self._children[id] = worker, partial(self._bury_worker, worker)
         fds = [*(pipe.entrance for pipe in worker.pipes), theirs.detach(), os.dup(worker.cursor), os.dup(self._arena)]
         server.send(Fork(id, kept), [*fds, *(listener.detach() for listener in listeners)])
         return worker, ours
 
-    def kill(self, worker: Worker) -> None:
-        if server := self._servers.get(worker.env):
-            server.send(End(worker.id))
+    def launch(self, id: bytes, command: Command, title: str, on_exit: Callable[[Ending], None]) -> Child:
+        """`on_exit` is called once the command and all its descendants have gone. Raises `OSError`."""
+        env = self.program.env_vars
+        server = self.warm_up(env)
+        with open(linux.memory_file("shoal-command"), "wb") as description:  # it may be too long for a packet
+            description.write(msgspec.msgpack.encode(command))
+            description.flush()
+            child = Child(id, env, title, self._local.log)
+            fds = [*(pipe.entrance for pipe in child.pipes), os.dup(description.fileno())]
+        self._children[id] = child, on_exit
+        server.send(Fork(id, kept=True, command=True), fds)
+        return child
+
+    def kill(self, child: Child, *, gently: bool = False) -> None:
+        if server := self._servers.get(child.env):
+            server.send(End(child.id, gently))
 
     def close(self, on_closed: Callable[[], None]) -> None:
         self._on_closed = on_closed
@@ -113,11 +152,13 @@ class Workers:
             on_closed()
 
     def _on_news(self, news: Forked | Exited) -> None:
-        if (worker := self.by_id.get(news.worker)) is None:
+        if news.worker not in self._children:
             return
+        worker, _ = self._children[news.worker]
         if isinstance(news, Forked):
             worker.pid = news.pid
         elif worker.pid:
+            worker.code = news.code
             self._bury(worker, Ending(Cause.CRASHED, f"(pid {worker.pid}) {linux.describe_exit(news.code)}"))
         else:
             self._bury(
@@ -128,7 +169,7 @@ class Workers:
         self._alive -= 1
         if self._servers.get(env) is server:
             del self._servers[env]
-            for worker in [worker for worker in self.by_id.values() if worker.env == env]:
+            for worker in [child for child, _ in self._children.values() if child.env == env]:
                 if worker.pid or code < 0:
                     ending = Ending(Cause.CRASHED, f"lost its fork server, which {linux.describe_exit(code)}")
                 else:
@@ -137,9 +178,13 @@ class Workers:
         if self._on_closed and not self._alive:
             self._on_closed()
 
-    def _bury(self, worker: Worker, ending: Ending) -> None:
-        for pipe in worker.pipes:
+    def _bury(self, child: Child, ending: Ending) -> None:
+        for pipe in child.pipes:
             pipe.close()
+        _, on_exit = self._children.pop(child.id)
+        on_exit(ending)
+
+    def _bury_worker(self, worker: Worker, ending: Ending) -> None:
         self._on_exit(worker, ending)  # reads the worker's last messages, which still need to find it
         del self.by_id[worker.id]
         if worker in self.idle:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal.head.actors import Actors
+from shoal.head.applications import Applications
 from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
 from shoal.head.deadlocks import Deadlocks
 from shoal.head.devices import Devices
+from shoal.head.frameworks import Wish
 from shoal.head.groups import Group, Groups
 from shoal.head.members import Members
 from shoal.head.pools import Pools
@@ -18,9 +20,10 @@ from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.messages import ForProcess, FromProcess, Message, Refusal
 from shoal.model.messages.actors import ActorUnused
+from shoal.model.messages.applications import CatchUp
 from shoal.model.messages.cluster import AppClosed, Credentials, ListQueues, ProcessGone, QueueInfo
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, StopLease
-from shoal.scheduler import Action, AskBack, Evict, GiveUp, Grant, Lease, Warn
+from shoal.scheduler import Action, AskBack, Changed, Evict, GiveUp, Grant, Lease, Queued, Warn
 from shoal.wire.codec import Router, Sender, respond
 
 
@@ -37,6 +40,7 @@ class Head:
         self._pools = Pools(cluster)
         self._actors = Actors(cluster, self._apps)
         self._groups = Groups(cluster, self._apps)
+        self._applications = Applications(cluster, self._apps.close)
         self._deadlocks = Deadlocks(cluster, self._pools, self._actors)
         self.members = Members(cluster, self._apps, self._pools)
         self._devices = Devices(cluster, self.members)
@@ -44,6 +48,7 @@ class Head:
             ListQueues: self._on_list_queues,
             **self._apps.handlers,
             **self.members.handlers,
+            **self._applications.handlers,
             **self._devices.handlers,
             **(requests or {}),
         }
@@ -62,6 +67,7 @@ class Head:
                 LeaseStarted: self._on_lease_started,
                 LeaseEnded: self._on_lease_ended,
                 ActorUnused: self._on_actor_unused,
+                CatchUp: lambda member, message: cluster.outbox.append((member.id, message)),
                 AppClosed: lambda member, message: self._apps.on_closed(member.id, message),
             },
             self.members.agent_handlers,
@@ -79,6 +85,7 @@ class Head:
         self.members.lose(member)
         self._pools.on_node_lost(member.id)
         self._actors.on_node_lost(member.id)
+        self._applications.keys.forget(member.id)
 
     def on_payload(self, node: bytes, payload: bytes, now: float) -> None:
         self.cluster.now = now
@@ -88,6 +95,7 @@ class Head:
         """Schedule, and give all that is to be sent to agents. Call it after any batch of events, and at `deadline`."""
         cluster = self.cluster
         cluster.now = now
+        self._applications.before_pass()
         again = True
         while again:
             self._apps.tick()
@@ -97,6 +105,7 @@ class Head:
                 self._act(action)
             again = any(isinstance(action, Evict | GiveUp) for action in actions)  # these can free room at once
         self._deadlocks.tick()
+        self._applications.after_pass()
         outbox, cluster.outbox = cluster.outbox, []
         return outbox
 
@@ -105,6 +114,10 @@ class Head:
         match action:
             case Grant(lease):
                 cluster.owner(lease.request).on_grant(lease)
+            case Queued(lease) if isinstance(lease.request.id, Wish):
+                self._applications.holdings.on_grant(lease, queued=True)
+            case Changed(lease) if isinstance(lease.request.id, Wish):
+                self._applications.holdings.on_changed(lease)
             case AskBack(lease, when_idle):
                 self._pools.on_ask_back(lease, when_idle)
             case Warn(lease, deadline):
@@ -114,13 +127,15 @@ class Head:
                 ending = Ending(cause, f"was {verb}. {reason.rstrip('.')}")
                 if isinstance(lease.request.id, Group):
                     self._groups.on_evict(lease, ending)
+                elif isinstance(lease.request.id, Wish):
+                    self._applications.holdings.on_evict(lease, ending)
                 else:
                     cluster.tell_agent(lease, StopLease(lease.id, ending))
             case GiveUp(request, reason):
                 cluster.owner(request).on_give_up(request, reason)
 
     def deadline(self) -> float | None:
-        deadlines = self.cluster.rooms.next_deadline(), self._deadlocks.deadline
+        deadlines = self.cluster.rooms.next_deadline(), self._deadlocks.deadline, self._applications.deadline
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     def _speaks_for(self, member: Member, process: bytes) -> bool:

@@ -16,7 +16,7 @@ from shoal.model.messages.leases import InGroup
 from shoal.model.nodes import Gpu, NodeSpec
 from shoal.model.placement import Placement
 from shoal.model.resources import UNIT, Resources
-from shoal.scheduler import Action, GiveUp, Grant, Kind, Lease, Request, Scheduler
+from shoal.scheduler import Action, Changed, GiveUp, Grant, Kind, Lease, Queued, Request, Scheduler
 
 _ID_BITS = 40  # a lease's id says which scheduler it is from
 _FILLER = "filler"  # the application that takes the part of a card that is not the bundle's
@@ -228,7 +228,7 @@ class Rooms:
             if (deadline := room.scheduler.next_deadline()) is not None:
                 self._due[room] = deadline
         for action in actions:
-            if isinstance(action, Grant):
+            if isinstance(action, Grant | Queued | Changed):
                 self.leases[action.lease.id] = action.lease
         return actions
 

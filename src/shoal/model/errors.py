@@ -25,6 +25,18 @@ class UnknownDeviceError(ShoalError, LookupError):
     """No living node has a device of this name."""
 
 
+class LeaseError(ShoalError):
+    """The lease has ended or already has its command."""
+
+
+class ApplicationEndedError(ShoalError):
+    """The application has unregistered, expired or been killed."""
+
+
+class UnknownApplicationError(ShoalError, LookupError):
+    """This user has no application with that id."""
+
+
 class ClusterError(ShoalError, ConnectionError):
     """The cluster cannot be reached, or has been shut down."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -10,6 +11,14 @@ from shoal.model.placement import Placement
 from shoal.model.resources import Resources
 from shoal.model.text import shown
 from shoal.model.units import parse_size
+
+T = TypeVar("T")
+
+
+def checked(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {shown(value)}.")
+    return value
 
 
 def whole_number(name: str, value: object, least: int = -(2**63), most: int = 2**63 - 1) -> int:
@@ -44,8 +53,7 @@ class LeaseRequest(Struct, frozen=True, kw_only=True, dict=True, omit_defaults=T
 
     def __post_init__(self) -> None:
         for name, kind in (("strict", bool), ("opportunistic", bool), ("partition", str), ("gpu_model", str)):
-            if not isinstance(value := getattr(self, name), kind):
-                raise TypeError(f"{name} must be of type {kind.__name__}, not {shown(value)}.")
+            checked(name, getattr(self, name), kind)
         if not isinstance(self.resources, Mapping):
             raise TypeError(f"resources must be a dict, not {shown(self.resources)}.")
         whole_number("priority", self.priority)

@@ -5,6 +5,7 @@ from enum import IntEnum, StrEnum
 from msgspec import Struct
 
 from shoal.model.messages import Message
+from shoal.model.messages.leases import Command
 from shoal.model.requests import LeaseRequest
 from shoal.model.resources import Resources
 
@@ -15,7 +16,6 @@ class ExitStatus(IntEnum):
     RELEASED = -100  # or its node was lost
     NOT_STARTED = -1000  # no process could be made for its command
     PREEMPTED = -102
-    OVER_MEMORY = -104
     STOPPED = -105  # by its application
     KILLED = -106  # by an administrator, or at their queue's time limit
     APPLICATION_ENDED = -107
@@ -96,13 +96,13 @@ class ApplicationReport(Struct, frozen=True):
 # From a framework to the head
 
 
-class Enrol(Message):
-    """After `Register`: this application manages leases by itself. The answer is an `Enrolled`."""
+class RegisterFramework(Message):
+    """After `Register`: this application manages leases by itself. The answer is an `Registered`."""
 
     name: str
 
 
-class Enrolled(Struct):
+class Registered(Struct):
     credential: bytes
     timeout: float
 
@@ -114,7 +114,7 @@ class Change(Struct, frozen=True):
     more: int  # unserved leases wanted; negative for fewer
 
 
-class Allocate(Message):
+class AllocateLeases(Message):
     """The answer is an `Allocated`. A number that comes again changes nothing, and gets the same answer."""
 
     credential: bytes
@@ -163,12 +163,6 @@ class KillApplication(Message):
 # From a framework to a lease's agent
 
 
-class Command(Struct):
-    argv: list[bytes]
-    environ: dict[bytes, bytes]  # on top of the program's
-    folder: bytes | None  # None for the program's
-
-
 class Launch(Message):
     """The command of a queued lease starts when the lease does."""
 
@@ -195,13 +189,14 @@ class NodeKey(Message):
 
 
 class OpenLease(Message):
-    """A lease that waits for a command. A queued one comes again when it has room."""
+    """A lease that waits for a command."""
 
     lease: int
     app: bytes
     resources: Resources
     gpus: tuple[int, ...]
     queued: bool
+    again: bool  # it was queued, and now has room
 
 
 class CatchUp(Message):

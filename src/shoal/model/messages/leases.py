@@ -63,6 +63,7 @@ class Cause(StrEnum):
 class Ending(Struct, frozen=True):
     cause: Cause
     text: str = ""  # completes "The worker ..." or "The actor ..."
+    code: int | None = None  # of a command that exited by itself
 
 
 # From a holder to the head
@@ -221,15 +222,24 @@ class Prepare(Message):
     secure: bool  # whether workers will need TLS
 
 
+class Command(Struct):
+    argv: list[bytes]
+    environ: dict[bytes, bytes]  # on top of the program's
+    folder: bytes | None  # None for the program's
+    cores: tuple[int, ...] = ()  # to bind it to; the agent chooses them
+
+
 class Fork(Message):
     """Travels with the descriptors of the worker: stdout, stderr, control, cursor, arena and its listeners."""
 
     worker: bytes
     kept: bool  # whether the end of this worker must wait for the end of all its descendants
+    command: bool = False  # if so, the third and last descriptor is a file with the `Command` to become
 
 
 class End(Message):
     worker: bytes
+    gently: bool = False  # for a command: only send SIGTERM to its process group
 
 
 class Forked(Message):

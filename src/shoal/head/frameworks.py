@@ -1,0 +1,102 @@
+"""What the head knows of one framework: its unserved requests, its leases and what it has yet to be told."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from shoal.model.messages.applications import (
+    Allocated,
+    Allocation,
+    ApplicationReport,
+    ApplicationState,
+    EndedLease,
+    ExitStatus,
+    Lease,
+    PreemptionWarning,
+    Refused,
+)
+from shoal.model.requests import LeaseRequest
+from shoal.model.resources import Resources
+from shoal.wire.codec import Sender
+
+
+@dataclass(eq=False)
+class Wish:
+    """Also the id of its request. The scheduler knows it exactly while `unserved` is above 0."""
+
+    framework: Framework
+    request: LeaseRequest
+    unserved: int = 0
+
+
+@dataclass(eq=False)
+class Holding:
+    lease: Lease
+    announced: bool = False  # whether the framework has been told of it
+    status: ExitStatus | None = None  # set once it is being ended
+    unwanted: bool = False  # its request was removed before it was announced, so it never will be
+
+
+@dataclass(eq=False)
+class Framework:
+    id: bytes
+    master: bytes  # the process that registered it
+    name: str
+    user: str
+    queue: str
+    credential: bytes
+    issued: float  # when the credential was made
+    heard: float  # when a call last began or ended
+    state: ApplicationState = ApplicationState.RUNNING
+    message: str = ""
+    progress: float = 0.0
+
+    wishes: dict[LeaseRequest, Wish] = field(default_factory=dict)
+    holdings: dict[int, Holding] = field(default_factory=dict)
+    serials: dict[bytes, int] = field(default_factory=dict)  # by node, of the last token sent
+
+    # For the next answer
+    fresh: dict[int, Holding] = field(default_factory=dict)  # new or updated
+    ended: list[EndedLease] = field(default_factory=list)
+    deadlines: dict[int, float] = field(default_factory=dict)  # by warned lease
+    refused: list[Refused] = field(default_factory=list)
+
+    # The last call
+    number: int = 0
+    presented: bytes = b""  # its credential, which is still good for repeating it
+    answer: Allocated | None = None  # None until it has been answered
+
+    mourners: list[Sender] = field(default_factory=list)  # who wait for its last lease to end
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.fresh or self.ended or self.deadlines or self.refused)
+
+    def take_news(self, now: float) -> Allocation:
+        news = Allocation(ended=self.ended)
+        for holding in self.fresh.values():
+            (news.updated if holding.announced else news.leases).append(holding.lease)
+            holding.announced = True
+        for id, deadline in self.deadlines.items():
+            news.warnings.append(PreemptionWarning(self.holdings[id].lease, max(0.0, deadline - now)))
+        self.fresh, self.ended, self.deadlines = {}, [], {}
+        return news
+
+    def drop_news(self, lease: int) -> None:
+        self.fresh.pop(lease, None)
+        self.deadlines.pop(lease, None)
+
+    def report(self) -> ApplicationReport:
+        leases = [holding.lease for holding in self.holdings.values() if not holding.unwanted]
+        return ApplicationReport(
+            self.id.hex(),
+            self.name,
+            self.user,
+            self.queue,
+            self.state,
+            self.progress,
+            self.message,
+            len(leases),
+            sum(wish.unserved for wish in self.wishes.values()),
+            sum((lease.resources for lease in leases if not lease.queued), Resources()).amounts(),
+        )

@@ -1,0 +1,174 @@
+"""Turns frameworks' requests into the scheduler's, and follows each lease from its grant to its end."""
+
+from collections.abc import Callable
+
+from shoal.head.cluster import Cluster
+from shoal.head.frameworks import Framework, Holding, Wish
+from shoal.model.errors import ShoalError
+from shoal.model.messages import applications as api
+from shoal.model.messages.applications import EndedLease, ExitStatus, OpenLease, Refused
+from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, Need, StopLease
+from shoal.model.requests import LeaseRequest
+from shoal.scheduler import Kind, Lease, Request
+
+_BY_CAUSE = {Cause.KILLED: ExitStatus.STOPPED, Cause.NO_WORKER: ExitStatus.NOT_STARTED}  # if the head did not end it
+
+
+class Holdings:
+    def __init__(
+        self, cluster: Cluster, on_emptied: Callable[[Framework], None], on_app_closed: Callable[[bytes], None]
+    ) -> None:
+        self._cluster = cluster
+        self._scheduler = cluster.scheduler
+        self._on_emptied = on_emptied
+        self.on_app_closed = on_app_closed
+        cluster.owners[Wish] = self
+
+    # From frameworks
+
+    def change(self, framework: Framework, request: LeaseRequest, more: int) -> None:
+        wish = framework.wishes.get(request) or Wish(framework, request)
+        if surplus := max(0, -more - wish.unserved):
+            self._take_back(framework, request, surplus)
+        count, now = max(0, wish.unserved + more), self._cluster.now
+        if not count:
+            return self._forget(wish)
+        if wish.unserved:
+            self._scheduler.set_count(wish, count, now)
+        else:
+            need = Need(
+                request.size,
+                priority=request.priority,
+                placement=request.placement,
+                opportunistic=request.opportunistic,
+            )
+            try:
+                self._cluster.submit(wish, framework.master, need, Kind.JOB, repr(request), count)
+            except ShoalError as error:
+                return framework.refused.append(Refused(request, str(error)))
+        wish.unserved = count
+        framework.wishes[request] = wish
+
+    def _take_back(self, framework: Framework, request: LeaseRequest, count: int) -> None:
+        """A removal has crossed these grants, and the framework is spared leases that it no longer wants."""
+        unseen = [held for held in framework.fresh.values() if not held.announced and held.lease.request == request]
+        for holding in unseen[-count:]:
+            holding.unwanted = True
+            framework.drop_news(holding.lease.id)
+            self.stop(holding, ExitStatus.RELEASED, "was released")
+
+    def _forget(self, wish: Wish) -> None:
+        wish.unserved = 0
+        wish.framework.wishes.pop(wish.request, None)
+        self._scheduler.withdraw(wish)
+
+    def convert(self, framework: Framework, id: int, opportunistic: bool) -> None:
+        holding = framework.holdings.get(id)
+        if holding and holding.status is None:
+            try:
+                (self._scheduler.demote if opportunistic else self._scheduler.promote)(id, self._cluster.now)
+            except ShoalError as error:
+                verb = "demoted" if opportunistic else "promoted"
+                framework.refused.append(Refused(None, f"Lease {id} cannot be {verb}. {error}"))
+
+    def stop(self, holding: Holding, status: ExitStatus, text: str) -> None:
+        """Its room stays taken until the agent says that all its processes have gone."""
+        if holding.status is None:
+            holding.status = status
+            self._scheduler.expect_release(holding.lease.id)
+            self._cluster.outbox.append(
+                (holding.lease.node_id, StopLease(holding.lease.id, Ending(Cause.KILLED, text)))
+            )
+
+    def close(self, framework: Framework) -> None:
+        for wish in list(framework.wishes.values()):
+            self._forget(wish)
+        for holding in framework.holdings.values():
+            self.stop(holding, ExitStatus.APPLICATION_ENDED, "ended with its application")
+
+    # From the scheduler
+
+    def on_grant(self, lease: Lease, *, queued: bool = False) -> None:
+        wish = _wish(lease.request)
+        framework, described = wish.framework, self._describe(lease, queued)
+        again = lease.id in framework.holdings
+        if holding := framework.holdings.get(lease.id):
+            holding.lease = described
+        else:
+            holding = framework.holdings[lease.id] = Holding(described)
+            wish.unserved -= 1
+            if not wish.unserved:
+                self._forget(wish)
+        if holding.status is None:
+            framework.fresh[lease.id] = holding
+            self._cluster.open_app(framework.id, described.node_id)
+            self._cluster.tell_agent(
+                lease, OpenLease(lease.id, framework.id, lease.resources, lease.gpus, queued, again)
+            )
+
+    def on_changed(self, lease: Lease) -> None:
+        framework = _wish(lease.request).framework
+        holding = framework.holdings[lease.id]
+        holding.lease = self._describe(lease, holding.lease.queued)
+        if holding.status is None:
+            framework.fresh[lease.id] = holding
+
+    def _describe(self, lease: Lease, queued: bool) -> api.Lease:
+        member = self._cluster.nodes[lease.node]
+        node, spec = member.id, member.spec
+        assert spec
+        cards = tuple(spec.gpus[place].id for place in lease.gpus)
+        request = _wish(lease.request).request
+        return api.Lease(
+            lease.id, request, lease.node, node, spec.rack, lease.resources, cards, lease.opportunistic, queued
+        )
+
+    def on_warn(self, lease: Lease, deadline: float) -> None:
+        framework = _wish(lease.request).framework
+        if framework.holdings[lease.id].status is None:
+            framework.deadlines[lease.id] = deadline
+
+    def on_evict(self, lease: Lease, ending: Ending) -> None:
+        status = ExitStatus.KILLED
+        if ending.cause is Cause.PREEMPTED:
+            status = ExitStatus.DISPLACED if lease.opportunistic else ExitStatus.PREEMPTED
+        self.stop(_wish(lease.request).framework.holdings[lease.id], status, ending.text)
+
+    def on_give_up(self, request: Request, reason: str) -> None:
+        wish = _wish(request)
+        self._forget(wish)
+        wish.framework.refused.append(Refused(wish.request, reason))
+
+    # From agents
+
+    def on_process_gone(self, process: bytes) -> None:
+        """Leases are the application's, and outlive any process but its master."""
+
+    def on_started(self, lease: Lease, message: LeaseStarted) -> None:
+        """Agents report only the end of a command."""
+
+    def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
+        framework = _wish(lease.request).framework
+        holding = framework.holdings.pop(lease.id)
+        framework.fresh.pop(lease.id, None)
+        if holding.announced:
+            status = _status(message.ending, holding.status)
+            framework.ended.append(EndedLease(holding.lease, status, f"Lease {lease.id} {message.ending.text}."))
+        elif not holding.unwanted and framework.id in self._cluster.apps:
+            self.change(framework, holding.lease.request, 1)  # it was lost unseen, so its request is still unserved
+        framework.deadlines.pop(lease.id, None)
+        if not framework.holdings:
+            self._on_emptied(framework)
+
+
+def _status(ending: Ending, intended: ExitStatus | None) -> int:
+    if ending.code is not None:
+        return ending.code
+    if intended is not None:
+        return intended
+    return _BY_CAUSE.get(ending.cause, ExitStatus.RELEASED)
+
+
+def _wish(request: Request) -> Wish:
+    assert isinstance(request.id, Wish)
+    return request.id
