@@ -21,6 +21,9 @@ class DeviceResolver(devices.DeviceResolver):
     def __init__(self) -> None:
         super().__init__(current.get().session)
 
+    def __reduce__(self) -> tuple[type[DeviceResolver], tuple[()]]:
+        return DeviceResolver, ()  # what is local, and so what is cached, differs from process to process
+
 
 def get_devices() -> list[Device]:
     """What the calling task or actor holds: its GPUs in CUDA's order, then the CPU devices on which it runs."""
