@@ -9,7 +9,7 @@ def here():
     return shoal.get_runtime_context().get_node_id()
 
 
-def on(name, remote, **options):
+def on(name, remote, /, **options):
     """The same task or actor, on the node that has the resource of this name."""
     return remote.options(resources={name: 1}, **options)
 

@@ -87,7 +87,7 @@ class Workers:
         """Raises `OSError` if this node lacks the account or the interpreter."""
         if env not in self._servers:
             self._account = Account.of(self._local.user)
-            prepare = Prepare(self.program.folder, self._write_bundle(), secure=self.credentials is not None)
+            prepare = Prepare(self.program.folder, self._write_bundle(), self.credentials)
             server: ForkServer = ForkServer(
                 self.program, env, self._account, self._on_news, lambda *exit: self._on_server_exit(env, server, *exit)
             )

@@ -154,8 +154,11 @@ def _prepare(preparation: Prepare) -> None:
         from shoal.client.bundles import enter
 
         enter(os.fsdecode(preparation.bundle))
-    if preparation.secure:
-        import shoal.wire.tls  # noqa: F401  # once, and not in every worker
+    if preparation.credentials:
+        from shoal.wire import tls
+
+        for server in (True, False):  # once, and not in every worker
+            tls.context(preparation.credentials, server=server)
     gc.freeze()  # the collector would otherwise write to, and so copy, the pages that workers share
 
 

@@ -3,7 +3,6 @@
 Hosts' names prove nothing here. A certificate's subject gives a role and a name, and a node's also lists its accounts.
 """
 
-import os
 import socket
 import ssl
 import threading
@@ -141,6 +140,3 @@ def same_user(sock: socket.socket, credentials: Credentials, user: bytes, *, ser
         return peer.role == "user" and peer.name == user.hex()
 
     return TlsChannel(sock, context(credentials, server=server), accepts, blocking=server)
-
-
-os.register_at_fork(after_in_child=context.cache_clear)

@@ -219,7 +219,7 @@ class Prepare(Message):
 
     folder: bytes  # entered as the user, who may not be able to, or on a node that lacks it
     bundle: bytes | None  # the path of a zip to run from
-    secure: bool  # whether workers will need TLS
+    credentials: Credentials | None
 
 
 class Command(Struct):
