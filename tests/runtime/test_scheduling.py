@@ -1,8 +1,10 @@
 """What runs when: resources, nesting, deadlock, impossible requests and the taking back of queued tasks."""
 
+import asyncio
 import ctypes
 import os
 import threading
+import time
 
 import pytest
 
@@ -320,3 +322,33 @@ def test_a_task_that_polls_for_its_child_lends_its_cpu():
         return shoal.get(eventually(lambda: shoal.wait([child], timeout=0)[0]))
 
     assert shoal.get(run.remote(parent)) == [7]
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_backlog_of_tasks_that_wait_for_a_busy_actor_does_not_become_as_many_processes():
+    @shoal.remote
+    class Busy:
+        def serve(self):
+            time.sleep(0.005)
+
+    @shoal.remote
+    def client(actor):
+        shoal.get(actor.serve.remote())
+        return os.getpid()
+
+    actor = Busy.remote()
+    assert len(set(shoal.get([client.remote(actor) for _ in range(300)]))) < 75
+
+
+@pytest.mark.usefixtures("cluster")
+def test_tasks_that_wait_for_each_other_all_start_however_many_there_are():
+    @shoal.remote
+    class Barrier:
+        def __init__(self, parties):
+            self.barrier = asyncio.Barrier(parties)
+
+        async def meet(self):
+            return await self.barrier.wait()
+
+    barrier, meet = Barrier.remote(24), shoal.remote(lambda barrier: shoal.get(barrier.meet.remote()))
+    assert sorted(shoal.get([meet.remote(barrier) for _ in range(24)])) == list(range(24))

@@ -96,6 +96,7 @@ class Head:
         cluster = self.cluster
         cluster.now = now
         self._applications.before_pass()
+        self._pools.lending.tick()
         again = True
         while again:
             self._apps.tick()
@@ -135,7 +136,12 @@ class Head:
                 cluster.owner(request).on_give_up(request, reason)
 
     def deadline(self) -> float | None:
-        deadlines = self.cluster.rooms.next_deadline(), self._deadlocks.deadline, self._applications.deadline
+        deadlines = (
+            self.cluster.rooms.next_deadline(),
+            self._pools.lending.deadline(),
+            self._deadlocks.deadline,
+            self._applications.deadline,
+        )
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     def _speaks_for(self, member: Member, process: bytes) -> bool:

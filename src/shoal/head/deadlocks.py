@@ -54,11 +54,11 @@ class Deadlocks:
                 self._conclude(self._survey)
             else:
                 self._begin()
-        if self.deadline is None and any(map(self._keeps, self._pools.blocked)):
+        if self.deadline is None and any(map(self._keeps, self._pools.lending.blocked)):
             self.deadline = now + _INTERVAL
 
     def _begin(self) -> None:
-        blocked = self._pools.blocked
+        blocked = set(self._pools.lending.blocked)
         requests: list[Pool | Actor] = [pool for pools in self._pools.by_holder.values() for pool in pools.values()]
         requests += self._actors.by_id.values()
         if not any(self._shut_out(request, blocked) for request in requests):
@@ -103,7 +103,7 @@ class Deadlocks:
 
     def _conclude(self, survey: Survey) -> None:
         self._survey = self.deadline = None
-        stuck = {lease for lease in survey.waits if lease in self._pools.blocked}
+        stuck = {lease for lease in survey.waits if lease in self._pools.lending.blocked}
         while moving := {lease for lease in stuck if not self._is_stuck(survey, lease, stuck)}:
             stuck -= moving
         before, self._suspects = self._suspects, {lease: survey.waits[lease].serial for lease in stuck}

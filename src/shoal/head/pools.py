@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from shoal.head.cluster import Cluster
+from shoal.head.lending import Lending
 from shoal.model import ids
 from shoal.model.errors import InfeasibleError
 from shoal.model.messages import ForProcess, FromProcess
@@ -48,7 +49,7 @@ class Pools:
         self.by_holder: dict[bytes, dict[Need, Pool]] = {}
         self._pool_of: dict[int, Pool] = {}  # by held lease
         self.workers: dict[int, bytes] = {}  # by running lease
-        self.blocked: set[int] = set()
+        self.lending = Lending(cluster)
         self.handlers = {
             Want: self._on_want,
             Release: self._on_release,
@@ -81,9 +82,12 @@ class Pools:
             del self._pool_of[message.lease]
 
     def _on_blocked(self, sender: Sender, message: Blocked) -> None:
-        if self.workers.get(message.lease) == sender.process:
-            (self.blocked.add if message.blocked else self.blocked.discard)(message.lease)
-            self._rooms.set_blocked(message.lease, message.blocked, self._cluster.now)
+        if self.workers.get(message.lease) != sender.process:
+            return
+        if message.blocked:
+            self.lending.block(self._rooms.leases[message.lease], for_children=message.for_children)
+        else:
+            self.lending.unblock(message.lease)
 
     def _pass_on(self, sender: Sender, message: Revoke | Kill) -> None:
         if lease := self._rooms.leases.get(message.lease):
@@ -119,7 +123,7 @@ class Pools:
 
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
         self.workers.pop(lease.id, None)
-        self.blocked.discard(lease.id)
+        self.lending.unblock(lease.id)
         if message.ending.cause is Cause.NODE_LOST and (pool := self._pool_of.get(lease.id)):
             self._cluster.tell(pool.holder, Ended(lease.id, _ALL_STARTED, message.ending))
 

@@ -36,6 +36,7 @@ class Blocking:
         self._reactor = calls.session.reactor
         self.lease = 0  # that this worker runs tasks in
         self._waiters: dict[Waiter, str] = {}  # each with the title of its task
+        self.futures: list[Waiter] = []  # of the running task
         self._lent = False  # as far as the head knows
         self._waited = False  # since the timer last fired
         self._serials = itertools.count(1)
@@ -95,15 +96,30 @@ class Blocking:
         self._waiters[waiter] = running[2][0] if running else "a task"
         self._waited = True
         if not self._lent:
-            if any(route.is_starving() for route in self._calls.routes.values()) or any(
-                pool.wants_more() for pool in self._pools.all()
-            ):
+            if self._has_waiting_children():
                 self._lend_if_blocked()
             else:
                 self._timer.arm(_LEND_AFTER)
 
+    def _has_waiting_children(self) -> bool:
+        return any(pool.wants_more() for pool in self._pools.all())
+
+    def block_on_future(self, ref: Ref) -> None:
+        """Whether a task will block on a future cannot be known, and if it did without lending it could hang."""
+        if self.lease:
+            waiter = Waiter()
+            self.futures.append(waiter)
+            self.block(waiter)
+            self._objects.when_ready(ref, lambda: self.unblock(waiter))
+
+    def end_task(self) -> None:
+        """The futures that it has left behind hold up nobody."""
+        while self.futures:
+            self.unblock(self.futures.pop())
+        self._resume_if_running()
+
     def unblock(self, waiter: Waiter) -> None:
-        del self._waiters[waiter]
+        self._waiters.pop(waiter, None)
         if self._lent and not self._timer.due:
             self._waited = False
             self._timer.arm(_RESUME_AFTER)
@@ -114,7 +130,7 @@ class Blocking:
     def _tell(self, lent: bool) -> None:
         if self.lease and lent != self._lent:
             self._lent = lent
-            self._session.tell_head(Blocked(self.lease, lent))
+            self._session.tell_head(Blocked(self.lease, lent, self._has_waiting_children()))
 
     def _lend_if_blocked(self) -> None:
         if self._is_blocked():

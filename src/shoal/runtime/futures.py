@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shoal.runtime.blocking import Blocking
 from shoal.runtime.objects import Objects, Ref
 from shoal.runtime.values import Values
-from shoal.wire.reactor import Reactor, Waiter
+from shoal.wire.reactor import Reactor
 
 if TYPE_CHECKING:
     import asyncio
@@ -29,11 +29,7 @@ class Futures:
         self._batches: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
 
     def _when_ready(self, ref: Ref, callback: Callable[[], None]) -> None:
-        # Whether a task will block on the future cannot be known, and if it did without lending it could hang.
-        if self._blocking.lease:
-            waiter = Waiter()
-            self._blocking.block(waiter)
-            self._objects.when_ready(ref, lambda: self._blocking.unblock(waiter))
+        self._blocking.block_on_future(ref)
         self._objects.when_ready(ref, callback)
 
     def ready(self, ref: Ref) -> asyncio.Future[None]:

@@ -85,13 +85,15 @@ class TaskWorker(Executor):
         epoch, news, batch = loads(payload)
         if news:
             functions.learn(news)
-        find, cursor, execute = functions.__getitem__, self._cursor, self.execute
+        find, cursor, execute, blocking = functions.__getitem__, self._cursor, self.execute, self.runtime.blocking
         batch.reverse()
         while batch:
             serial, routine, args, kwargs = batch.pop()
             if claim(cursor) != epoch:
                 continue
             execute((peer, serial, routine), find, args, kwargs)
+            if blocking.futures:
+                self.runtime.reactor.run(blocking.end_task)
             if routine[4]:
                 self._runs[routine[0]] += 1
                 if self._runs[routine[0]] >= routine[4]:

@@ -87,6 +87,7 @@ class Release(Message):
 class Blocked(Message):
     lease: int
     blocked: bool
+    for_children: bool  # whether tasks that it has made are waiting for room
 
 
 # To a holder. All but `Denied` come from the lease's agent, through the head if that is on another node, in order.
