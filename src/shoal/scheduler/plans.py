@@ -61,6 +61,10 @@ class Planner:
         """Whether the lease may be taken on top of those that are leaving already."""
         return True
 
+    def is_hopeless(self, node: Node, part: Part, room: Room) -> bool:
+        """A quick test that no choice of this node's leases would make room."""
+        return False
+
     def respects(self, hold: Hold) -> bool:
         return hold.claim.right <= self.right
 
@@ -80,12 +84,17 @@ class Planner:
         yield from [tenancy.spot.node for tenancy in islice(reversed(leaving), 2)]
         yield from pool.each(among & pool.reserved)
         self.steps += len(leaving) // 32
+        untried = among
         for tenancy in filterfalse(leaving.__contains__, self.suspects()):
-            self.steps += 2
-            if tenancy.spot.node.bit & among and self.price(tenancy) and self.entitled(tenancy):
+            self.steps += 1
+            if tenancy.spot.node.bit & untried and self.is_suspect(tenancy):
+                untried ^= tenancy.spot.node.bit
                 yield tenancy.spot.node
         yield from [tenancy.spot.node for tenancy in leaving]
         yield from pool.each(among & pool.held)
+
+    def is_suspect(self, tenancy: Tenancy) -> bool:
+        return bool(self.price(tenancy)) and self.entitled(tenancy)
 
     def is_good_enough(self, price: Price) -> bool:
         """Whether to stop looking for a cheaper node."""
@@ -212,6 +221,8 @@ class Planner:
         room = self.room(node) if part.need else node.idle
         if spot := node.fit(room, part):
             return total_price(()), spot, []
+        if self.is_hopeless(node, part, room):
+            return None
         cheapest = self._priced(node.tenancies.values())
         if option := self._take(node, part, room.copy(), cheapest):
             return option

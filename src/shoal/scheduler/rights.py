@@ -8,10 +8,11 @@ from shoal.model.config import Amounts
 from shoal.scheduler.amounts import plus
 from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.limits import beyond_guarantee
-from shoal.scheduler.nodes import Node, Part
+from shoal.scheduler.nodes import Node, Part, Room
 from shoal.scheduler.plans import Planner, Price
 from shoal.scheduler.records import Claim, Demand, Entry, Hold, Right, Tenancy
 from shoal.scheduler.shares import QueueShare, Seat, Share
+from shoal.scheduler.state import State
 from shoal.scheduler.sublet import descendants
 
 TURN = 0.05  # seconds without a lease after which a request takes one from its own application's tasks
@@ -76,6 +77,10 @@ class Booking(_Asking):
 class Guarantee(_Asking):
     right = Right.GUARANTEE
 
+    def __init__(self, state: State, entry: Entry, now: float, previous: Claim | None = None) -> None:
+        super().__init__(state, entry, now, previous)
+        self._borrowing: dict[QueueShare, bool] = {}  # by leaf, before this plan has taken anything
+
     def suspects(self) -> Iterable[Tenancy]:
         partition = self.entry.partition
         return chain(*map(reversed, (partition.tasks, *partition.others)))
@@ -120,6 +125,30 @@ class Guarantee(_Asking):
 
     def entitled(self, tenancy: Tenancy) -> bool:
         return tenancy.guest or self.borrows(tenancy.seat, _fork(self.entry.seat, tenancy.seat)[1])
+
+    def _might_be_entitled(self, tenancy: Tenancy) -> bool:
+        """Taking leases never lifts a queue above its guarantee, so while nothing is taken a refusal is final."""
+        leaf = tenancy.seat.leaf
+        if tenancy.guest or leaf is self.entry.seat.leaf:
+            return tenancy.guest
+        if leaf not in self._borrowing:
+            if self._chosen:
+                return self.entitled(tenancy)
+            self._borrowing[leaf] = self.entitled(tenancy)
+        return self._borrowing[leaf]
+
+    def is_suspect(self, tenancy: Tenancy) -> bool:
+        return self._might_be_entitled(tenancy) and super().is_suspect(tenancy)
+
+    def is_hopeless(self, node: Node, part: Part, room: Room) -> bool:
+        at_best = room.copy()
+        for tenancy in node.tenancies.values():
+            if tenancy.lent or tenancy.loans or tenancy.blocked:
+                return False
+            if tenancy not in self.forecast.leaving and self._might_be_entitled(tenancy):
+                at_best.add(tenancy.spot)
+        self.steps += 2 * len(node.tenancies)
+        return bool(node.lacks(at_best, part))
 
 
 class Fairness(_Asking):
