@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.compare",
         description=__doc__,
-        epilog="workloads:\n" + "\n".join(f"  {workload.name:24}{workload.title}" for workload in WORKLOADS),
+        epilog="workloads:\n" + "\n".join(f"  {workload.name:27}{workload.title}" for workload in WORKLOADS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     names, systems = [workload.name for workload in WORKLOADS], list(trial.SYSTEMS)
@@ -68,7 +68,7 @@ def take_turns(
                 print(f"{workload.name} failed on {system}: {error}", file=sys.stderr)
                 del figures[system]
             else:
-                print(f"{workload.name:24}{system:6}{number(figure):>12} {workload.unit}", file=sys.stderr)
+                print(f"{workload.name:27}{system:6}{number(figure):>12} {workload.unit}", file=sys.stderr)
                 figures[system].append(figure)
     return figures, len(figures) == entrants
 
@@ -108,7 +108,9 @@ def main() -> int:
     console.print(report(results, systems))
     console.print(
         f"Medians of {arguments.rounds} round(s) on {setting}. In brackets: how many times better Shoal is.\n"
-        "ideal: a plain memory copy, or a schedule in which each free worker takes the next task instantly.\n"
+        "ideal: a plain memory copy, a bare Python TLS stream, "
+        "or a schedule in which each free worker takes the next task instantly.\n"
+        "Between nodes, Shoal uses TLS and Ray does not. A placement group is made, waited for and removed.\n"
         f"Memory by the task is over {efforts['shoal'].tasks:,} tasks on Shoal, {efforts['others'].tasks:,} on others."
     )
     if arguments.json:

@@ -18,6 +18,7 @@ ACTORS = 20
 CALLERS = 4  # callers, and actors that they call; also the parents of nested tasks
 SHARE = range(len(BATCH) // CALLERS)  # one caller's part of a batch
 ARRAY_BYTES = 100_000_000
+TRANSFER_BYTES = 1_000_000_000
 
 
 class Effort(NamedTuple):
@@ -66,6 +67,32 @@ def array_rate(effort: Effort, store: Callable[[Any], object]) -> float:
     array = np.ones(ARRAY_BYTES, np.uint8)
     times = [elapsed(lambda: store(array)) for _ in range(40 + round(40 * effort.seconds))]
     return ARRAY_BYTES / 1e9 / statistics.median(times[len(times) // 3 :])
+
+
+def arrival(fetch: Callable[[], Any], size: int) -> float:
+    """The seconds until `fetch` gives the bytes of `tasks.pattern(size)`. A sample of them is checked afterwards."""
+    import numpy as np
+
+    fetched = []
+    seconds = elapsed(lambda: fetched.append(fetch()))
+    step = 1009  # a prime, so that the samples do not line up with anybody's chunks
+    expect(np.frombuffer(fetched[0], np.int64)[::step].tolist(), list(range(0, size // 8, step)))
+    return seconds
+
+
+def fresh_transfer_rate(transfer: Callable[[int], float]) -> float:
+    """The gigabytes a second of the first large transfer: the receiver has never touched the pages that it fills.
+
+    `transfer` gives the seconds that it took for so many bytes. A small one opens the connections first.
+    """
+    transfer(TRANSFER_BYTES // 1000)
+    return TRANSFER_BYTES / 1e9 / transfer(TRANSFER_BYTES)
+
+
+def reused_transfer_rate(effort: Effort, transfer: Callable[[int], float]) -> float:
+    """The same for the median of later transfers, each of which can fill the pages that the last one left."""
+    times = [transfer(TRANSFER_BYTES) for _ in range(2 + round(effort.seconds))]
+    return TRANSFER_BYTES / 1e9 / statistics.median(times[1:])
 
 
 def mixed_lengths() -> list[float]:

@@ -21,12 +21,16 @@ def session(system: str) -> Iterator[Any]:
     ray = importlib.import_module(system)
     ray.init(**_INIT[system])
     try:
-        # Every core gets its worker before anything is measured.
-        spin = _remote(ray, tasks.spin)
-        ray.get([spin.remote(0.2) for _ in range(2 * CORES)])
+        start_workers(ray)
         yield ray
     finally:
         ray.shutdown()
+
+
+def start_workers(ray: Any) -> None:
+    """Give every core its worker before anything is measured."""
+    spin = remote(ray, tasks.spin)
+    ray.get([spin.remote(0.2) for _ in range(2 * CORES)])
 
 
 def first_result(system: str) -> float:
@@ -35,47 +39,47 @@ def first_result(system: str) -> float:
     )
 
 
-def _remote(ray: Any, target: object) -> Any:
+def remote(ray: Any, target: object) -> Any:
     options = _OPTIONS[ray.__name__]
     return ray.remote(**options)(target) if options else ray.remote(target)
 
 
-def _one_at_a_time(ray: Any, effort: Effort, echo: Any) -> float:
+def one_at_a_time(ray: Any, effort: Effort, echo: Any) -> float:
     return measure.rate(effort, lambda: ray.get(echo.remote(1)), gives=1)
 
 
-def _in_flight(ray: Any, effort: Effort, echo: Any) -> float:
+def in_flight(ray: Any, effort: Effort, echo: Any) -> float:
     return measure.batch_rate(effort, lambda: ray.get([echo.remote(number) for number in BATCH]))
 
 
 def _start_actors(ray: Any, count: int) -> list[Any]:
-    actor_class = _remote(ray, tasks.Echo)
+    actor_class = remote(ray, tasks.Echo)
     actors = [actor_class.remote() for _ in range(count)]
     measure.expect(ray.get([actor.echo.remote(1) for actor in actors]), [1] * count)
     return actors
 
 
 def task(ray: Any, effort: Effort) -> float:
-    return _one_at_a_time(ray, effort, _remote(ray, tasks.echo))
+    return one_at_a_time(ray, effort, remote(ray, tasks.echo))
 
 
 def tasks_in_flight(ray: Any, effort: Effort) -> float:
-    return _in_flight(ray, effort, _remote(ray, tasks.echo))
+    return in_flight(ray, effort, remote(ray, tasks.echo))
 
 
 def actor_call(ray: Any, effort: Effort) -> float:
     [actor] = _start_actors(ray, 1)
-    return _one_at_a_time(ray, effort, actor.echo)
+    return one_at_a_time(ray, effort, actor.echo)
 
 
 def actor_calls_in_flight(ray: Any, effort: Effort) -> float:
     [actor] = _start_actors(ray, 1)
-    return _in_flight(ray, effort, actor.echo)
+    return in_flight(ray, effort, actor.echo)
 
 
 def async_actor(ray: Any, effort: Effort) -> float:
-    actor = _remote(ray, tasks.AsyncEcho).remote()
-    return _in_flight(ray, effort, actor.echo)
+    actor = remote(ray, tasks.AsyncEcho).remote()
+    return in_flight(ray, effort, actor.echo)
 
 
 def many_to_many(ray: Any, effort: Effort) -> float:
@@ -86,7 +90,7 @@ def many_to_many(ray: Any, effort: Effort) -> float:
         def call(self) -> int:
             return sum(ray.get([self.actors[number % CALLERS].echo.remote(1) for number in SHARE]))
 
-    actors, caller_class = _start_actors(ray, CALLERS), _remote(ray, Caller)
+    actors, caller_class = _start_actors(ray, CALLERS), remote(ray, Caller)
     callers = [caller_class.remote(actors) for _ in range(CALLERS)]
     return measure.rate(
         effort, lambda: sum(ray.get([caller.call.remote() for caller in callers])), len(BATCH), gives=len(BATCH)
@@ -94,15 +98,15 @@ def many_to_many(ray: Any, effort: Effort) -> float:
 
 
 def nested(ray: Any, effort: Effort) -> float:
-    child = _remote(ray, tasks.echo)
-    parent = _remote(ray, lambda: sum(ray.get([child.remote(1) for _ in SHARE])))
+    child = remote(ray, tasks.echo)
+    parent = remote(ray, lambda: sum(ray.get([child.remote(1) for _ in SHARE])))
     return measure.rate(
         effort, lambda: sum(ray.get([parent.remote() for _ in range(CALLERS)])), len(BATCH), gives=len(BATCH)
     )
 
 
 def chain(ray: Any, effort: Effort) -> float:
-    increment = _remote(ray, tasks.increment)
+    increment = remote(ray, tasks.increment)
 
     def run() -> Any:
         last = 0
@@ -127,7 +131,7 @@ def small_get(ray: Any, effort: Effort) -> float:
 
 
 def wait(ray: Any, effort: Effort) -> float:
-    echo = _remote(ray, tasks.echo)
+    echo = remote(ray, tasks.echo)
 
     def as_they_finish() -> Iterator[int]:
         pending = [echo.remote(number) for number in BATCH]
@@ -156,18 +160,18 @@ def actor_memory(ray: Any, effort: Effort) -> float:
 
 
 def mixed(ray: Any, effort: Effort) -> float:
-    spin, lengths = _remote(ray, tasks.spin), measure.mixed_lengths()
+    spin, lengths = remote(ray, tasks.spin), measure.mixed_lengths()
     return measure.elapsed(lambda: ray.get([spin.remote(length) for length in lengths]))
 
 
 def queued_memory(ray: Any, effort: Effort) -> float:
-    occupy, echo = _remote(ray, tasks.occupy), _remote(ray, tasks.echo)
+    occupy, echo = remote(ray, tasks.occupy), remote(ray, tasks.echo)
     _running = [occupy.remote() for _ in range(CORES)]
     return measure.memory_added(lambda: [echo.remote(number) for number in range(effort.tasks)]) / effort.tasks
 
 
 def dropped_memory(ray: Any, effort: Effort) -> float:
-    kilobyte = _remote(ray, tasks.kilobyte)
+    kilobyte = remote(ray, tasks.kilobyte)
 
     def run() -> None:
         for number in BATCH[::2]:  # dropped while pending

@@ -52,4 +52,12 @@ WORKLOADS = (
     Workload("queued_memory", "Memory per queued task", "bytes", under=1000),
     # Keeping even one pointer for each result would cost twice this bound.
     Workload("dropped_memory", "Growth per dropped result", "bytes", under=4),
+    Workload("far_task", "Another node: one task at a time", "tasks/s", {"ray": 5}),
+    Workload("far_tasks_in_flight", "Another node: 1,000 tasks in flight", "tasks/s", {"ray": 5}),
+    Workload("far_actor_call", "Another node: one actor call at a time", "calls/s", {"ray": 5}),
+    Workload("far_actor_calls_in_flight", "Another node: 1,000 actor calls in flight", "calls/s", {"ray": 5}),
+    Workload("transfer_fresh", "1 GB from another node, into fresh pages", "GB/s", {"ideal": 0.7}),
+    Workload("transfer_reused", "1 GB from another node, into used pages", "GB/s", {"ideal": 0.7}),
+    Workload("group", "One placement group at a time", "groups/s", {"ray": 5}),
+    Workload("groups_in_flight", "100 placement groups at a time", "groups/s", {"ray": 5}),
 )

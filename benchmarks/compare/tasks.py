@@ -15,6 +15,13 @@ def kilobyte(_: int) -> bytes:
     return bytes(1000)
 
 
+def pattern(size: int) -> object:
+    """An array in which a piece that is missing or out of place shows."""
+    import numpy as np
+
+    return np.arange(size // 8, dtype=np.int64)
+
+
 def spin(seconds: float) -> None:
     """Keep a core busy. A sleep would overshoot the shortest lengths by as much again."""
     end = time.perf_counter() + seconds

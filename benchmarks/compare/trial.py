@@ -10,23 +10,31 @@ from types import ModuleType
 
 from benchmarks.compare.measure import Effort
 
-SYSTEMS = {"shoal": "on_ray_api", "ray": "on_ray_api", "dask": "on_dask", "pool": "on_pool", "ideal": "on_ideal"}
+SYSTEMS = {
+    "shoal": ("on_ray_api", "on_ray_cluster"),
+    "ray": ("on_ray_api", "on_ray_cluster"),
+    "dask": ("on_dask",),
+    "pool": ("on_pool",),
+    "ideal": ("on_ideal", "on_bare_tls"),
+}
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def supports(system: str, workload: str) -> bool:
-    return hasattr(_workloads(system), workload)
+    return _module(system, workload) is not None
 
 
-def _workloads(system: str) -> ModuleType:
-    return importlib.import_module(f"benchmarks.compare.{SYSTEMS[system]}")
+def _module(system: str, workload: str) -> ModuleType | None:
+    modules = (importlib.import_module(f"benchmarks.compare.{name}") for name in SYSTEMS[system])
+    return next((module for module in modules if hasattr(module, workload)), None)
 
 
 def _main(system: str, workload: str, seconds: str, tasks: str, figure: str, isolated: str) -> None:
     if isolated == "True":
         with socket.socket() as control:  # a new namespace starts with its loopback down
             fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    workloads = _workloads(system)
+    workloads = _module(system, workload)
+    assert workloads
     if workload == "first_result":
         value = workloads.first_result(system)
     else:
