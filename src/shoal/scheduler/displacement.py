@@ -127,6 +127,8 @@ class Displacer:
 
     def _clear(self, node: Node, now: float) -> None:
         room = real_room(node, list(node.tenancies.values()))
+        if all(free >= 0 for free in (*room.amounts.values(), *room.cards)):
+            return
         taken = []
         for tenancy in in_order_of_displacement(_opportunists(node)):
             if room.overdrawn(spot := _footprint(tenancy)):

@@ -27,22 +27,28 @@ def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
         return [entry for entry in candidates(state, demand, ANYWHERE) if _is_possible(entry)]
     reaches = reaches_of(state, placement)
     widest = len(reaches) - 1
-    wait = state.config.scheduler.locality_wait
-    patient = placement.patient and not demand.booked and not demand.request.opportunistic
-    demand.reach = min(demand.reach, widest) if patient else widest
-    while True:
-        demand.widening = demand.reach < widest
-        if not demand.widening or now < demand.since + (demand.reach + 1) * wait:
-            entries = [entry for entry in candidates(state, demand, reaches[demand.reach]) if _is_possible(entry)]
-            for entry in entries:
-                entry.preferred = tuple(map(entry.partition.pool.named, reaches[: demand.reach]))
-            if not demand.widening or any(entry.shape.nodes & entry.partition.pool.open for entry in entries):
-                return entries
-        demand.reach += 1
+    if placement.patient and not demand.booked and not demand.request.opportunistic:
+        wait = state.config.scheduler.locality_wait
+        for reach in range(demand.reach, widest):
+            if now < demand.since + (reach + 1) * wait:
+                entries = _within(state, demand, reaches, reach)
+                if any(entry.shape.nodes & entry.partition.pool.open for entry in entries):
+                    return entries
+    return _within(state, demand, reaches, widest)
+
+
+def _within(state: State, demand: Demand, reaches: list[Placement], reach: int) -> list[Entry]:
+    demand.reach, demand.widening = reach, reach < len(reaches) - 1
+    entries = [entry for entry in candidates(state, demand, reaches[reach]) if _is_possible(entry)]
+    for entry in entries:
+        entry.preferred = tuple(map(entry.partition.pool.named, reaches[:reach]))
+    return entries
 
 
 def _is_possible(entry: Entry) -> bool:
-    return entry.shape.possible and not lasting_excess(entry)
+    partition = entry.partition
+    unlimited = not entry.limited and partition.queues_in_full is partition.queues
+    return entry.shape.possible and (unlimited or not lasting_excess(entry))
 
 
 def all_candidates(state: State, demand: Demand) -> list[Entry]:
@@ -71,7 +77,8 @@ def _reaches(state: State, placement: Placement) -> list[Placement]:
         steps.append(((), ()))
     # What only orders the nodes is left out, so that requests which differ in that alone share a shape.
     plain = replace(placement, partition="", strict=False, patient=True, spread=False)
-    return [replace(plain, nodes=nodes, racks=racks) for nodes, racks in steps]
+    reaches = [replace(plain, nodes=nodes, racks=racks) for nodes, racks in steps]
+    return [ANYWHERE if reach == ANYWHERE else reach for reach in reaches]  # shapes are found faster by identity
 
 
 def home_of(state: State, demand: Demand) -> str:

@@ -70,9 +70,7 @@ def _with_guaranteed(entry: Entry, host: QueueShare, use: Use) -> Use:
 def lasting_excess(entry: Entry) -> Excess | None:
     """A ceiling that the entry breaks even in an empty queue, with every node present."""
     leaf = entry.partition.queues_in_full[entry.seat.app.queue]
-    if entry.limited or leaf.capped:
-        return next(_excesses(entry, leaf, entry.shape.need, lambda share: {}), None)
-    return None
+    return next(_excesses(entry, leaf, entry.shape.need, lambda share: {}), None)
 
 
 def _excesses(entry: Entry, leaf: QueueShare, need: Amounts, use: Use) -> Iterator[Excess]:

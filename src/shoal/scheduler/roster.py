@@ -92,9 +92,9 @@ class Roster:
         self._state.stirred = True
         self._book_again(booked, now)
 
-    def on_release(self, name: str, now: float) -> None:
-        node = self._state.nodes[name]
-        if node.draining and not _is_busy(node):
+    def on_release(self, node: Node, now: float) -> None:
+        """Call when a lease on a draining node has ended."""
+        if not _is_busy(node):
             self._update(node, now)
 
     def _update(self, node: Node, now: float) -> None:

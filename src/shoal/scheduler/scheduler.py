@@ -10,12 +10,14 @@ from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
 from shoal.scheduler import queries
+from shoal.scheduler.admission import Admission
 from shoal.scheduler.changes import apply_changes, ask_for_change
 from shoal.scheduler.displacement import Displacer
 from shoal.scheduler.entries import entries_for
 from shoal.scheduler.lines import leave_line, stop_promotion
 from shoal.scheduler.offers import Offers
 from shoal.scheduler.opportunists import IdleOffers
+from shoal.scheduler.partition import Partition
 from shoal.scheduler.reasons import why_impossible, why_not_booked, why_not_opportunistic, why_waiting
 from shoal.scheduler.reclaim import Reclaimer
 from shoal.scheduler.records import Demand
@@ -30,7 +32,7 @@ class Scheduler:
     """Events only record what happened. Decisions are made in `schedule`, so many events can share one pass."""
 
     def __init__(self, config: Config, first_lease_id: int = 1) -> None:
-        self._state = State(config, first_lease_id)
+        self._state = State(config, Admission(config), {"": Partition("", config)}, first_lease_id)
         self._offers = Offers(self._state, self._state.partitions)
         self._idle_offers = IdleOffers(self._state)
         self._displacer = Displacer(self._state)
@@ -213,12 +215,16 @@ class Scheduler:
     def release(self, lease_id: int, now: float) -> None:
         """Free a lease's room, or its place in a line. An unknown id is ignored."""
         state = self._state
-        if lease := state.leases.get(lease_id):
-            if lease_id in state.queued:
-                leave_line(state, state.queued[lease_id], now)
-            else:
-                state.release(state.tenancies[lease_id], now)
-            self._roster.on_release(lease.node, now)
+        if waiter := state.queued.get(lease_id):
+            node = waiter.node
+            leave_line(state, waiter, now)
+        elif (tenancy := state.tenancies.get(lease_id)) and not tenancy.withheld:
+            node = tenancy.spot.node
+            state.release(tenancy, now)
+        else:
+            return
+        if node.draining:
+            self._roster.on_release(node.host or node, now)
 
     def expect_release(self, lease_id: int) -> None:
         """Say that a lease's work is being ended, so that its room can be booked and nothing is evicted for it."""
@@ -258,6 +264,8 @@ class Scheduler:
     def schedule(self, now: float) -> list[Action]:
         """Run one pass. Call it after any batch of events, and at `next_deadline`."""
         state = self._current(now)
+        state.first_untold = state.next_lease_id
+        state.undone.clear()
         if state.actions:  # a booking asks leases back between passes, and some may have come back since
             state.actions = [ask for ask in state.actions if isinstance(ask, AskBack) and ask.lease.id in state.leases]
         if state.hopeless:
@@ -285,8 +293,6 @@ class Scheduler:
             self._reclaimer.recall_idle()
         for partition in state.layers():
             partition.shapes.sweep()
-        state.first_untold = state.next_lease_id
-        state.undone.clear()
         actions, state.actions = state.actions, []
         return actions
 

@@ -1,76 +1,19 @@
-"""The scheduler's state, and the few changes to it from which every decision is made up."""
+"""The few changes to the scheduler's state from which every decision is made up."""
 
 import math
-from collections.abc import Hashable
-from itertools import count
 
-from shoal.model.config import Config
-from shoal.model.placement import Placement
 from shoal.model.resources import Resources
-from shoal.scheduler.admission import Admission
 from shoal.scheduler.amounts import CPU, add, with_cpus
 from shoal.scheduler.cards import on_quietest_cards
 from shoal.scheduler.entries import entries_for
-from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.holds import free_room, keep_room, stop_awaiting
+from shoal.scheduler.ledger import Ledger
 from shoal.scheduler.nodes import Node, Spot
-from shoal.scheduler.pacing import Timers
-from shoal.scheduler.partition import Partition
-from shoal.scheduler.records import Claim, Demand, Entry, Right, Tenancy, Waiter
-from shoal.scheduler.sublet import Sublets
-from shoal.scheduler.types import Action, AskBack, Evict, Grant, Lease
+from shoal.scheduler.records import Claim, Demand, Entry, Right, Tenancy
+from shoal.scheduler.types import AskBack, Evict, Grant, Lease
 
 
-class State:
-    def __init__(self, config: Config, first_lease_id: int) -> None:
-        self.config = config
-        self.admission = Admission(config)
-        self.partitions = {"": Partition("", config)}
-        self.twins: dict[str, Partition] = {}
-        self.nodes: dict[str, Node] = {}
-        self.removals = 0  # of nodes, so far
-        self.reaches: dict[Placement, list[Placement]] = {}  # answers of `reaches_of`
-        self.demands: dict[Hashable, Demand] = {}
-        self.leases: dict[int, Lease] = {}
-        self.tenancies: dict[int, Tenancy] = {}
-        self.queued: dict[int, Waiter] = {}
-        self.sublets = Sublets()
-        self.claims: dict[Claim, None] = {}
-        # By `Right`. Each counts the claims of that right and the stronger ones.
-        self.forecasts = (Forecast(), Forecast(), Forecast())
-        self.next_lease_id = first_lease_id
-        self.first_untold = first_lease_id  # the leases from this id on are of the running pass
-        self.undone: set[Demand] = set()  # in the running pass
-        self.arrivals = count()
-
-        self.time_limits: Timers[Tenancy] = Timers()
-        self.give_ups: Timers[Demand] = Timers()
-        self.fall_backs: Timers[Demand] = Timers()
-        self.reviews: Timers[Claim] = Timers()
-        self.displacements: Timers[Tenancy] = Timers()
-
-        # Work for the next pass.
-        self.actions: list[Action] = []
-        self.outdated = False  # nodes or the configuration have changed
-        self.outdated_at = 0.0
-        self.stirred = False  # something has happened that may let a request make a claim
-        self.ripe: dict[Claim, None] = {}  # may be ready, although no node has gained room
-        self.hopeless: dict[Demand, None] = {}  # made impossible by the removal of a node
-        self.newcomers: list[Entry] = []  # have started to wait
-        self.new_tasks: list[Tenancy] = []  # task leases that are new or newly charged
-        self.cached: dict[Tenancy, None] = {}  # task leases that may be kept while idle
-        self.unsettled: dict[Node, None] = {}  # where guaranteed and opportunistic leases may be in each other's way
-        self.withheld_under_caps: dict[Tenancy, None] = {}  # may wait for opportunistic leases on any node
-        self.unwanted: dict[Tenancy, None] = {}  # grants that were not yet told when a claim took their room
-        self.changes: dict[int, bool] = {}  # by lease, whether it is to become opportunistic or guaranteed
-
-    def layers(self) -> list[Partition]:
-        return [*self.partitions.values(), *self.twins.values()]
-
-    def twin_of(self, partition: Partition) -> Partition:
-        name = partition.name
-        return self.twins.get(name) or self.twins.setdefault(name, Partition(name, self.config, partition))
-
+class State(Ledger):
     def outdate(self, now: float) -> None:
         self.outdated, self.outdated_at = True, now
 

@@ -1,0 +1,70 @@
+"""Everything that the scheduler remembers."""
+
+from collections.abc import Hashable, Iterator
+from itertools import count
+
+from msgspec import Struct, field
+
+from shoal.model.config import Config
+from shoal.model.placement import Placement
+from shoal.scheduler.admission import Admission
+from shoal.scheduler.forecast import Forecast
+from shoal.scheduler.nodes import Node
+from shoal.scheduler.pacing import Timers
+from shoal.scheduler.partition import Partition
+from shoal.scheduler.records import Claim, Demand, Entry, Tenancy, Waiter
+from shoal.scheduler.sublet import Sublets
+from shoal.scheduler.types import Action, Lease
+
+
+# A struct for its slots: a plain object with this many attributes is slow to read.
+class Ledger(Struct, eq=False):
+    config: Config
+    admission: Admission
+    partitions: dict[str, Partition]
+    next_lease_id: int
+    twins: dict[str, Partition] = {}
+    nodes: dict[str, Node] = {}
+    removals: int = 0  # of nodes, so far
+    reaches: dict[Placement, list[Placement]] = {}  # answers of `reaches_of`
+    demands: dict[Hashable, Demand] = {}
+    leases: dict[int, Lease] = {}  # those that the caller knows
+    tenancies: dict[int, Tenancy] = {}
+    queued: dict[int, Waiter] = {}
+    sublets: Sublets = field(default_factory=Sublets)
+    claims: dict[Claim, None] = {}
+    # By `Right`. Each counts the claims of that right and the stronger ones.
+    forecasts: tuple[Forecast, ...] = field(default_factory=lambda: (Forecast(), Forecast(), Forecast()))
+    arrivals: Iterator[int] = field(default_factory=count)
+
+    time_limits: Timers[Tenancy] = field(default_factory=Timers)
+    give_ups: Timers[Demand] = field(default_factory=Timers)
+    fall_backs: Timers[Demand] = field(default_factory=Timers)
+    reviews: Timers[Claim] = field(default_factory=Timers)
+    displacements: Timers[Tenancy] = field(default_factory=Timers)
+
+    # Work for the next pass.
+    actions: list[Action] = []
+    outdated: bool = False  # nodes or the configuration have changed
+    outdated_at: float = 0.0
+    stirred: bool = False  # something has happened that may let a request make a claim
+    ripe: dict[Claim, None] = {}  # may be ready, although no node has gained room
+    hopeless: dict[Demand, None] = {}  # made impossible by the removal of a node
+    newcomers: list[Entry] = []  # have started to wait
+    new_tasks: list[Tenancy] = []  # task leases that are new or newly charged
+    cached: dict[Tenancy, None] = {}  # task leases that may be kept while idle
+    unsettled: dict[Node, None] = {}  # where guaranteed and opportunistic leases may be in each other's way
+    withheld_under_caps: dict[Tenancy, None] = {}  # may wait for opportunistic leases on any node
+    unwanted: dict[Tenancy, None] = {}  # grants that were not yet told when a claim took their room
+    changes: dict[int, bool] = {}  # by lease, whether it is to become opportunistic or guaranteed
+
+    # Of the running pass.
+    first_untold: int = 0  # it has granted the leases from this id on
+    undone: set[Demand] = set()  # it has undone a grant of each
+
+    def layers(self) -> list[Partition]:
+        return [*self.partitions.values(), *self.twins.values()]
+
+    def twin_of(self, partition: Partition) -> Partition:
+        name = partition.name
+        return self.twins.get(name) or self.twins.setdefault(name, Partition(name, self.config, partition))
