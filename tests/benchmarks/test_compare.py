@@ -4,9 +4,11 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from benchmarks.compare import trial
+import shoal
+from benchmarks.compare import measure, on_bare_tls, on_ray_cluster, tasks, trial
 from benchmarks.compare.table import WORKLOADS, Workload
 
 
@@ -49,3 +51,17 @@ def test_the_command_prints_a_verdict_and_keeps_the_figures(tmp_path, pytestconf
     [ours], [theirs] = figures["shoal"], figures["pool"]
     assert f"2x pool: {'met' if ours / theirs >= 2 else 'MISSED'}" in finished.stdout
     assert "10x ray: not measured" in finished.stdout
+
+
+@pytest.mark.parametrize("system", ["shoal", "ideal"])
+def test_a_transfer_brings_the_whole_array(system, monkeypatch):
+    monkeypatch.setattr(measure, "TRANSFER_BYTES", 8_000_000)
+    workloads = {"shoal": on_ray_cluster, "ideal": on_bare_tls}[system]
+    shoal.shutdown()
+    with workloads.session(system) as session:
+        assert workloads.transfer_reused(session, measure.Effort(0, 0)) > 0
+
+
+def test_an_array_with_pieces_out_of_place_gets_no_figure():
+    with pytest.raises(AssertionError, match="the workload gave"):
+        measure.arrival(lambda: np.roll(tasks.pattern(800_000), 2048), 800_000)
