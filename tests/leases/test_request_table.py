@@ -134,6 +134,7 @@ def test_the_head_always_ends_up_with_the_unserved_count(table, seed):
         ({"num_gpus": 1.5}, ValueError, "fraction of one card"),
         ({"memory": "lots"}, ValueError, "not a size"),
         ({"nodes": "gpu-03"}, TypeError, "nodes must be a list"),
+        ({"racks": ["r\udc80"]}, ValueError, "not a printable name"),
         ({"strict": True}, ValueError, "must name nodes or racks"),
         ({"priority": 1.5}, TypeError, "priority must be a whole number"),
         ({"request_id": 2**64}, ValueError, "request_id must be between"),

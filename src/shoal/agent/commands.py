@@ -4,9 +4,9 @@ import asyncio
 import os
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal import linux
@@ -23,8 +23,7 @@ from shoal.wire import node_tokens
 from shoal.wire.codec import LATER, Sender, respond
 
 
-@dataclass(eq=False)
-class _Slot:
+class _Slot(Struct, eq=False):
     lease: OpenLease
     launch: Launch | None = None
     child: Child | None = None

@@ -122,7 +122,7 @@ class Workers:
             address = Address(address.path, hosts[1], listeners[1].getsockname()[1])
         ours, theirs = socket.socketpair()
         worker = self.by_id[id] = Worker(id, address, env, title, self._local.log)
-        self._children[id] = worker, partial(self._bury_worker, worker)
+        self._adopt(worker, partial(self._bury_worker, worker))
         fds = [*(pipe.entrance for pipe in worker.pipes), theirs.detach(), os.dup(worker.cursor), os.dup(self._arena)]
         server.send(Fork(id, kept), [*fds, *(listener.detach() for listener in listeners)])
         return worker, ours
@@ -136,9 +136,15 @@ class Workers:
             description.flush()
             child = Child(id, env, title, self._local.log)
             fds = [*(pipe.entrance for pipe in child.pipes), os.dup(description.fileno())]
-        self._children[id] = child, on_exit
+        self._adopt(child, on_exit)
         server.send(Fork(id, kept=True, command=True), fds)
         return child
+
+    def _adopt(self, child: Child, on_exit: Callable[[Ending], None]) -> None:
+        self._children[child.id] = child, on_exit
+        if self._account:  # or else it could not open /dev/stdout and /dev/stderr
+            for pipe in child.pipes:
+                os.fchown(pipe.entrance, self._account.uid, self._account.gid)
 
     def kill(self, child: Child, *, gently: bool = False) -> None:
         if server := self._servers.get(child.env):

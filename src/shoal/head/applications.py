@@ -1,6 +1,5 @@
 """Applications that manage their own leases: their calls, their credentials and their ends."""
 
-import hmac
 import os
 from collections import OrderedDict
 from collections.abc import Callable
@@ -113,7 +112,7 @@ class Applications:
         good = [framework.credential]
         if framework.number and number in (None, framework.number):
             good.append(framework.presented)
-        if not any(hmac.compare_digest(credential, known) for known in good):
+        if not any(node_tokens.same_secret(credential, known) for known in good):
             raise AccessError(f"That is not the current credential of application {id.hex()}.")
         return framework
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from shoal.model.messages.applications import (
     Allocated,
@@ -20,8 +20,7 @@ from shoal.model.resources import Resources
 from shoal.wire.codec import Sender
 
 
-@dataclass(eq=False)
-class Wish:
+class Wish(Struct, eq=False):
     """Also the id of its request. The scheduler knows it exactly while `unserved` is above 0."""
 
     framework: Framework
@@ -29,16 +28,14 @@ class Wish:
     unserved: int = 0
 
 
-@dataclass(eq=False)
-class Holding:
+class Holding(Struct, eq=False):
     lease: Lease
     announced: bool = False  # whether the framework has been told of it
     status: ExitStatus | None = None  # set once it is being ended
     unwanted: bool = False  # its request was removed before it was announced, so it never will be
 
 
-@dataclass(eq=False)
-class Framework:
+class Framework(Struct, eq=False):
     id: bytes
     master: bytes  # the process that registered it
     name: str
@@ -51,22 +48,22 @@ class Framework:
     message: str = ""
     progress: float = 0.0
 
-    wishes: dict[LeaseRequest, Wish] = field(default_factory=dict)
-    holdings: dict[int, Holding] = field(default_factory=dict)
-    serials: dict[bytes, int] = field(default_factory=dict)  # by node, of the last token sent
+    wishes: dict[LeaseRequest, Wish] = {}
+    holdings: dict[int, Holding] = {}
+    serials: dict[bytes, int] = {}  # by node, of the last token sent
 
     # For the next answer
-    fresh: dict[int, Holding] = field(default_factory=dict)  # new or updated
-    ended: list[EndedLease] = field(default_factory=list)
-    deadlines: dict[int, float] = field(default_factory=dict)  # by warned lease
-    refused: list[Refused] = field(default_factory=list)
+    fresh: dict[int, Holding] = {}  # new or updated
+    ended: list[EndedLease] = []
+    deadlines: dict[int, float] = {}  # by warned lease
+    refused: list[Refused] = []
 
     # The last call
     number: int = 0
     presented: bytes = b""  # its credential, which is still good for repeating it
     answer: Allocated | None = None  # None until it has been answered
 
-    mourners: list[Sender] = field(default_factory=list)  # who wait for its last lease to end
+    mourners: list[Sender] = []  # who wait for its last lease to end
 
     @property
     def has_news(self) -> bool:

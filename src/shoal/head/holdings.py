@@ -42,8 +42,9 @@ class Holdings:
                 placement=request.placement,
                 opportunistic=request.opportunistic,
             )
+            title = f"The request with id {request.request_id} and priority {request.priority}"
             try:
-                self._cluster.submit(wish, framework.master, need, Kind.JOB, repr(request), count)
+                self._cluster.submit(wish, framework.master, need, Kind.JOB, title, count)
             except ShoalError as error:
                 return framework.refused.append(Refused(request, str(error)))
         wish.unserved = count

@@ -64,6 +64,9 @@ class LeaseRequest(Struct, frozen=True, kw_only=True, dict=True, omit_defaults=T
         force_setattr(self, "resources", {name: float(amount) for name, amount in self.resources.items() if amount})
         force_setattr(self, "nodes", _names("nodes", self.nodes))
         force_setattr(self, "racks", _names("racks", self.racks))
+        for name in (*self.nodes, *self.racks, *self.resources, self.partition, self.gpu_model):
+            if not name.isprintable():
+                raise ValueError(f"{shown(name)} is not a printable name.")
         if self.strict and not (self.nodes or self.racks):
             raise ValueError("A strict request must name nodes or racks.")
         if self.size == Resources():

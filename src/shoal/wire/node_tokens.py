@@ -1,6 +1,7 @@
-"""Signing and checking node tokens, with a key that only the head and that node's agent know."""
+"""Signing and checking node tokens, with a key that only the head and that node's agent know.
 
-import hmac
+`hmac` is imported on use: it is slow to load, and most embedded clusters never see a token.
+"""
 
 import msgspec
 
@@ -8,9 +9,17 @@ from shoal.model.messages.applications import NodeKey, NodeToken
 
 
 def sign(key: NodeKey, application: str, node: str) -> NodeToken:
+    import hmac
+
     signed = msgspec.msgpack.encode((application, node, key.serial))
     return NodeToken(application, node, key.serial, hmac.digest(key.secret, signed, "sha256"))
 
 
 def is_signed(token: NodeToken, key: NodeKey, application: str, node: str) -> bool:
-    return hmac.compare_digest(token.signature, sign(key, application, node).signature)
+    return same_secret(token.signature, sign(key, application, node).signature)
+
+
+def same_secret(one: bytes, other: bytes) -> bool:
+    import hmac
+
+    return hmac.compare_digest(one, other)
