@@ -6,7 +6,9 @@ Names are imported on first use, so that the services and the command line do no
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0.dev0"
+from shoal.model.version import SHOAL_VERSION
+
+__version__ = SHOAL_VERSION
 
 _NAMES = {
     "client.application": ("Application",),

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-import shoal
 from shoal import linux
 from shoal.agent import hardware
 from shoal.agent.access import is_about
@@ -54,6 +53,7 @@ from shoal.model.messages.objects import Count
 from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec
 from shoal.model.resources import Resources
+from shoal.model.version import SHOAL_VERSION
 from shoal.store.arenas import Arenas
 from shoal.wire.channel import Channel, listen
 from shoal.wire.codec import Router, Sender, answer, decoder, encode, respond
@@ -190,7 +190,7 @@ class Agent:
         """`joined` then gives the head's reply."""
         self._post.head = Connection(head, self._from_head.notify, partial(self._on_leave, None))
         accounts = None if self._shared else (linux.account(os.geteuid())[0],)
-        self._post.head.send(Join(shoal.__version__, self._post.node, self._spec, self._endpoint, accounts))
+        self._post.head.send(Join(SHOAL_VERSION, self._post.node, self._spec, self._endpoint, accounts))
 
     def _on_joined(self, message: Joined) -> None:
         self._accounts = message.accounts
@@ -278,8 +278,8 @@ class Agent:
             connection.close()
 
     def _refusal(self, greeting: Hello | ReadLogs, user: str) -> Message | None:
-        if isinstance(greeting, Hello) and greeting.version != shoal.__version__:
-            text = f"The program has Shoal {greeting.version}, and this machine's agent has {shoal.__version__}."
+        if isinstance(greeting, Hello) and greeting.version != SHOAL_VERSION:
+            text = f"The program has Shoal {greeting.version}, and this machine's agent has {SHOAL_VERSION}."
             return Refusal("ClusterError", text)
         if self._accounts is not None and user not in self._accounts:
             return Refusal("AccessError", f"This node serves only {', '.join(self._accounts) or 'nobody'}, not {user}.")

@@ -7,11 +7,11 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import shoal
 from shoal.model import ids
 from shoal.model.errors import ClusterError
 from shoal.model.messages import Answer, ForAgent, ForHead, ForProcess, Message, Refusal
 from shoal.model.messages.cluster import Hello, NodeLost, Welcome
+from shoal.model.version import SHOAL_VERSION
 from shoal.wire.channel import Channel, connect
 from shoal.wire.codec import decode_reply, decoder, encode, outcome
 from shoal.wire.frames import frame
@@ -24,7 +24,7 @@ def greet(address: str, app: bytes | None = None) -> tuple[socket.socket, Welcom
     """Become known to an agent. Gives the socket, who this process now is, and its arena's descriptor."""
     try:
         sock = connect(address)
-        sock.sendall(frame(encode(Hello(shoal.__version__, app))))
+        sock.sendall(frame(encode(Hello(SHOAL_VERSION, app))))
         payload, fds, _, _ = socket.recv_fds(sock, 65536, 1)
     except OSError as error:
         raise ClusterError(f"No cluster answers at {address}: {error.strerror}.") from None

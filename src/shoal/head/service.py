@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-import shoal
 from shoal.head.cluster import Member
 from shoal.head.core import Head
 from shoal.model.messages import Message
 from shoal.model.messages.cluster import Heartbeat, Join, Joined, Shutdown
+from shoal.model.version import SHOAL_VERSION
 from shoal.wire.codec import decoder, encode
 from shoal.wire.connection import Connection
 
@@ -40,8 +40,8 @@ class HeadService:
     def join(self, connection: Connection, payload: bytes, peer: "Identity | None", revoked: list[int]) -> None:
         """Take the first message of an agent. `peer` is None for the head's own, in an embedded cluster."""
         join: Join = _decode_join(payload)[1]
-        if join.version != shoal.__version__ or join.node in self._agents:
-            connection.send(Shutdown(f"The head has Shoal {shoal.__version__}, and this node has {join.version}."))
+        if join.version != SHOAL_VERSION or join.node in self._agents:
+            connection.send(Shutdown(f"The head has Shoal {SHOAL_VERSION}, and this node has {join.version}."))
             return connection.close_when_flushed()
         spec, name, accounts = join.spec, join.spec.name if join.spec else "", None
         if peer:

@@ -17,6 +17,7 @@ from shoal.client.visit import visit
 from shoal.model.homes import Home
 from shoal.model.messages.cluster import ListNodes, NodeInfo
 from shoal.model.messages.services import Membership, NodeOptions, node_options
+from shoal.runtime import current, lifecycle
 from shoal.wire.launch import Service
 
 
@@ -75,7 +76,12 @@ class Cluster:
         object_store_memory: float | None = None,
         name: str | None = None,
     ) -> Node:
-        """Start an agent, and return once it has joined. The name of a removed node brings that node back."""
+        """Start an agent, and return once it has joined. The name of a removed node brings that node back.
+
+        Its GPUs are declared, even on a machine that has real ones. With `num_gpus=None` it offers those instead.
+        """
+        if not devices and num_gpus and num_gpus > 0:
+            devices = [{"type": "CPU"}, *[{"type": "GPU"}] * int(num_gpus)]
         name = name or f"node-{next(self._numbers)}"
         options = node_options(
             num_cpus=num_cpus,
@@ -119,8 +125,6 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        import shoal
-
-        if shoal.is_initialized() and shoal.get_runtime_context().address.startswith(self._folder):
-            shoal.shutdown()
+        if current.runtime and current.runtime.session.address.startswith(self._folder):
+            lifecycle.shutdown()
         self.shutdown()

@@ -12,14 +12,14 @@ from typing import IO, TypeVar
 
 import msgspec
 
-import shoal
 from shoal.model.errors import ClusterError
 from shoal.model.messages.services import ServiceOptions
+from shoal.model.version import SHOAL_VERSION
 from shoal.wire.codec import decode_reply, outcome
 
 T = TypeVar("T")
 
-VERSION = f"Python {sys.version_info.major}.{sys.version_info.minor} with Shoal {shoal.__version__}"
+VERSION = f"Python {sys.version_info.major}.{sys.version_info.minor} with Shoal {SHOAL_VERSION}"
 
 
 def search_path() -> list[bytes]:
