@@ -4,13 +4,13 @@ import os
 import pwd
 import shutil
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shoal import linux
 from shoal.agent.output import Log
 
 
-@dataclass
-class Account:
+class Account(NamedTuple):
     """Whom an application's processes run as, if that is not the agent's own account."""
 
     uid: int

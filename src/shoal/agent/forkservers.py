@@ -3,17 +3,16 @@
 import asyncio
 import os
 import socket
-import subprocess
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from shoal import linux
 from shoal.agent.apps import Account
+from shoal.agent.spawning import MODULE, Recipe, spawn
 from shoal.model.messages import Message
 from shoal.model.messages.cluster import Env, Program
 from shoal.model.messages.leases import Exited, Forked
 from shoal.wire.codec import decoder, encode
-from shoal.wire.launch import python_command
+from shoal.wire.interpreter import python_command
 
 _decode = decoder(Forked, Exited)
 
@@ -34,21 +33,14 @@ class ForkServer:
         self._on_exit = on_exit
         self._loop = asyncio.get_running_loop()
         self._queue: deque[tuple[bytes, Sequence[int]]] = deque()
-        self._sock, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._errors = open(linux.memory_file("shoal-errors"), "r+b")  # noqa: SIM115
-        with theirs:
-            self._process = subprocess.Popen(
-                python_command(program.python, program.version, program.path, "shoal.runtime.forkserver"),
-                cwd="/",
-                env=program.environ | {os.fsencode(name): os.fsencode(value) for name, value in env},
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=self._errors,
-                umask=program.umask,
-                user=account.uid if account else None,
-                group=account.gid if account else None,
-                extra_groups=account.groups if account else None,
-            )
+        recipe = Recipe(
+            python_command(program.python, program.version, program.path, MODULE),
+            program.environ | {os.fsencode(name): os.fsencode(value) for name, value in env},
+            program.umask,
+            account,
+        )
+        spawned = spawn(recipe)
+        self._sock, self._process, self._errors = spawned.sock, spawned.process, spawned.errors
         self._sock.setblocking(False)
         self._loop.add_reader(self._sock, self._read)
 

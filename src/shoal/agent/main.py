@@ -15,7 +15,7 @@ from shoal.model.messages.cluster import Credentials, Joined, Shutdown
 from shoal.model.messages.services import AgentOptions, Membership
 from shoal.wire import tcp, tls
 from shoal.wire.enrolment import reach
-from shoal.wire.launch import own_command
+from shoal.wire.interpreter import own_command
 from shoal.wire.service import Life, log, serve_as_child
 
 _RETRY = 1.0

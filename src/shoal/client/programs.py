@@ -7,7 +7,7 @@ from typing import Any
 
 from shoal import linux
 from shoal.model.messages.cluster import Env, Program
-from shoal.wire.launch import VERSION, search_path
+from shoal.wire.interpreter import VERSION, search_path
 
 
 def describe_program(

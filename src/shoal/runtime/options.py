@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -111,6 +110,8 @@ def checked(subject: Subject, options: Options) -> dict[str, Any]:
     rules = _RULES[subject]
     for name, value in options.items():
         if name not in rules:
+            import difflib
+
             close = difflib.get_close_matches(name, rules, 1, 0.8)
             hint = f"Did you mean {close[0]!r}?" if close else f"It has {', '.join(n for n in rules if n[0] != '_')}."
             raise ValueError(f"Shoal does not support the option {name!r} for {subject}s. {hint}")

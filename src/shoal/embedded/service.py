@@ -1,4 +1,4 @@
-"""A cluster of one, for one program: the head and an agent in a child process that ends when the program does."""
+"""The head and an agent on one loop, joined by a pair of sockets."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from shoal.model import config
 from shoal.model.messages.services import EmbeddedOptions
 from shoal.wire.channel import Channel
 from shoal.wire.connection import greeted_by
-from shoal.wire.service import Life, serve_as_child
+from shoal.wire.service import Life
 
 
 async def start(options: EmbeddedOptions, life: Life) -> bytes:
@@ -23,7 +23,3 @@ async def start(options: EmbeddedOptions, life: Life) -> bytes:
     agent.join(Channel(ours, blocking=False))
     await agent.joined
     return os.fsencode(agent.address)
-
-
-def main() -> None:
-    serve_as_child("cluster", start, EmbeddedOptions)

@@ -1,0 +1,56 @@
+"""Starts the process of a fork server. This imports little, so that one can be started before the agent has loaded."""
+
+import os
+import socket
+import subprocess
+from typing import NamedTuple
+
+from shoal import linux
+from shoal.wire.interpreter import own_command
+
+MODULE = "shoal.runtime.forkserver"
+
+
+class Recipe(NamedTuple):
+    command: list[bytes]
+    environ: dict[bytes, bytes]
+    umask: int
+    account: tuple[int, int, list[int]] | None = None  # user, group and further groups, if not the agent's own
+
+
+class Spawned:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.sock, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.errors = open(linux.memory_file("shoal-errors"), "r+b")  # noqa: SIM115
+        user, group, groups = recipe.account or (None, None, None)
+        with theirs:
+            self.process = subprocess.Popen(
+                recipe.command,
+                cwd="/",
+                env=recipe.environ,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=self.errors,
+                umask=recipe.umask,
+                user=user,
+                group=group,
+                extra_groups=groups,
+            )
+
+
+_early: list[Spawned] = []
+
+
+def spawn_early() -> None:
+    """In a process that a program started, whose first fork server will most likely be just like that process."""
+    _early.append(Spawned(Recipe(own_command(MODULE), dict(os.environb), linux.umask())))
+
+
+def spawn(recipe: Recipe) -> Spawned:
+    while _early:
+        if (spawned := _early.pop()).recipe == recipe:
+            return spawned
+        spawned.process.kill()
+        spawned.process.wait()
+    return Spawned(recipe)

@@ -1,0 +1,32 @@
+"""The commands that start Shoal's own processes in a program's interpreter."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from shoal.model.version import SHOAL_VERSION
+
+VERSION = f"Python {sys.version_info.major}.{sys.version_info.minor} with Shoal {SHOAL_VERSION}"
+
+
+def search_path() -> list[bytes]:
+    return [os.fsencode(os.path.abspath(entry)) for entry in sys.path]
+
+
+def python_command(python: bytes, version: str, path: Sequence[bytes], module: str) -> list[bytes]:
+    """Run `module.main()`, unbuffered, with a program's interpreter and `sys.path`, and an empty `__main__`."""
+    code = f"""import sys
+def check(found):
+    if not {version!r}.startswith(found):
+        sys.exit("The program has %s, but %s has %s." % ({version!r}, sys.executable, found.strip()))
+check("Python %d.%d " % sys.version_info[:2])
+sys.path[:], sys.argv[1:] = sys.argv[1:], []
+import shoal
+check("Python %d.%d with Shoal " % sys.version_info[:2] + shoal.__version__)
+from {module} import main
+main()"""
+    return [python, b"-u", b"-c", code.encode(), *path]
+
+
+def own_command(module: str) -> list[bytes]:
+    return python_command(os.fsencode(sys.executable), VERSION, search_path(), module)
