@@ -136,7 +136,7 @@ class Leases:
     def _report(self, lease: StartLease, reached: int, ending: Ending) -> None:
         self._host.cards.release(lease.lease)
         self._post.head.send(LeaseEnded(lease.lease, ending, used=reached > 0))
-        if lease.holder:
+        if lease.holder and ending.cause is not Cause.RELEASED:
             self._post.tell_holder(lease.holder, Ended(lease.lease, reached, ending))
 
     def _end_lease(self, worker: Worker, ending: Ending) -> None:

@@ -90,6 +90,8 @@ class Blocking:
     def enter(self, lease: int) -> None:
         self.lease = lease
         self._lent = False
+        if not lease:
+            self._pools.release_idle()
 
     def block(self, waiter: Waiter) -> None:
         running = current.running.get()

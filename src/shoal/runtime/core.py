@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from shoal.client.devices import DeviceResolver
 from shoal.client.session import Session, greet
@@ -31,16 +31,18 @@ from shoal.wire.channel import Channel
 if TYPE_CHECKING:
     from shoal.runtime.executor import Executor
 
-# How long idle leases are kept. A worker's are often sublet, and the head does not ask those back for a new parent.
-_PROGRAM_LINGER = 1.0
-_WORKER_LINGER = 0.02
+Role = Literal["program", "actor", "tasks"]
+
+# How long an idle lease is kept if the head does not ask for it.
+# It never asks for a child's lease on behalf of a parent, so a task keeps one only from one child to the next.
+_LINGER: dict[Role, float] = {"program": 1.0, "actor": 0.02, "tasks": 0.001}
 
 
 class Runtime:
     executor: Executor | None = None  # in a worker
 
     def __init__(
-        self, channel: Channel, welcome: Welcome, arena: int, namespace: str, scope: Scope, *, is_worker: bool
+        self, channel: Channel, welcome: Welcome, arena: int, namespace: str, scope: Scope, role: Role
     ) -> None:
         self.namespace = namespace
         self.scope = scope
@@ -51,13 +53,13 @@ class Runtime:
         os.close(arena)
         self.calls = Calls(session, self.objects, self.values)
         self.calls.open_route = self._open_route
-        self.pools = Pools(self.calls, _WORKER_LINGER if is_worker else _PROGRAM_LINGER)
+        self.pools = Pools(self.calls, _LINGER[role])
         self._lines = Lines(self.calls)
         self.blocking = Blocking(self.calls, self.pools)
         self.futures = Futures(self.reactor, self.objects, self.values, self.blocking)
         self.groups = GroupWatches(session, self.objects)
         self.devices = DeviceResolver(session)
-        self.handover = Handover(self.calls, self.pools, mortal=is_worker)
+        self.handover = Handover(self.calls, self.pools, mortal=role != "program")
 
     def start(self, early: list[bytes], on_lost: Callable[[], None] | None = None) -> None:
         self.session.start(on_lost or self._fail_all, early)

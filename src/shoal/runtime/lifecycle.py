@@ -176,7 +176,7 @@ def _connect(address: str, program: Program, logs: bool, cleanup: contextlib.Exi
     channel = Channel(sock, blocking=True)
     cleanup.callback(channel.close)
     printer = LogPrinter(address, welcome.process[ids.APP], enabled=logs)
-    runtime = Runtime(channel, welcome, arena, program.namespace, Scope(program.env_vars, 0), is_worker=False)
+    runtime = Runtime(channel, welcome, arena, program.namespace, Scope(program.env_vars, 0), "program")
     runtime.start([])
     cleanup.callback(printer.join, _LAST_OUTPUT)
     cleanup.callback(runtime.close)

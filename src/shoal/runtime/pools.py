@@ -196,7 +196,7 @@ class Pool:
             self._idle.append(lease)
             if self._out > len(self.leases) - len(self._idle):
                 self._rebalance()
-            if not self._timer.due:
+            if not 0 < self._timer.due <= lease.heard + self._pools.linger:
                 self._timer.arm(self._pools.linger)
 
     def _feed_all(self) -> None:
@@ -235,9 +235,11 @@ class Pool:
 
     # Taking back
 
-    def _rebalance(self) -> None:
+    def _rebalance(self, patience: float = _WORTH_MOVING) -> None:
+        """`patience` is how long a task may hold up those behind it while another lease is idle."""
         now = monotonic()
-        patience = _WORTH_MOVING if self._idle else max(_TICK, 3 * self._mean)
+        if not self._idle:
+            patience = max(_TICK, 3 * self._mean)
         for lease in self.leases:
             if len(lease.calls) > 1 and not lease.revoking:
                 lease.stalled = now - lease.heard > patience
@@ -296,6 +298,8 @@ class Pool:
         if self._wanted() > self._asked or self._wanted() < len(self.leases) < self._asked:
             self.ask()
         self._feed(lease)
+        if self._idle:
+            self._rebalance(patience=0)  # what is still queued has already waited for as long as a grant takes
 
     def give_back(self, lease: Lease, when_idle: bool) -> None:
         lease.keep_idle = False

@@ -36,7 +36,9 @@ def run(control: int, cursor: int, arena: int, *listeners: int) -> NoReturn:
 
     # An actor's tasks are no deeper than the actor, so they do not go before the program's own.
     scope = Scope.within(birth.need, birth.need.depth)
-    runtime = current.runtime = Runtime(channel, birth.welcome, arena, birth.namespace, scope, is_worker=True)
+    runtime = current.runtime = Runtime(
+        channel, birth.welcome, arena, birth.namespace, scope, "actor" if birth.actor else "tasks"
+    )
     runtime.calls.credentials = birth.credentials
     worker = _actor(runtime, birth, listeners, cursor) if birth.actor else TaskWorker(runtime, birth, listeners, cursor)
     runtime.start(payloads[1:], on_lost=lambda: os._exit(1))
