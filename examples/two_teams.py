@@ -55,7 +55,7 @@ def team_program(name: str, count: int, pipe: Connection) -> None:
     models = candidates(name, count)
     fits = iter(range(1, FOLDS * len(models) + 1))
     pipe.send({"total": FOLDS * len(models)})
-    with shoal.init(pipe.recv(), queue=name):
+    with shoal.init(pipe.recv(), queue=name, logging_level="warning"):
         search(
             models,
             on_fit=lambda: pipe.send({"fits": next(fits)}),
@@ -127,10 +127,10 @@ def main() -> None:
     if args.svg and not args.svg.parent.is_dir():
         parser.error(f"there is no folder {args.svg.parent} for the picture")
 
-    context = shoal.init(num_cpus=args.cpus, config=CONFIG, queue="kernels")
+    context = shoal.init(num_cpus=args.cpus, config=CONFIG, queue="kernels", logging_level="warning")
     if shoal.cluster_resources()["CPU"] < 2:  # one CPU cannot be split between two tasks
         shoal.shutdown()
-        context = shoal.init(num_cpus=2, config=CONFIG, queue="kernels")
+        context = shoal.init(num_cpus=2, config=CONFIG, queue="kernels", logging_level="warning")
     with context:
         cpus = shoal.cluster_resources()["CPU"]
         scene = Scene(cpus, [Team(queue.name, queue.guarantee["CPU"]) for queue in shoal.queues()])

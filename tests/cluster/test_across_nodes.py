@@ -155,6 +155,7 @@ def test_what_a_task_prints_names_its_node(capsys):
 
 
 def test_spread_uses_every_node_even_one_task_at_a_time(trio):
+    eventually(lambda: shoal.available_resources().get("CPU") == 6)
     spread = run.options(scheduling_strategy="SPREAD")
     assert {shoal.get(spread.remote(here)) for _ in range(9)} == {node.node_id for node in trio.nodes}
 

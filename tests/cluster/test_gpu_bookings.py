@@ -8,31 +8,8 @@ import pytest
 
 import shoal
 from shoal.exceptions import InfeasibleError
-from tests.cluster.work import here
+from tests.cluster.work import One, Plain, Two, cards, held
 from tests.runtime.support import GLANCE_S
-
-
-def cards():
-    return [(here(), card) for card in shoal.get_gpu_ids()]
-
-
-@shoal.actor
-class Plain:
-    def node(self):
-        return here()
-
-    def cards(self):
-        return cards()
-
-
-One, Two = Plain.options(num_gpus=1), Plain.options(num_gpus=2)
-
-
-def held(actors):
-    """Their cards, none of which may have two holders."""
-    found = [card for cards in shoal.get([actor.cards() for actor in actors]) for card in cards]
-    assert len(found) == len(set(found))
-    return set(found)
 
 
 def assert_full(kind):
@@ -89,8 +66,8 @@ def test_tasks_use_every_card_that_no_actor_has_and_never_share_one(fresh):
 
     def used(sizes):
         spans = defaultdict(list)
-        for cards, start, end in shoal.get([use.options(num_gpus=size).remote() for size in sizes]):
-            for card in cards:
+        for taken, start, end in shoal.get([use.options(num_gpus=size).remote() for size in sizes]):
+            for card in taken:
                 spans[card].append((start, end))
         assert all(first[1] <= second[0] for times in spans.values() for first, second in pairwise(sorted(times)))
         return set(spans)

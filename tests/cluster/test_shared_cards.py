@@ -75,7 +75,7 @@ def card(**options):
 
 def test_a_card_in_outside_use_is_shown_and_not_handed_out_until_that_ends(machine, outsider, fresh):
     machine.set(pids=[[outsider], []])
-    cluster = fresh({"num_gpus": 2})
+    cluster = fresh({"num_gpus": None})
     waiting = card(device="/gpu:0")
     assert shoal.get([card() for _ in range(4)]) == [[1]] * 4
     environment = os.environ | {"SHOAL_ADDRESS": cluster.address}

@@ -1,4 +1,4 @@
-"""Tasks and actors that the tests of clusters share."""
+"""Tasks and actors that the tests of clusters share. Workers import this module, so it imports nothing slow."""
 
 import os
 
@@ -39,3 +39,26 @@ class Keeper:
 
     def pid(self):
         return os.getpid()
+
+
+def cards():
+    return [(here(), card) for card in shoal.get_gpu_ids()]
+
+
+@shoal.actor
+class Plain:
+    def node(self):
+        return here()
+
+    def cards(self):
+        return cards()
+
+
+One, Two = Plain.options(num_gpus=1), Plain.options(num_gpus=2)
+
+
+def held(actors):
+    """Their cards, none of which may have two holders."""
+    found = [card for cards in shoal.get([actor.cards() for actor in actors]) for card in cards]
+    assert len(found) == len(set(found))
+    return set(found)

@@ -9,6 +9,8 @@ from jupyter_client.manager import KernelManager
 
 from tests.runtime.support import PATIENCE_S, wait_for_exit
 
+STARTED = "shoal: Started an embedded cluster for this program alone.\n"
+
 
 def test_a_script_needs_no_main_guard_and_runs_once(programs, board):
     (programs.folder / "neighbour.py").write_text("FACTOR = 3\n")
@@ -31,7 +33,7 @@ def test_a_script_needs_no_main_guard_and_runs_once(programs, board):
 
         print(ray.get(work.remote(Point(2))) == (Point(6), os.getcwd()))
     """)
-    assert (output, errors) == ("True\n", "")
+    assert (output, errors) == ("True\n", STARTED)
     assert len(board.read("main")) == 1
 
 
@@ -139,7 +141,7 @@ def test_what_tasks_print_reaches_the_program(programs):
 
 
 def test_log_to_driver_can_be_turned_off(programs):
-    assert programs.run(CHATTER.format(False)) == ("", "")
+    assert programs.run(CHATTER.format(False)) == ("", STARTED)
 
 
 def test_a_line_appears_while_its_task_still_runs(programs, board):
@@ -165,7 +167,7 @@ def test_ctrl_c_interrupts_get_and_leaves_everything_usable(programs, board):
     board.wait("waiting")
     board.wait("task")
     os.killpg(program.pid, signal.SIGINT)
-    assert programs.finish(program) == ("['finished', 2, 3]\n", "")
+    assert programs.finish(program) == ("['finished', 2, 3]\n", STARTED)
 
 
 def test_an_interrupt_at_any_moment_of_get_loses_no_result(programs):

@@ -302,6 +302,7 @@ def test_a_blocked_task_lends_its_cpu_to_the_programs_other_tasks(board):
 def test_a_lent_cpu_comes_back(board):
     parent = run.remote(lambda: shoal.get(echo.remote()) or board.hold())
     board.wait("task")
+    eventually(lambda: "CPU" not in shoal.available_resources())  # the parent resumes without waiting for the head
     other = echo.remote(1)
     assert stay_pending(other)
     board.release()

@@ -1,7 +1,6 @@
 """Finding out about any device of the cluster, from any node."""
 
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -41,14 +40,7 @@ class DeviceResolver:
         self._fetching = threading.Lock()
         # The rest is changed only inside `reactor.run`, where news of lost nodes arrives.
         self._forgotten: set[int | bytes] = set()  # the tasks and node ids that the fetch under way must not cache
-        watcher = weakref.WeakMethod(self._forget)
-
-        def on_node_lost(node: bytes) -> None:
-            if forget := watcher():
-                forget(node)
-
-        session.node_watchers.append(on_node_lost)
-        weakref.finalize(self, session.reactor.post, lambda: session.node_watchers.remove(on_node_lost))
+        session.watch_nodes(self._forget)
 
     def resolve(self, name: Named) -> Device:
         """Raises `ValueError` for a name that is not full, and `UnknownDeviceError` if there is no such device."""

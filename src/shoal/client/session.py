@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -52,7 +53,7 @@ class Session:
         self.address = os.fsdecode(welcome.address)
         self.node = welcome.process[ids.NODE]
         self.head_host = welcome.head_host
-        self.node_watchers: list[Callable[[bytes], None]] = []  # each is given the id of a node that is lost
+        self._node_watchers: set[weakref.WeakMethod[Callable[[bytes], None]]] = set()
         self.lost = ""  # why it can no longer be used
         self.handlers: dict[type[Message], Callable[[Any], None]] = {NodeLost: self._on_node_lost}
         self._channel = channel
@@ -62,6 +63,10 @@ class Session:
 
     def listen(self, handlers: Mapping[type[Message], Callable[[Any], None]]) -> None:
         self.handlers.update(handlers)
+
+    def watch_nodes(self, method: Callable[[bytes], None]) -> None:
+        """For as long as its object lives, a method is given the id of each node that is lost."""
+        self._node_watchers.add(weakref.WeakMethod(method, self._node_watchers.discard))
 
     def start(self, on_lost: Callable[[], None], early: list[bytes]) -> None:
         """Call this after the last `listen`. `early` is what has been read from the channel already."""
@@ -134,8 +139,9 @@ class Session:
             if question.node == message.node and question.remaining:
                 question.reply = Refusal("NodeDiedError", f"The node {message.node.hex()} was lost.")
                 self.reactor.wake(question)
-        for watcher in self.node_watchers:
-            watcher(message.node)
+        for watcher in self._node_watchers.copy():
+            if method := watcher():
+                method(message.node)
 
     def _lose(self, reason: str) -> None:
         if not self.lost:

@@ -122,7 +122,9 @@ class Blocking:
 
     def unblock(self, waiter: Waiter) -> None:
         self._waiters.pop(waiter, None)
-        if self._lent and not self._timer.due:
+        if not self._pools.leases:  # no sublease of its own keeps others from the CPU
+            self._resume_if_running()
+        elif self._lent and not self._timer.due:
             self._waited = False
             self._timer.arm(_RESUME_AFTER)
 

@@ -61,7 +61,7 @@ class Objects:
         self._sweeping = False
         self._sweeper = Timer(self._reactor, self.sweep)
         session.listen({Fetched: self._on_fetched})
-        session.node_watchers.append(self._on_node_lost)
+        session.watch_nodes(self._on_node_lost)
 
     # Values
 
