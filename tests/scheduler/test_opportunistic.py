@@ -144,6 +144,15 @@ def test_guaranteed_work_displaces_its_own_queues_to_stay_within_the_maximum():
     assert cluster.release(*cluster.wait(GRACE).evicted).requests == [id]
 
 
+def test_a_grant_that_waits_for_the_maximum_starts_when_guaranteed_work_ends_elsewhere():
+    cluster = Cluster(queue("a", "25%", max="50%")).node("n0", 1).node("n1", 1).node("n2", 2)
+    jobs = cluster.start("a", 1)
+    cluster.start("a", 1, nodes=("n1",), **SPARE)
+    id = cluster.ask("a", 1)
+    assert cluster.run().warned
+    assert cluster.release(*jobs).requests == [id] and cluster.wait(10) == []
+
+
 def test_a_queued_lease_does_not_start_above_the_maximum_nor_hold_up_those_behind():
     cluster = Cluster(queue("a", "25%", max="25%"), queue("owner", "50%"), queue("b", "25%")).node("n0", 2)
     jobs = cluster.node("n1", 2).start("owner", 2, count=2)

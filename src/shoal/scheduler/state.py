@@ -229,8 +229,8 @@ class State(Ledger):
         demand.bare_since = now
 
     def unsettle(self, node: Node) -> None:
-        """Have a node looked at again, if opportunistic leases are or were on it."""
-        if node.host or node.pool.crowded & node.bit:
+        """Have a node looked at again, if opportunistic leases are or were on it, or a grant waits for a maximum."""
+        if node.host or node.pool.crowded & node.bit or self.withheld_under_caps:
             self.unsettled[node.host or node] = None
 
     def is_untold(self, tenancy: Tenancy) -> bool:
