@@ -137,7 +137,7 @@ def test_a_resolver_sent_to_a_task_starts_afresh_there(cluster):
 
 
 def test_a_dropped_resolver_stops_watching(cluster):
-    watchers = current.get().session.node_watchers
+    watchers = current.get().session._node_watchers
     resolver = shoal.DeviceResolver()
     watcher = watchers[-1]
     del resolver
