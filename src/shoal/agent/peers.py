@@ -11,6 +11,7 @@ from shoal.model.messages.cluster import Credentials, Locate, Located
 from shoal.wire import tcp, tls
 from shoal.wire.codec import Router, encode
 from shoal.wire.connection import Connection, greeted_by
+from shoal.wire.frames import MAX_FRAME
 
 
 class Peers:
@@ -45,6 +46,8 @@ class Peers:
             connection.trust(receive, partial(self._inbound.__delitem__, connection))
 
         greeted_by(channel, on_first)
+        # Large messages can come in one read with the greeting, and nothing is read without a node's certificate.
+        channel.decoder.limit = MAX_FRAME
 
     def _receive(self, users: Callable[[bytes], bool], payload: bytes) -> None:
         _, message = self._router.decode(payload)
