@@ -164,6 +164,8 @@ class Leases:
 
     def _on_stop(self, message: StopLease) -> None:
         if worker := self._running.get(message.lease):
+            if message.if_unused and cursor.revoke(worker.cursor):
+                return
             worker.ending = worker.ending or message.ending
             if message.gently:
                 self._post.tell(worker.id, Retire())

@@ -50,6 +50,7 @@ class Pools:
         self._pool_of: dict[int, Pool] = {}  # by held lease
         self.workers: dict[int, bytes] = {}  # by running lease
         self.lending = Lending(cluster)
+        self._released: dict[int, bytes] = {}  # the holder of each lease that has been released and has yet to end
         self.handlers = {
             Want: self._on_want,
             Release: self._on_release,
@@ -80,6 +81,8 @@ class Pools:
         if pool and pool.holder == sender.process:
             pool.held.remove(message.lease)
             del self._pool_of[message.lease]
+            if message.lease in self._rooms.leases:
+                self._released[message.lease] = sender.process
 
     def _on_blocked(self, sender: Sender, message: Blocked) -> None:
         if self.workers.get(message.lease) != sender.process:
@@ -124,6 +127,7 @@ class Pools:
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
         self.workers.pop(lease.id, None)
         self.lending.unblock(lease.id)
+        self._released.pop(lease.id, None)
         if message.ending.cause is Cause.NODE_LOST and (pool := self._pool_of.get(lease.id)):
             self._cluster.tell(pool.holder, Ended(lease.id, _ALL_STARTED, message.ending))
 
@@ -142,6 +146,10 @@ class Pools:
                 del self._pool_of[id]
                 if lease := self._rooms.leases.get(id):
                     self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.KILLED, "lost its caller")))
+        # A worker learns of a release when its link closes, but a link from another node may never have opened.
+        for id, holder in self._released.items():
+            if holder == process and (lease := self._rooms.leases.get(id)):
+                self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.RELEASED), gently=True, if_unused=True))
 
     def on_app_closed(self, app: bytes) -> None:
         for process in [process for process in self.by_holder if process[ids.APP] == app]:

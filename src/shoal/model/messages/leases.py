@@ -159,6 +159,7 @@ class StopLease(Message):
     lease: int
     ending: Ending
     gently: bool = False  # ask the worker to exit before killing it
+    if_unused: bool = False  # only if no task has started in it
 
 
 class WarnLease(Message):
