@@ -51,3 +51,19 @@ def test_a_lease_ends_if_its_holder_goes_before_reaching_the_worker(fresh):
         shoal.get(holder.run.remote(take_and_release))
         shoal.kill(holder)
     assert shoal.get(on("b", run, num_cpus=2).remote(int), timeout=PATIENCE_S) == 0
+
+
+def test_a_worker_that_called_a_busy_actor_exits_at_once_and_its_call_still_runs(fresh, board):
+    fresh(A, {**B, "num_gpus": 1})
+    actor = on("a", Keeper).remote()
+    actor.run.remote(board.hold), board.wait("task")
+
+    def call_and_leave():
+        actor.run.remote(board.post, "ran")
+        eventually(lambda: shoal.runtime.current.get().calls.links)
+        return os.getpid()
+
+    pid = shoal.get(run.options(num_gpus=1).remote(call_and_leave))
+    assert shoal.get(run.options(num_gpus=1).remote(os.getpid), timeout=PATIENCE_S / 2) != pid
+    board.release()
+    assert len(board.wait("ran")) == 1

@@ -82,6 +82,9 @@ class Handover:
 
     def _freeze(self) -> None:
         self._calls.frozen = True
+        for link in list(self._calls.links):
+            if not link.lease:  # an actor shakes hands only between calls, which may be hours from now
+                link.abandon_if_unopened()
         for lease in list(self._pools.leases.values()):
             lease.pool.give_back(lease, when_idle=False)
 

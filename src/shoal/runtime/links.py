@@ -91,6 +91,15 @@ class Link:
                 self._calls.objects.grant(self.worker, refs)
             self.channel.write(frame(payload))
 
+    def abandon_if_unopened(self) -> None:
+        """If the handshake is not over, no call has left, so all can still go another way."""
+        if getattr(self.channel, "peer", True) is None:
+            self._on_silence = None
+            self._disconnect()
+            for call in self._calls.pending.values():
+                if call.link is self:
+                    call.link = None
+
     def forget(self, function: int) -> None:
         if function in self._known and self.channel:
             self._known.remove(function)
