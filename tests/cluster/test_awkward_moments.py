@@ -67,3 +67,16 @@ def test_a_worker_that_called_a_busy_actor_exits_at_once_and_its_call_still_runs
     assert shoal.get(run.options(num_gpus=1).remote(os.getpid), timeout=PATIENCE_S / 2) != pid
     board.release()
     assert len(board.wait("ran")) == 1
+
+
+def test_a_detached_actor_inherits_the_calls_of_its_tasks_on_other_nodes(fresh, board):
+    fresh(A, {**B, "num_gpus": 1})
+
+    def orphan():
+        maker = run.options(num_gpus=1).remote(lambda: (os.getpid(), on("a", run).remote(lambda: board.hold() or 7)))
+        pid, ref = shoal.get(maker)
+        wait_for_exit(pid)
+        board.release()
+        return shoal.get(ref)
+
+    assert shoal.get(on("a", Keeper, lifetime="detached").remote().run.remote(orphan), timeout=PATIENCE_S) == 7

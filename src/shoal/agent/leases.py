@@ -88,6 +88,7 @@ class Leases:
         if not self._host.cards.claim(lease.lease, lease.gpus):
             return self._report(lease, 0, Ending(Cause.CARD_TAKEN, "found its GPU in use"))
         workers = self.apps[lease.app]
+        workers.heir = lease.heir
         cores = self._binding.cores(lease.gpus, lease.resources.cpus, lease.need.cpu_device)
         threads = max(1, lease.resources.cpus // UNIT)
         key = None if lease.actor or lease.gpus else (lease.need.env, threads, cores)

@@ -1,7 +1,7 @@
 """Calls that outlive their caller.
 
 A worker entrusts a call to its agent when the call's ref leaves the worker, and all its other calls when it exits. Once
-the worker has gone, its program inherits them, or the oldest process of a detached actor's application. A call that
+the worker has gone, its program inherits them, or the detached actor whose application it served. A call that
 another worker had already taken is passed on only with that worker's reply, or after its death, so it does not run
 twice.
 """

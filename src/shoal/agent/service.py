@@ -303,6 +303,8 @@ class Agent:
     def _heir(self, app: bytes) -> bytes | None:
         if app in self._apps and self._apps[app].driver:
             return self._apps[app].driver
+        if (workers := self._leases.apps.get(app)) and workers.heir and self._post.may_be_alive(workers.heir):
+            return workers.heir
         return next((process for process in self._post.processes if process[ids.APP] == app), None)
 
     # Applications

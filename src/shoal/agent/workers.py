@@ -72,6 +72,7 @@ class Workers:
         self.credentials = app.credentials
         self._local = local
         self._node = node
+        self.heir: bytes | None = None  # as its latest lease gave it
         self.by_id: dict[bytes, Worker] = {}
         self.idle: list[Worker] = []  # the most recently used is last
         self._children: dict[bytes, tuple[Child, Callable[[Ending], None]]] = {}  # each with what its exit calls

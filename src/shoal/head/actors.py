@@ -195,6 +195,8 @@ class Actors:
     def on_started(self, lease: Lease, message: LeaseStarted) -> None:
         actor = _actor(lease.request)
         actor.up = ActorUp(actor.id, message.worker, message.address)
+        if actor.spec.detached and (app := self._cluster.apps.get(actor.id[ids.APP])):
+            app.heir = message.worker
         self._announce(actor, actor.up)
 
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:

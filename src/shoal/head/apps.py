@@ -41,7 +41,7 @@ class Apps:
         app = id[ids.APP]
         if app != creator.process[ids.APP]:
             parent = self._cluster.apps[creator.process[ids.APP]]
-            self._admit(app, replace(parent, driver=None, nodes=set()), parent.queue)
+            self._admit(app, replace(parent, driver=None, nodes=set(), heir=None), parent.queue)
         try:
             yield
         except ShoalError:

@@ -45,6 +45,7 @@ class App:
     driver: bytes | None  # the process that it ends with; None if it is a detached actor or group
     audience: bytes  # the process that prints its output
     nodes: set[bytes] = field(default_factory=set)  # those that have been sent `OpenApp`
+    heir: bytes | None = None  # if it is a detached actor, its worker, which inherits calls as a program does
 
 
 class Owner(Protocol):
@@ -95,7 +96,8 @@ class Cluster:
     def start(self, lease: Lease, need: Need, holder: bytes | None = None, actor: ActorLaunch | None = None) -> None:
         app = bytes.fromhex(lease.request.app)
         self.open_app(app, self.nodes[lease.node].id)
-        self.tell_agent(lease, StartLease(lease.id, app, need, lease.resources, lease.gpus, holder, actor))
+        heir = self.apps[app].heir
+        self.tell_agent(lease, StartLease(lease.id, app, need, lease.resources, lease.gpus, holder, actor, heir=heir))
 
     def submit(self, id: Hashable, asker: bytes, need: Need, kind: Kind, title: str, count: int | None) -> None:
         """Ask for `count` leases, or with None book one, in the application of `asker`. Raises `InfeasibleError`."""

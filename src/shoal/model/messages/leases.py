@@ -153,6 +153,7 @@ class StartLease(Message):
     gpus: tuple[int, ...]
     holder: bytes | None = None  # of a task lease
     actor: ActorLaunch | None = None
+    heir: bytes | None = None  # in a detached actor's application, that actor's worker
 
 
 class StopLease(Message):
