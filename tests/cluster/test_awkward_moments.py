@@ -80,3 +80,15 @@ def test_a_detached_actor_inherits_the_calls_of_its_tasks_on_other_nodes(fresh, 
         return shoal.get(ref)
 
     assert shoal.get(on("a", Keeper, lifetime="detached").remote().run.remote(orphan), timeout=PATIENCE_S) == 7
+
+
+def test_an_actors_calls_are_retried_when_news_of_its_death_is_late(fresh):
+    cluster = fresh(A)
+    actor = Keeper.options(max_restarts=1, max_task_retries=-1).remote(3)
+    pid = shoal.get(actor.pid.remote())
+    with paused(cluster.nodes[0].pid):
+        os.kill(pid, signal.SIGKILL)
+        patient, hasty = actor.give.remote(), actor.give.options(max_task_retries=0).remote()
+        with pytest.raises(shoal.exceptions.ActorUnavailableError):
+            shoal.get(hasty)
+    assert shoal.get(patient) == 3

@@ -39,13 +39,17 @@ class Line:
             return
         if self.key.ordered or not call.waiting:
             self._queue.append(call)
-        if up := self._unreached:
+        self._reconnect()
+
+    def _reconnect(self) -> None:
+        if (up := self._unreached) and self._queue and not self._calls.frozen:
             self._unreached = None
             self._connect(up)
 
     def advance(self, call: Call) -> None:
         if not self.key.ordered:
             self._queue.append(call)
+        self._reconnect()
         self._send_ready()
 
     def retry(self, call: Call) -> None:
@@ -114,12 +118,14 @@ class Line:
         self._send_ready()
 
     def _on_broken(self, up: ActorUp, reason: str) -> None:
-        """The actor lives, so a call that may have reached it is not repeated. The next call connects again."""
+        """The actor may live, or its node's loss be not yet known. Calls with a retry left connect again."""
         error = failure(ActorUnavailableError, f"The actor {self.key.title} ({self.key.actor.hex()}) {reason}.")
         calls, self.sent, self._queue = [*self.sent.values(), *self._queue], {}, deque()
         self._link, self._unreached = None, up
-        for call in calls:
-            self._calls.finish(call, error)
+        for call in reversed(calls):
+            if not call.done:
+                self._calls.on_lost(call, error)
+        self._reconnect()
 
     def _on_down(self, message: ActorDown) -> None:
         self._unreached = None
