@@ -92,3 +92,19 @@ def test_an_actors_calls_are_retried_when_news_of_its_death_is_late(fresh):
         with pytest.raises(shoal.exceptions.ActorUnavailableError):
             shoal.get(hasty)
     assert shoal.get(patient) == 3
+
+
+def test_a_plain_actor_restarts_when_its_bundle_is_replaced(fresh):
+    @shoal.actor(num_cpus=1, max_restarts=1, max_task_retries=1)
+    class Plain:
+        def where(self):
+            return here()
+
+    cluster = fresh(A)
+    group = shoal.util.placement_group([{"CPU": 1}])
+    assert group.wait()
+    actor = Plain.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group))()
+    shoal.get(actor.where())
+    cluster.remove_node(cluster.nodes[0])
+    new = cluster.add_node(num_cpus=1)
+    assert shoal.get(actor.where()) == new.node_id

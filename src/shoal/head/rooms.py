@@ -110,7 +110,7 @@ class Rooms:
         del self._groups[group][1][index]
         if room := self._rooms.get(group):
             room.scheduler.withdraw(room.outer.pop(_bundle_name(index)).id)
-            room.scheduler.remove_node(_bundle_name(index), now)
+            room.scheduler.lose_node(_bundle_name(index), now)  # it may come back
         return inside
 
     def inside(self, group: bytes, index: int) -> list[Lease]:
