@@ -108,3 +108,13 @@ def test_a_plain_actor_restarts_when_its_bundle_is_replaced(fresh):
     cluster.remove_node(cluster.nodes[0])
     new = cluster.add_node(num_cpus=1)
     assert shoal.get(actor.where()) == new.node_id
+
+
+def test_a_transfer_from_a_silent_node_ends_when_the_node_is_lost(fresh, tmp_path):
+    (config := tmp_path / "queues.toml").write_text('[scheduler]\nnode_timeout = "1s"')
+    cluster = fresh(A, config=config)
+    ref = run.remote(np.ones, 100_000)
+    shoal.wait([ref])
+    with paused(cluster.nodes[0].pid), pytest.raises(ObjectLostError) as caught:
+        shoal.get(ref)
+    assert "timed out" not in str(caught.value)

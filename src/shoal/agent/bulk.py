@@ -29,6 +29,8 @@ class Bulk:
         self._peers = peers
         self._arenas = arenas
         self._idle: dict[bytes, list[ssl.SSLSocket]] = {}  # by node
+        self._open: dict[ssl.SSLSocket, bytes] = {}  # idle or not, each with its node
+        self._lost: set[bytes] = set()
         self._slots = threading.Semaphore(_MAX_CONNECTIONS)
 
     # Giving
@@ -86,8 +88,9 @@ class Bulk:
         try:
             if not (secure and found):
                 if secure:
-                    secure.close()
-                secure = self._connect(place)
+                    self._close(secure)
+                secure = self._wrap(place)
+                self._shake_hands(secure, place)
                 secure.sendall(request)
                 found = secure.recv(1)
             if found != b"\1":
@@ -95,22 +98,38 @@ class Bulk:
             target.write(_receive(secure, target.size))
         except BaseException:
             if secure:
-                secure.close()
+                self._close(secure)
             raise
         idle.append(secure)
 
-    def _connect(self, place: Located) -> ssl.SSLSocket:
+    def _wrap(self, place: Located) -> ssl.SSLSocket:
         assert place.endpoint
+        if place.node in self._lost:
+            raise FileNotFoundError
         sock = tcp.tuned(socket.create_connection((self._peers.host(place), place.endpoint.bulk_port), _TIMEOUT))
-        secure = tls.context(self._peers.credentials, server=False).wrap_socket(sock)
+        return tls.context(self._peers.credentials, server=False).wrap_socket(sock, do_handshake_on_connect=False)
+
+    def _shake_hands(self, secure: ssl.SSLSocket, place: Located) -> None:
+        self._open[secure] = place.node
+        if place.node in self._lost:  # too early for `on_node_lost` to find it
+            raise FileNotFoundError
+        secure.do_handshake()
         if tls.identity(secure.getpeercert()).serial != place.serial:
-            secure.close()
             raise ssl.SSLError("another node answers at its address")
-        return secure
+
+    def _close(self, secure: ssl.SSLSocket) -> None:
+        self._open.pop(secure, None)
+        secure.close()
 
     def on_node_lost(self, node: bytes) -> None:
+        """Threads that wait for a silent node would hold up the transfers from all others."""
+        self._lost.add(node)
+        for secure, source in self._open.copy().items():
+            if source == node:
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(secure, socket.SHUT_RDWR)  # below TLS, which another thread is using
         for secure in self._idle.pop(node, ()):
-            secure.close()
+            self._close(secure)
 
 
 def _receive(secure: ssl.SSLSocket, size: int) -> Iterator[memoryview]:
