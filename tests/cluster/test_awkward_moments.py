@@ -118,3 +118,21 @@ def test_a_transfer_from_a_silent_node_ends_when_the_node_is_lost(fresh, tmp_pat
     with paused(cluster.nodes[0].pid), pytest.raises(ObjectLostError) as caught:
         shoal.get(ref)
     assert "timed out" not in str(caught.value)
+
+
+def test_an_agent_that_is_stopped_while_it_ends_its_work_does_not_rejoin(fresh, tmp_path):
+    (config := tmp_path / "queues.toml").write_text('[scheduler]\nnode_timeout = "1s"')
+    cluster = fresh(A, config=config)
+    shoal.get(run.remote(int))
+    agent = cluster.nodes[0].service.process
+    with open(os.path.join(os.path.dirname(cluster.nodes[0].address), "agent.log")) as log:
+        with paused(agent.pid):
+            eventually(lambda: not shoal.nodes()[0]["Alive"])
+        deadline = time.monotonic() + PATIENCE_S
+        while "The head has gone" not in log.readline():  # with no pause: the moment is short
+            assert time.monotonic() < deadline
+    agent.terminate()
+    try:
+        agent.wait(PATIENCE_S)
+    finally:
+        agent.kill()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 
 import msgspec
@@ -16,7 +17,7 @@ from shoal.model.messages.services import AgentOptions, Membership
 from shoal.wire import tcp, tls
 from shoal.wire.enrolment import reach
 from shoal.wire.interpreter import own_command
-from shoal.wire.service import Life, log, serve_as_child
+from shoal.wire.service import STOP_SIGNALS, Life, log, serve_as_child
 
 _RETRY = 1.0
 _JOIN_TIMEOUT = 30.0
@@ -36,7 +37,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     def on_leave(reason: Shutdown | None) -> None:
         log(reason.reason if reason else "The head has gone. Ending this node's work, and waiting for it to return.")
         if reason is None and not life.over.is_set():
-            again.callback(_begin_again, options)
+            again.callback(_begin_again, options, life)
         life.over.set()
 
     sock = await _reach(membership.head, options.patient, life)
@@ -79,8 +80,12 @@ async def _reach(head: str, patient: bool, life: Life) -> socket.socket | None:
     return None
 
 
-def _begin_again(options: AgentOptions) -> None:
+def _begin_again(options: AgentOptions, life: Life) -> None:
     """As a fresh program in the same process, so that nothing of the last life is left."""
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.SIG_DFL)
+    if life.signalled:
+        return
     with open(linux.memory_file("shoal-options"), "r+b") as request, open(os.devnull, "wb") as nowhere:
         request.write(msgspec.msgpack.encode(msgspec.structs.replace(options, patient=True)))
         request.seek(0)

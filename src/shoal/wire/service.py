@@ -21,11 +21,14 @@ from shoal.wire.codec import answer, encode
 
 Options = TypeVar("Options", bound=ServiceOptions)
 
+STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+
 
 class Life:
     def __init__(self) -> None:
         self.cleanup = contextlib.ExitStack()
         self.over = asyncio.Event()
+        self.signalled = False  # to stop; this is noted even while the loop is held up
 
     def on_signal(self, signum: int, action: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(signum, action)
@@ -49,8 +52,9 @@ def serve(title: str, start: Start[Options], options: Options, on_ready: Callabl
 
     async def live() -> None:
         loop, life = asyncio.get_running_loop(), Life()
-        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for signum in STOP_SIGNALS:
             life.on_signal(signum, life.over.set)
+            signal.signal(signum, lambda *_: setattr(life, "signalled", True))  # the loop still hears of it
         if options.parent:  # not by a pipe: the parent's own forked children would keep that open
             loop.add_reader(os.pidfd_open(options.parent), life.over.set)
         with life.cleanup:
