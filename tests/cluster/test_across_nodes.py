@@ -307,3 +307,18 @@ def test_a_stranger_at_a_workers_port_does_not_hold_it_up():
         silent.send(b"\x16\x03\x01")
         rude.send(b"\x05\0\0\0hello" * 10)
         assert shoal.get(actor.give.remote(), timeout=10) == 1
+
+
+def test_the_results_of_a_detached_actor_outlive_it_until_they_are_dropped(trio):
+    before = arena_bytes(trio.nodes[1])
+    actor = on("b", Keeper, lifetime="detached").remote()
+    pid = shoal.get(actor.pid.remote())
+    results = [actor.run.remote(np.ones, 5_000_000), actor.run.remote(lambda: [shoal.put(np.ones(100_000))])]
+    shoal.wait(results, num_returns=2)
+    shoal.kill(actor)
+    wait_for_exit(pid)
+    eventually(lambda: shoal.queues()[0].applications == 1)
+    assert shoal.get(results[0]).sum() == 5_000_000
+    assert shoal.get(shoal.get(results[1])[0]).sum() == 100_000
+    del results
+    eventually(lambda: arena_bytes(trio.nodes[1]) < before + 10_000_000)

@@ -138,8 +138,9 @@ def test_a_resolver_sent_to_a_task_starts_afresh_there(cluster):
 
 def test_a_dropped_resolver_stops_watching(cluster):
     watchers = current.get().session._node_watchers
+    before = set(watchers)
     resolver = shoal.DeviceResolver()
-    watcher = watchers[-1]
+    (watcher,) = watchers - before
     del resolver
     gc.collect()
     eventually(lambda: watcher not in watchers)

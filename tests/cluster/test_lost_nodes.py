@@ -95,3 +95,13 @@ def test_a_full_store_takes_copies_on_disk(fresh):
     fresh({"object_store_memory": 1_000_000, "resources": {"a": 1}})
     doubled = on("a", run).remote(lambda array: array * 2, np.arange(1_000_000))
     assert np.array_equal(shoal.get(doubled), np.arange(1_000_000) * 2)
+
+
+def test_an_actor_ends_with_the_node_that_counted_its_handles(fresh):
+    cluster = fresh({"resources": {"a": 1}}, {"resources": {"b": 1}})
+    actor = shoal.get(on("a", run).remote(lambda: on("b", Keeper).remote()))
+    pid = shoal.get(actor.pid.remote())
+    cluster.remove_node(cluster.nodes[0])
+    wait_for_exit(pid)
+    with pytest.raises(ActorDiedError, match="counted its handles"):
+        shoal.get(actor.pid.remote())

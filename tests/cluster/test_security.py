@@ -21,19 +21,24 @@ from shoal.client.programs import describe_program
 from shoal.client.visit import visit
 from shoal.exceptions import AccessError
 from shoal.head.authority import issue, new_authority
+from shoal.head.cluster import Member
+from shoal.head.core import Head
 from shoal.head.registry import Registry
 from shoal.model import ids
+from shoal.model.config import Config
 from shoal.model.homes import Home
 from shoal.model.messages import ForProcess
 from shoal.model.messages.actors import ActorInfo, FindActor, KillActor
-from shoal.model.messages.cluster import Admitted, Credentials, Join, Register
+from shoal.model.messages.cluster import Admitted, Credentials, Introduce, Join, Register
 from shoal.model.messages.leases import Retire
 from shoal.model.messages.objects import Claim, Fetch, Localize, Pull, Replica
 from shoal.model.messages.services import ChangeNode, CreateToken, HeadStarted, ListTokens, Membership, TokenInfo
+from shoal.runtime import current
 from shoal.wire import tls
 from shoal.wire.codec import encode
 from shoal.wire.frames import frame
 from tests.cluster.work import Keeper, on, run
+from tests.runtime.support import eventually
 
 OTHER = "nobody"
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="acting as another account needs root")
@@ -87,6 +92,17 @@ def test_an_actor_answers_only_its_own_users_certificate(trio):
     assert b"secret" in reply_to(port, call, signed(trio, "user", actor._actor_id[ids.USER].hex()))
     assert reply_to(port, call, signed(trio, "user", ids.user_tag("mallory").hex())) == b""
     assert reply_to(port, call, signed(trio, "node", "other", None)) == b""
+
+
+def test_the_user_certificate_that_a_node_held_is_revoked_with_the_node(trio):
+    actor = on("a", Keeper).remote("secret")
+    (port,) = ports(shoal.get(actor.pid.remote()))
+    node = trio.add_node(name="leaving", num_cpus=1, resources={"leaving": 1})
+    held = shoal.get(on("leaving", run).remote(lambda: current.get().calls.credentials))
+    assert b"secret" in reply_to(port, call_to(actor, "give"), held)
+    with visit(trio.address) as session:
+        session.ask(ChangeNode(node.name, "remove"), type(None), head=True)
+    eventually(lambda: reply_to(port, call_to(actor, "give"), held) == b"")
 
 
 def test_a_node_reads_only_the_objects_of_its_own_accounts(trio):
@@ -219,3 +235,12 @@ def test_a_malformed_request_is_refused_and_costs_nobody_else(trio):
     with pytest.raises(ValueError, match="malformed"):
         shoal.queues(3)
     assert shoal.get(run.remote(int)) == 0
+
+
+@pytest.mark.parametrize(("accounts", "groups"), [(None, ["admins"]), (("mallory",), ["as the head knows"])])
+def test_only_a_node_that_speaks_for_all_is_believed_about_groups(accounts, groups):
+    head = Head(Config())
+    head.members.groups_of = lambda user: ["as the head knows"]
+    head.on_join(member := Member(ids.new_node(), "gateway", None, accounts, None, 1), 0)
+    head.on_payload(member.id, encode(Introduce("mallory", ["admins"])), 0)
+    assert head.cluster.users[ids.user_tag("mallory")].groups == groups

@@ -32,7 +32,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     again = life.cleanup.enter_context(contextlib.ExitStack())  # runs after all else has been cleaned up
     life.be_alone(home.file("agent.lock"), "An agent")
     agent = Agent(membership.name, membership.node, life.cleanup, shared=not os.geteuid())
-    agent.address = home.agent
+    agent.residents.address = home.agent
 
     def on_leave(reason: Shutdown | None) -> None:
         log(reason.reason if reason else "The head has gone. Ending this node's work, and waiting for it to return.")

@@ -1,7 +1,7 @@
 """The values, holds and shared memory of the objects that were made on this node."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from shoal.agent.post import Post
 from shoal.model import ids
@@ -125,11 +125,19 @@ class Objects:
             self._settle(object, b"", [])
         self.ledger.drop_holder(process)
 
-    def on_app_closed(self, app: bytes) -> None:
+    def on_app_closed(self, app: bytes, on_empty: Callable[[], None], *, linger: bool) -> None:
+        """With `linger`, what other applications hold stays until they let go: the results of a detached actor."""
         for actor in [actor for actor in self._actor_pins if actor[ids.APP] == app]:
             self.on_actor_over(ActorOver(actor))
-        self._arenas.close(app)
-        self.ledger.forget([object for object in self.ledger.entries if object[ids.APP] == app])
+
+        def is_spared(holder: bytes) -> bool:
+            is_value = len(holder) > ids.CALL.stop  # which lets go when it is freed itself
+            return linger and (is_value or holder[ids.APP] != app) and holder[ids.NODE] not in self._post.lost
+
+        if not linger:
+            self._arenas.seal(app)
+        self.ledger.forget([object for object in self.ledger.entries if object[ids.APP] == app], is_spared)
+        self._arenas.close(app, on_empty, wait=linger)
 
     def _on_free(self, object: bytes, entry: Entry) -> None:
         self.hold(object, entry.pins, -1)

@@ -7,7 +7,7 @@ from functools import partial
 from shoal.agent.access import is_about, speaks_for
 from shoal.agent.post import Post
 from shoal.model.messages import Message
-from shoal.model.messages.cluster import Credentials, Locate, Located
+from shoal.model.messages.cluster import Credentials, Locate, Located, NodeLost
 from shoal.wire import tcp, tls
 from shoal.wire.codec import Router, encode
 from shoal.wire.connection import Connection, greeted_by
@@ -89,15 +89,20 @@ class Peers:
         try:
             sock = tcp.dial(self.host(place), place.endpoint.port)
         except OSError:
-            return self.lose(node)
+            return self._sever(node)
         context = tls.context(self.credentials, server=False)
         channel = tls.TlsChannel(sock, context, lambda peer: peer.serial == place.serial, blocking=False)
         # Messages may have been lost with it, so counts can no longer be trusted, whatever the head says.
-        self._connections[node] = Connection(channel, lambda payload: None, partial(self.lose, node))
+        self._connections[node] = Connection(channel, lambda payload: None, partial(self._sever, node))
         self._connections[node].forward(b"", *unsent)  # the empty frame is the greeting
 
     def connection(self, node: bytes) -> Connection | None:
         return self._connections.get(node)
+
+    def _sever(self, node: bytes) -> None:
+        if node not in self._post.lost:
+            self._post.head.send(NodeLost(node))
+        self.lose(node)
 
     def lose(self, node: bytes) -> None:
         self._post.lose(node)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from shoal.model import ids
 from shoal.model.errors import ClusterError
 from shoal.model.messages import Answer, ForAgent, ForHead, ForProcess, Message, Refusal
-from shoal.model.messages.cluster import Hello, NodeLost, Welcome
+from shoal.model.messages.cluster import Hello, NodeLost, Revocation, Welcome
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.channel import Channel, connect
 from shoal.wire.codec import decode_reply, decoder, encode, outcome
@@ -52,10 +52,14 @@ class Session:
         self.process = welcome.process
         self.address = os.fsdecode(welcome.address)
         self.node = welcome.process[ids.NODE]
+        self.revoked = set(welcome.revoked)
         self.head_host = welcome.head_host
         self._node_watchers: set[weakref.WeakMethod[Callable[[bytes], None]]] = set()
         self.lost = ""  # why it can no longer be used
-        self.handlers: dict[type[Message], Callable[[Any], None]] = {NodeLost: self._on_node_lost}
+        self.handlers: dict[type[Message], Callable[[Any], None]] = {
+            NodeLost: self._on_node_lost,
+            Revocation: lambda message: self.revoked.update(message.serials),
+        }
         self._channel = channel
         self._out: deque[bytes] = deque()
         self._tickets = itertools.count(1)

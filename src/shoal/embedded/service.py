@@ -22,4 +22,4 @@ async def start(options: EmbeddedOptions, life: Life) -> bytes:
     greeted_by(Channel(theirs, blocking=False), lambda connection, payload: head.join(connection, payload, None, []))
     agent.join(Channel(ours, blocking=False))
     await agent.joined
-    return os.fsencode(agent.address)
+    return os.fsencode(agent.residents.address)

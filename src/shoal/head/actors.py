@@ -183,13 +183,21 @@ class Actors:
     def on_warn(self, lease: Lease, deadline: float) -> None:
         self._cluster.tell_agent(lease, WarnLease(lease.id, deadline - self._cluster.now))
 
+    def on_evict(self, lease: Lease, ending: Ending) -> None:
+        self._cluster.tell_agent(lease, StopLease(lease.id, ending))
+
     def on_give_up(self, request: Request, reason: str) -> None:
         if not _actor(request).death:
             self._stop(_actor(request), Ending(Cause.KILLED, f"has no room. {reason.rstrip('.')}"), final=True)
 
     def on_node_lost(self, node: bytes) -> None:
         for actor in list(self.by_id.values()):
-            if not actor.death and actor.spec.need.affinity == Affinity(node, "hard"):
+            if actor.death:
+                continue
+            if actor.id[ids.NODE] == node and not (actor.spec.booked or actor.spec.detached):
+                text = f"was made on node {node.hex()}, which counted its handles and was lost"
+                self._stop(actor, Ending(Cause.NODE_LOST, text), final=True)
+            elif actor.spec.need.affinity == Affinity(node, "hard"):
                 self._stop(actor, Ending(Cause.NODE_LOST, f"must run on node {node.hex()}, which was lost"), final=True)
 
     def on_started(self, lease: Lease, message: LeaseStarted) -> None:

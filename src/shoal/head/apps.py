@@ -24,7 +24,7 @@ class Apps:
         app = App(person.user, person.groups, "", message.priority, message.program, process, process)
         self._admit(process[ids.APP], app, message.queue)
         cluster.open_app(process[ids.APP], process[ids.NODE])
-        return Admitted(app.queue, cluster.credentials(process[ids.USER]))
+        return Admitted(app.queue, cluster.credentials(process[ids.USER], cluster.members[process[ids.NODE]].serial))
 
     def _admit(self, id: bytes, app: App, queue: str | None) -> None:
         cluster = self._cluster
@@ -66,6 +66,7 @@ class Apps:
             for owner in cluster.owners.values():
                 owner.on_app_closed(id)
             cluster.scheduler.remove_application(id.hex(), cluster.now)
+            cluster.rooms.forget_app(id.hex(), cluster.now)
             self._close_last(id)
 
     def _close_last(self, id: bytes) -> None:

@@ -17,9 +17,9 @@ _LIFETIME = datetime.timedelta(days=30 * 365)
 _PEM = serialization.Encoding.PEM
 
 
-def _subject(role: str, name: str) -> x509.Name:
-    parts = (NameOID.ORGANIZATIONAL_UNIT_NAME, role), (NameOID.COMMON_NAME, name)
-    return x509.Name([x509.NameAttribute(kind, value) for kind, value in parts])
+def _subject(role: str, name: str, node: int = 0) -> x509.Name:
+    parts = (NameOID.ORGANIZATIONAL_UNIT_NAME, role), (NameOID.COMMON_NAME, name), (NameOID.SERIAL_NUMBER, node)
+    return x509.Name([x509.NameAttribute(kind, str(value)) for kind, value in parts if value])
 
 
 def _draft(subject: x509.Name, *, is_authority: bool) -> tuple[x509.CertificateBuilder, ec.EllipticCurvePrivateKey]:
@@ -41,10 +41,10 @@ def new_authority() -> Credentials:
 
 
 def issue(
-    authority: Credentials, role: str, name: str, accounts: tuple[str, ...] | None = ()
+    authority: Credentials, role: str, name: str, accounts: tuple[str, ...] | None = (), node: int = 0
 ) -> tuple[Credentials, int]:
-    """Credentials, and their serial number."""
-    draft, key = _draft(_subject(role, name), is_authority=False)
+    """Credentials, and their serial number. `node` is that of a node's certificate, with which these are revoked."""
+    draft, key = _draft(_subject(role, name, node), is_authority=False)
     if names := [ANY_ACCOUNT] if accounts is None else [ACCOUNT + quote(account) for account in accounts]:
         listed = x509.SubjectAlternativeName([x509.UniformResourceIdentifier(name) for name in names])
         draft = draft.add_extension(listed, critical=False)

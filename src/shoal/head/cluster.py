@@ -12,7 +12,7 @@ from shoal.model.config import Config
 from shoal.model.errors import InfeasibleError
 from shoal.model.messages import ForProcess, Message
 from shoal.model.messages.cluster import Credentials, Endpoint, Introduce, OpenApp, Program
-from shoal.model.messages.leases import ActorLaunch, LeaseEnded, LeaseStarted, Need, StartLease
+from shoal.model.messages.leases import ActorLaunch, Ending, LeaseEnded, LeaseStarted, Need, StartLease
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Placement
 from shoal.scheduler import Kind, Lease, Request, Scheduler
@@ -53,6 +53,7 @@ class Owner(Protocol):
 
     def on_grant(self, lease: Lease) -> None: ...
     def on_warn(self, lease: Lease, deadline: float) -> None: ...
+    def on_evict(self, lease: Lease, ending: Ending) -> None: ...
     def on_give_up(self, request: Request, reason: str) -> None: ...
     def on_started(self, lease: Lease, message: LeaseStarted) -> None: ...
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
@@ -63,11 +64,11 @@ class Owner(Protocol):
 
 
 class Cluster:
-    def __init__(self, config: Config, credentials: Callable[[bytes], Credentials | None]) -> None:
+    def __init__(self, config: Config, credentials: Callable[[bytes, int], Credentials | None]) -> None:
         self.config = config
         self.scheduler = Scheduler(config)
         self.rooms = Rooms(self.scheduler)
-        self.credentials = credentials  # of the user with this tag
+        self.credentials = credentials  # of the user with this tag, for the node with this certificate
         self.now = 0.0
         self.members: dict[bytes, Member] = {}  # those that are connected
         self.nodes: dict[str, Member] = {}  # by name: the last life of each that runs work, until it is removed
@@ -90,7 +91,7 @@ class Cluster:
         app = self.apps[id]
         if node not in app.nodes:
             app.nodes.add(node)
-            credentials = self.credentials(ids.user_of_app(id))
+            credentials = self.credentials(ids.user_of_app(id), self.members[node].serial)
             self.outbox.append((node, OpenApp(id, app.user, app.program, credentials, app.driver, app.audience)))
 
     def start(self, lease: Lease, need: Need, holder: bytes | None = None, actor: ActorLaunch | None = None) -> None:

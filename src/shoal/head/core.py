@@ -13,7 +13,7 @@ from shoal.head.cluster import Cluster, Member
 from shoal.head.deadlocks import Deadlocks
 from shoal.head.devices import Devices
 from shoal.head.frameworks import Wish
-from shoal.head.groups import Group, Groups
+from shoal.head.groups import Groups
 from shoal.head.members import Members
 from shoal.head.pools import Pools
 from shoal.model import ids
@@ -22,7 +22,7 @@ from shoal.model.messages import ForProcess, FromProcess, Message, Refusal
 from shoal.model.messages.actors import ActorUnused
 from shoal.model.messages.applications import CatchUp
 from shoal.model.messages.cluster import AppClosed, Credentials, ListQueues, ProcessGone, QueueInfo
-from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, StopLease
+from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.scheduler import Action, AskBack, Changed, Evict, GiveUp, Grant, Lease, Queued, Warn
 from shoal.wire.codec import Router, Sender, respond
 
@@ -31,7 +31,7 @@ class Head:
     def __init__(
         self,
         config: Config,
-        credentials: Callable[[bytes], Credentials | None] = lambda user: None,
+        credentials: Callable[[bytes, int], Credentials | None] = lambda user, node: None,
         requests: Mapping[Any, Any] | None = None,
     ) -> None:
         """`requests` has handlers for what a person may ask without an application."""
@@ -126,12 +126,7 @@ class Head:
             case Evict(lease, reason, preempted):
                 cause, verb = (Cause.PREEMPTED, "preempted") if preempted else (Cause.KILLED, "stopped")
                 ending = Ending(cause, f"was {verb}. {reason.rstrip('.')}")
-                if isinstance(lease.request.id, Group):
-                    self._groups.on_evict(lease, ending)
-                elif isinstance(lease.request.id, Wish):
-                    self._applications.holdings.on_evict(lease, ending)
-                else:
-                    cluster.tell_agent(lease, StopLease(lease.id, ending))
+                cluster.owner(lease.request).on_evict(lease, ending)
             case GiveUp(request, reason):
                 cluster.owner(request).on_give_up(request, reason)
 

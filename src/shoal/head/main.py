@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import pwd
 import socket
-from functools import cache, partial
+from functools import lru_cache, partial
 
 from shoal import linux
 from shoal.head.authority import issue
@@ -47,13 +48,16 @@ class StandingHead:
             RevokeToken: self._on_revoke_token,
             ChangeNode: self._on_change_node,
         }
-        self._head = Head(policy, cache(self._user_credentials) if listen_at else lambda user: None, requests)
+        self._head = Head(
+            policy, lru_cache(4096)(self._user_credentials) if listen_at else lambda user, node: None, requests
+        )
+        self._head.members.groups_of = _groups_of
         self._cluster = self._head.cluster
         self.service = HeadService(self._head, policy.scheduler.node_timeout, log)
         self._strangers = Router({GetAuthority: lambda *_: registry.authority.certificate, Enrol: self._on_enrol})
 
-    def _user_credentials(self, user: bytes) -> Credentials:
-        return issue(self._registry.authority, "user", user.hex())[0]
+    def _user_credentials(self, user: bytes, node: int) -> Credentials:
+        return issue(self._registry.authority, "user", user.hex(), node=node)[0]
 
     # Machines
 
@@ -127,6 +131,13 @@ class StandingHead:
         self._registry.remove_node(name)
         self._announce_revocations()
         self.service.remove(name, "This node has been removed from the cluster.")
+
+
+def _groups_of(user: str) -> list[str]:
+    try:
+        return linux.account(pwd.getpwnam(user).pw_uid)[1]
+    except KeyError:
+        return []
 
 
 async def start(options: HeadOptions, life: Life) -> HeadStarted:

@@ -1,5 +1,7 @@
 """Nodes joining, leaving and being asked about."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
 from shoal.head.apps import Apps
@@ -18,10 +20,11 @@ class Members:
         self._scheduler = cluster.scheduler
         self._apps = apps
         self._pools = pools
+        self.groups_of: Callable[[str], list[str]] = lambda user: []  # as the head's own machine has them
         self._indexes: dict[str, int] = {}
         self._askers: dict[bytes, set[bytes]] = {}  # by node: the agents that have asked where it is
         self.handlers = {ListNodes: self._on_list}
-        self.agent_handlers = {Introduce: self._on_introduce, Locate: self._on_locate}
+        self.agent_handlers = {Introduce: self._on_introduce, Locate: self._on_locate, NodeLost: self._on_severed}
 
     def index(self, name: str) -> int:
         return self._indexes[name]
@@ -71,8 +74,13 @@ class Members:
         if (member.accounts is None or message.user in member.accounts) and users.get(
             tag, message
         ).user == message.user:
-            users[tag] = message
+            # Anyone can join a machine of their own, so only one that root let in for all is believed about groups.
+            users[tag] = message if member.accounts is None else Introduce(message.user, self.groups_of(message.user))
             member.users.add(tag)
+
+    def _on_severed(self, member: Member, message: NodeLost) -> None:
+        """Otherwise the other would wait for ever for answers that this one no longer sends."""
+        self._cluster.outbox.append((message.node, NodeLost(member.id)))
 
     def _on_locate(self, asker: Member, message: Locate) -> None:
         found = self._cluster.members.get(message.node)

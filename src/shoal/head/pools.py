@@ -115,6 +115,9 @@ class Pools:
     def on_warn(self, lease: Lease, deadline: float) -> None:
         self.on_ask_back(lease, when_idle=False)
 
+    def on_evict(self, lease: Lease, ending: Ending) -> None:
+        self._cluster.tell_agent(lease, StopLease(lease.id, ending))
+
     def on_give_up(self, request: Request, reason: str) -> None:
         pool = request.id
         assert isinstance(pool, Pool)

@@ -33,13 +33,13 @@ class Room:
         self.scheduler = Scheduler(Config(), number << _ID_BITS)
         self.requests: dict[Hashable, Request] = {}
         self.outer: dict[str, Lease] = {}  # by the name of its node in here
-        self._apps: set[str] = set()
+        self.apps: set[str] = set()
         for lease, spec in placed.values():
             self.add_bundle(lease, spec, now)
 
     def admit(self, app: str, now: float) -> None:
-        if app not in self._apps:
-            self._apps.add(app)
+        if app not in self.apps:
+            self.apps.add(app)
             self.scheduler.add_application(app, app, (), None, 0, now)
 
     def add_bundle(self, lease: Lease, spec: NodeSpec, now: float) -> None:
@@ -130,6 +130,13 @@ class Rooms:
                 del self._by_request[id]
                 self._given_up.append(GiveUp(request, reason))
 
+    def forget_app(self, app: str, now: float) -> None:
+        """A detached group outlives the applications that use it."""
+        for room in self._rooms.values():
+            if app in room.apps:
+                room.apps.remove(app)
+                room.scheduler.remove_application(app, now)
+
     # The scheduler's own interface
 
     def submit(self, request: Request, group: InGroup | None, count: int | None, now: float, patient: bool) -> None:
@@ -216,7 +223,6 @@ class Rooms:
 
     def schedule(self, now: float) -> list[Action]:
         actions, self._given_up = self._given_up, []
-        actions += self._main.schedule(now)
         for room in [room for room, due in self._due.items() if due <= now]:
             for action in room.scheduler.schedule(now):
                 if isinstance(action, GiveUp):
@@ -227,6 +233,7 @@ class Rooms:
             del self._due[room]
             if (deadline := room.scheduler.next_deadline()) is not None:
                 self._due[room] = deadline
+        actions += self._main.schedule(now)  # last, so that work in a bundle has started before the bundle is evicted
         for action in actions:
             if isinstance(action, Grant | Queued | Changed):
                 self.leases[action.lease.id] = action.lease

@@ -22,7 +22,8 @@ from shoal.runtime.groups import GroupWatches
 from shoal.runtime.handover import Handover
 from shoal.runtime.lines import Line, Lines
 from shoal.runtime.objects import Objects
-from shoal.runtime.pools import Pool, Pools
+from shoal.runtime.pool import Pool
+from shoal.runtime.pools import Pools
 from shoal.runtime.targets import ActorKey, Scope
 from shoal.runtime.values import Values
 from shoal.store.views import Views

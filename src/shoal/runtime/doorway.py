@@ -47,7 +47,9 @@ class Doorway:
 
             assert runtime.calls.credentials
             user = runtime.session.process[ids.USER]
-            peer = Peer(runtime, tls.same_user(sock, runtime.calls.credentials, user, server=True))
+            peer = Peer(
+                runtime, tls.same_user(sock, runtime.calls.credentials, user, runtime.session.revoked, server=True)
+            )
             self._strangers[peer] = None
             if len(self._strangers) > _MAX_STRANGERS:
                 self.close(next(iter(self._strangers)))

@@ -88,7 +88,7 @@ def token_id(actor: bytes) -> bytes:
 
 
 def claim_handle(actor: bytes, interface: bytes) -> ActorHandle:
-    """Nothing counts the handles of an actor that is detached, or whose creator's node was lost."""
+    """Nothing counts the handles of an actor that is detached, or plain and made on a node that was lost."""
     objects = current.get().objects
     return ActorHandle(objects.claim(token_id(actor)) or objects.borrow(token_id(actor), holds=0), interface)
 

@@ -71,7 +71,9 @@ class Link:
         if not (address.port and self._calls.credentials):
             raise FileNotFoundError
         sock = tcp.dial(host, address.port)
-        return tls.same_user(sock, self._calls.credentials, self.worker[ids.USER], server=False)
+        return tls.same_user(
+            sock, self._calls.credentials, self.worker[ids.USER], self._calls.session.revoked, server=False
+        )
 
     def send(self, calls: Sequence[Call], epoch: int = 0) -> None:
         functions: dict[int, Any] | None = None

@@ -9,7 +9,7 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Self
 
 from shoal import linux
@@ -66,6 +66,7 @@ class Arena:
         self.busy = False  # whether it has allocated since the last `trim`
         self.slack = False  # whether it may have pages that nothing uses
         self.sealed = False
+        self.on_closed: Callable[[], None] | None = None  # set once its application has ended
 
 
 class Arenas:
@@ -111,13 +112,20 @@ class Arenas:
         """Never again reuse or discard any of its pages."""
         self._arenas[app].sealed = True
 
-    def close(self, app: bytes) -> None:
-        """Its pages stay for whoever still has them mapped."""
-        if app in self._arenas:
-            for blob in list(self._arenas[app].blobs):
-                self.free(blob)
+    def close(self, app: bytes, on_closed: Callable[[], None], *, wait: bool) -> None:
+        """Now, or once its last blob has been freed. Its pages stay for whoever still has them mapped."""
+        arena = self._arenas[app]
+        for blob in () if wait else list(arena.blobs):
+            self.free(blob)
+        arena.on_closed = on_closed
+        self._close_if_empty(app)
+
+    def _close_if_empty(self, app: bytes) -> None:
+        arena = self._arenas[app]
+        if arena.on_closed and not arena.blobs:
             with self._closing:
                 os.close(self._arenas.pop(app).fd)
+            arena.on_closed()
 
     def allocate(self, blob: bytes, size: int) -> int | None:
         """An offset in the arena, or None if the writer must make the file."""
@@ -138,11 +146,12 @@ class Arenas:
         if offset is None:
             with contextlib.suppress(OSError):
                 os.unlink(spill_path(arena.spill_dir, blob))
-            return True
-        self.used -= size
-        if not arena.sealed:
-            arena.ranges.give(offset, size)
-            arena.slack = True
+        else:
+            self.used -= size
+            if not arena.sealed:
+                arena.ranges.give(offset, size)
+                arena.slack = True
+        self._close_if_empty(blob[ids.APP])
         return True
 
     def trim(self) -> bool:

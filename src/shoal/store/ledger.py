@@ -58,12 +58,13 @@ class Ledger:
         held = [object for object in self._held.get(holder, ()) if not sparing(object)]
         self.count(holder, [(object, -self.entries[object].counts[holder]) for object in held])
 
-    def forget(self, objects: Iterable[bytes]) -> None:
-        """Free these, whoever holds them."""
+    def forget(self, objects: Iterable[bytes], sparing: Callable[[bytes], bool] = lambda holder: False) -> None:
+        """Take off all holds on these."""
         for object in objects:
             if entry := self.entries.get(object):
-                for holder, count in list(entry.counts.items()):
-                    self.count(holder, [(object, -count)])
+                for holder in list(entry.counts):
+                    if holder in entry.counts and not sparing(holder):
+                        self.count(holder, [(object, -entry.counts[holder])])
 
     def _collect(self) -> None:
         if self._collecting:  # freeing a value lets go of the refs inside it, to any depth

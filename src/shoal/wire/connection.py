@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 
@@ -78,12 +79,20 @@ class Connection:
             payloads = read()
             for payload in payloads or ():
                 if not self.closed:
-                    self.on_payload(payload)
+                    self._handle(payload)
         except (FrameError, msgspec.DecodeError) as error:
             print(f"shoal: closing a connection that sent a bad message: {error}", file=sys.stderr)
             payloads = None
         if payloads is None:
             self.close()
+
+    def _handle(self, payload: bytes) -> None:
+        try:
+            self.on_payload(payload)
+        except msgspec.DecodeError:
+            raise
+        except Exception:
+            traceback.print_exc()  # a fault of ours, for which the other messages of this read must not be lost
 
     def _flush(self) -> None:
         if self.channel.flush():

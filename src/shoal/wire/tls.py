@@ -6,7 +6,7 @@ Hosts' names prove nothing here. A certificate's subject gives a role and a name
 import socket
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -23,7 +23,7 @@ class Identity(NamedTuple):
     role: str  # "head", "node" or "user"; empty for a peer with no certificate
     name: str
     accounts: tuple[str, ...] | None
-    serial: int
+    serial: int  # of a node's certificate: this one, or that of the node that a user's was issued for
 
 
 def identity(certificate: Any) -> Identity:
@@ -37,7 +37,7 @@ def identity(certificate: Any) -> Identity:
         subject.get("organizationalUnitName", ""),
         subject["commonName"],
         None if ANY_ACCOUNT in names else accounts,
-        int(certificate["serialNumber"], 16),
+        int(subject.get("serialNumber", 0)) or int(certificate["serialNumber"], 16),
     )
 
 
@@ -133,10 +133,12 @@ class TlsChannel(Channel):
             Channel.write(self, self._seal(data))
 
 
-def same_user(sock: socket.socket, credentials: Credentials, user: bytes, *, server: bool) -> TlsChannel:
+def same_user(
+    sock: socket.socket, credentials: Credentials, user: bytes, revoked: Container[int], *, server: bool
+) -> TlsChannel:
     """One end of a link between two processes of the user with this tag. A worker's end blocks."""
 
     def accepts(peer: Identity) -> bool:
-        return peer.role == "user" and peer.name == user.hex()
+        return peer.role == "user" and peer.name == user.hex() and peer.serial not in revoked
 
     return TlsChannel(sock, context(credentials, server=server), accepts, blocking=server)

@@ -62,6 +62,7 @@ class Welcome(Struct):
     address: bytes  # of the agent
     spill_dir: bytes
     head_host: str
+    revoked: list[int]  # as in `Joined`; `Revocation` brings more
 
 
 class ReadLogs(Message):
@@ -194,7 +195,7 @@ class Located(Message):
 
 
 class NodeLost(Message):
-    """To agents, and from them to their processes."""
+    """To agents, and from them to their processes. From an agent to the head: tell that node that it has lost me."""
 
     node: bytes
 

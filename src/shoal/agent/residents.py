@@ -1,0 +1,209 @@
+"""The applications and processes on a node, from their arrival to the end of all that they held."""
+
+import contextlib
+import itertools
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from shoal import linux
+from shoal.agent import hardware
+from shoal.agent.apps import Account, LocalApp
+from shoal.agent.cards import Cards
+from shoal.agent.leases import Leases
+from shoal.agent.objects import Objects
+from shoal.agent.orphans import Orphans
+from shoal.agent.post import Post
+from shoal.agent.replicas import Replicas
+from shoal.model import ids
+from shoal.model.messages import Message, Refusal
+from shoal.model.messages.cluster import (
+    AppClosed,
+    CloseApp,
+    Hello,
+    Introduce,
+    OpenApp,
+    Output,
+    Printed,
+    ProcessGone,
+    ReadLogs,
+    Welcome,
+)
+from shoal.model.messages.services import NodeOptions
+from shoal.model.nodes import NodeSpec
+from shoal.model.version import SHOAL_VERSION
+from shoal.store.arenas import Arenas
+from shoal.wire.channel import Channel, listen
+from shoal.wire.codec import answer, decoder, encode
+from shoal.wire.connection import Connection, greeted_by, serve
+
+if TYPE_CHECKING:
+    pass
+
+_decode_greeting = decoder(Hello, ReadLogs)
+_STORE_SHARE = 0.3  # of the machine's memory, as in Ray
+
+
+class Residents:
+    """`shared` is whether other accounts may come. What is pushed on `cleanup` ends all work and removes all files."""
+
+    def __init__(
+        self,
+        spec: NodeSpec,
+        options: NodeOptions,
+        post: Post,
+        cards: Cards,
+        on_request: Callable[[bytes, bytes], None],
+        cleanup: contextlib.ExitStack,
+        *,
+        shared: bool,
+    ) -> None:
+        self._spec = spec
+        self._post = post
+        self.cards = cards
+        self._on_request = on_request
+        self._shared = shared
+        self.folder = self._make_folder(options.temp_dir, cleanup)
+        self._spill_root = self._make_folder(options.spill_dir, cleanup) if options.spill_dir else self.folder
+        cleanup.callback(linux.end_descendants)
+        self.address = os.path.join(self.folder, "agent")
+        self._serials = itertools.count()
+        self._apps: dict[bytes, LocalApp] = {}
+
+        # What the agent learns as it joins.
+        self.accounts: tuple[str, ...] | None = ()
+        self.revoked: set[int] = set()
+        self.bind_host: str | None = None  # where workers listen for other nodes, if there can be any
+        self.public_host = self.head_host = ""
+        self.connection_to: Callable[[bytes], Connection | None] = lambda node: None
+
+        self.arenas = Arenas(options.object_store_memory or int(hardware.usable_memory() * _STORE_SHARE))
+        self.objects = Objects(post, self.arenas)
+        self.replicas = Replicas(post, self.objects, self.arenas, self._new_process)
+        self.orphans = Orphans(post, self.objects, self._heir)
+        self.leases = Leases(self, spec, post)
+
+    def _make_folder(self, parent: bytes | None, cleanup: contextlib.ExitStack) -> str:
+        if parent:
+            os.makedirs(parent, exist_ok=True)
+        within = os.path.abspath(os.fsdecode(parent)) if parent else None
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shoal-", dir=within))
+        if self._shared:
+            os.chmod(folder, 0o711)
+        return folder
+
+    def open_door(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.address)
+        serve(listen(self.address), lambda sock: greeted_by(Channel(sock, blocking=False), self._on_greeting))
+        os.chmod(self.address, 0o666 if self._shared else 0o600)
+
+    # Processes
+
+    def _new_process(self, app: bytes) -> bytes:
+        return ids.process_id(self._post.node, app, next(self._serials))
+
+    def welcome(self, app: bytes) -> Welcome:
+        folder = os.fsencode(self._apps[app].folder)
+        return Welcome(self._new_process(app), os.fsencode(self.address), folder, self.head_host, list(self.revoked))
+
+    def adopt(self, process: bytes, sock: socket.socket) -> None:
+        """A worker's holds last until it has exited, since it can read shared memory until then."""
+        receive = partial(self._on_request, process)
+        self._post.processes[process] = Connection(Channel(sock, blocking=False), receive)
+
+    def _on_greeting(self, connection: Connection, payload: bytes) -> None:
+        _, greeting = _decode_greeting(payload)
+        sock = connection.channel.sock
+        user, groups = linux.account(linux.peer_credentials(sock)[1])  # the kernel says who it is
+        app = greeting.app or ids.new_app(ids.user_tag(user))
+        if refusal := self._refusal(greeting, user):
+            with contextlib.suppress(OSError):
+                sock.send(encode(refusal))
+            return connection.close()
+        if isinstance(greeting, ReadLogs):
+            return self._apps[app].log.attach(connection)
+        local = self._apps.get(app) or self._add_app(app, user)
+        welcome = self.welcome(app)
+        process = welcome.process
+        if greeting.app is None:
+            local.driver = process
+            self._post.head.send(Introduce(user, groups))
+        self._post.processes[process] = connection
+        connection.trust(partial(self._on_request, process), partial(self.on_process_gone, process))
+        try:
+            socket.send_fds(sock, [encode(answer(welcome))], [self.arenas.descriptor(app)])
+        except OSError:
+            connection.close()
+
+    def _refusal(self, greeting: Hello | ReadLogs, user: str) -> Message | None:
+        if isinstance(greeting, Hello) and greeting.version != SHOAL_VERSION:
+            text = f"The program has Shoal {greeting.version}, and this machine's agent has {SHOAL_VERSION}."
+            return Refusal("ClusterError", text)
+        if self.accounts is not None and user not in self.accounts:
+            return Refusal("AccessError", f"This node serves only {', '.join(self.accounts) or 'nobody'}, not {user}.")
+        if greeting.app is not None and (greeting.app not in self._apps or self._apps[greeting.app].user != user):
+            return Refusal("AccessError", f"{user} has no such application here.")
+        return None
+
+    def on_process_gone(self, process: bytes) -> None:
+        self._post.processes[process].finish()
+        del self._post.processes[process]
+        self._post.head.send(ProcessGone(process))
+        app = process[ids.APP]
+        is_driver = app in self._apps and self._apps[app].driver == process
+        if is_driver:
+            self.arenas.seal(app)  # the program can still read its views, although it holds nothing any more
+        self.objects.on_process_gone(process, self.orphans.on_process_gone(process))
+        self._post.announce_gone(process)
+        if is_driver and app not in self.leases.apps:
+            self._forget_app(app)
+
+    def _heir(self, app: bytes) -> bytes | None:
+        if app in self._apps and self._apps[app].driver:
+            return self._apps[app].driver
+        if (workers := self.leases.apps.get(app)) and workers.heir and self._post.may_be_alive(workers.heir):
+            return workers.heir
+        return next((process for process in self._post.processes if process[ids.APP] == app), None)
+
+    # Applications
+
+    def _add_app(self, app: bytes, user: str) -> LocalApp:
+        local = self._apps[app] = LocalApp(user, os.path.join(self._spill_root, app.hex()))
+        os.mkdir(local.folder, 0o700)
+        with contextlib.suppress(OSError):  # without the account no worker starts, and its lease says so
+            if account := Account.of(user):
+                account.give(local.folder)
+        self.arenas.open(app, os.fsencode(local.folder))
+        return local
+
+    def on_open_app(self, message: OpenApp) -> None:
+        app, audience = message.app, message.audience
+        local = self._apps.get(app) or self._add_app(app, message.user)
+        local.driver = message.driver
+        if audience[ids.APP] != app or not self._post.is_local(audience):
+            local.log.divert = partial(self._print_elsewhere, audience)
+        self.leases.open_app(message, local, self.arenas.descriptor(app))
+
+    def on_close_app(self, message: CloseApp) -> None:
+        self.leases.close_app(message.app, partial(self._forget_app, message.app))
+
+    def _print_elsewhere(self, audience: bytes, output: Output) -> Connection | None:
+        if not self._post.is_local(audience):
+            output.node = self._spec.name
+        self._post.to_node(audience[ids.NODE], Printed(audience, output))
+        return self.connection_to(audience[ids.NODE])
+
+    def on_printed(self, message: Printed) -> None:
+        if local := self._apps.get(message.audience[ids.APP]):
+            local.log.relay(message.output)
+
+    def _forget_app(self, app: bytes) -> None:
+        if local := self._apps.pop(app, None):
+            self.replicas.on_app_closed(app)
+            self.objects.on_app_closed(app, local.remove, linger=local.driver is None)
+            local.log.close()
+            self._post.head.send(AppClosed(app))

@@ -1,0 +1,52 @@
+"""One leased worker, as its holder sees it."""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from shoal.model.messages.leases import (
+    Cause,
+    Ending,
+    Granted,
+    Kill,
+    Revoke,
+)
+from shoal.runtime.calls import Call
+from shoal.runtime.links import Link
+
+if TYPE_CHECKING:
+    from shoal.runtime.pool import Pool
+
+
+class Lease:
+    def __init__(self, pool: Pool, granted: Granted) -> None:
+        self.id = granted.lease
+        self.pool = pool
+        self.calls: deque[Call] = deque()  # sent and unanswered, in order
+        self.sent = 0
+        self.epoch = 0
+        self.heard = monotonic()  # when it last answered, or began or stopped having work
+        self.revoking = False  # nothing may be sent until the agent has answered
+        self.stalled = False  # its task is slow, so nothing is queued behind it
+        self.leaving = False  # to be released after the running task
+        self.keep_idle = not pool.need.placement.spread  # or else tasks made one at a time would all run here
+        self.stops: list[tuple[Call, bool, bool]] = []  # cancellations that wait to know which task is running
+        self.link = Link(
+            pool.calls,
+            granted.worker,
+            granted.address,
+            partial(pool.on_replies, self),
+            self._on_broken,
+            self.id,
+            pool.need,
+        )
+
+    def tell_agent(self, message: Revoke | Kill) -> None:
+        session = self.pool.calls.session
+        (session.tell_head if self.link.remote else session.send)(message)
+
+    def _on_broken(self, reason: str) -> None:
+        self.tell_agent(Kill(self.id, Ending(Cause.CRASHED, reason)))
