@@ -122,3 +122,13 @@ def test_a_reservation_that_waits_for_an_actor_lapses():
     id = cluster.ask("a", 1, kind=ACTOR)
     assert cluster.run() == []
     assert cluster.wait(10).requests == [id]
+
+
+@pytest.mark.parametrize("leaf", ["x", "y"])
+def test_small_requests_do_not_starve_a_large_one_under_a_parents_maximum(leaf):
+    cluster = Cluster(queue("q", "50%", max="50%"), queue("q.x", "0%"), queue("q.y", "50%")).node(cpus=8)
+    running = cluster.start(cluster.app("small", "x"), 1, count=1000)
+    id = cluster.ask(cluster.app("large", leaf), 4)
+    for lease in running[:-1]:
+        assert cluster.release(lease) == []
+    assert cluster.release(running[-1]).requests == [id]

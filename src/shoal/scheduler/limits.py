@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from enum import Enum
+from itertools import takewhile
 
 from msgspec import Struct
 
@@ -35,15 +36,19 @@ def in_use_or_promised(entry: Entry) -> Use:
     """What counts against an ordinary grant: also what is held for other requests."""
     claims, key = entry.demand.claims, entry.shape.key
     own = claims[-1].entry if claims and claims[-1].right is not Right.RESERVATION else None
-    leaf = entry.seat.leaf
-    reserved = leaf.reservation if not key.yields and not claims else None
+    capped = entry.seat.leaf.capped
+    reserved: list[Entry] = []  # those before it that have reserved room
+    if capped and key.preemptible and not key.yields and not own:
+        earlier = takewhile(lambda claim: claim.entry.demand is not entry.demand, entry.partition.reservations)
+        reserved = [claim.entry for claim in earlier]
 
     def use(share: Share) -> Amounts:
         used = plus(share.used, share.promised)
         if own and share in own.seat.charged:
             used = plus(used, own.shape.need, -1)
-        if reserved and share is leaf and leaf.caps and key.preemptible:
-            used = plus(used, reserved.entry.shape.need)
+        for other in reserved if share in capped else ():
+            if share in other.seat.charged:
+                used = plus(used, other.shape.need)
         return used
 
     return use

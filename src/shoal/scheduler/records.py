@@ -233,7 +233,7 @@ class Claim:
     def __init__(self, entry: Entry, right: Right, spots: list[Spot], victims: list[Tenancy]) -> None:
         self.entry = entry
         self.right = right
-        # One for each part of the shape. A reservation that only waits for its queue's maximum has none.
+        # One for each part of the shape. A reservation that only waits for a queue's maximum has none.
         self.holds = [Hold(self, spot) for spot in spots]
         self.victims = victims
         self.turn: tuple[int, int] = (right, 0)  # the order among the holds of one node

@@ -24,7 +24,7 @@ class Reserver:
         partition = entry.partition
         if entry.shape.key.yields or not entry.shape.need or partition.host:
             return False  # tasks and opportunistic work give their room back when asked, so they starve nobody
-        if not (partition.shapes.blocked or entry.seat.leaf.parked):
+        if not (partition.shapes.blocked or any(queue.parked for queue in entry.seat.leaf.queues)):
             return False
         # Each reservation leaves room idle, so only a few are in force at once.
         most = 4 + len(partition.pool.nodes) // 100
@@ -47,12 +47,12 @@ class Reserver:
             return
         claim: Claim | None
         if over := excess(entry, entry.shape.need, in_use_or_promised(entry)):
-            if over.limit is not Limit.MAXIMUM or over.share is not entry.seat.leaf:
+            if over.limit is not Limit.MAXIMUM:
                 return
             if entry.shape.need[over.resource] > over.allowed or not entry.shape.nodes & entry.partition.pool.open:
                 return  # it waits for nodes to come back
             claim = Claim(entry, Right.RESERVATION, [], [])
-            awaited = [other for shelf in entry.partition.others for other in shelf if other.seat.leaf is over.share]
+            awaited = [other for shelf in entry.partition.others for other in shelf if over.share in other.seat.charged]
             self._budget.spend(sum(map(len, entry.partition.others)) // 8)
         else:
             planner = Reservation(state, entry, now)
