@@ -132,3 +132,14 @@ def test_small_requests_do_not_starve_a_large_one_under_a_parents_maximum(leaf):
     for lease in running[:-1]:
         assert cluster.release(lease) == []
     assert cluster.release(running[-1]).requests == [id]
+
+
+def test_a_reservation_for_one_model_does_not_leave_a_large_request_for_another_to_starve():
+    cluster = Cluster().node("a", 4, 1, model="A100").node("v", 4, 4, model="V100")
+    cluster.start("long", 1, 1, gpu_model="A100")
+    running = cluster.start("small", 1, 1, count=1000, gpu_model="V100")
+    cluster.ask("first", 1, 1, gpu_model="A100")
+    id = cluster.ask("large", 4, 4, gpu_model="V100")
+    for lease in running[:-1]:
+        assert cluster.release(lease) == []
+    assert cluster.release(running[-1]).requests == [id]

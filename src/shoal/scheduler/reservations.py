@@ -6,6 +6,7 @@ from shoal.scheduler.limits import Limit, excess, in_use_or_promised
 from shoal.scheduler.pacing import Budget
 from shoal.scheduler.records import Claim, Entry, Right
 from shoal.scheduler.rights import Reservation
+from shoal.scheduler.shares import QueueShare
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Kind
 
@@ -33,13 +34,25 @@ class Reserver:
         before = len(partition.reservations)
         for leaf in partition.root.leaves():
             self._budget.spend(8)
-            if leaf.reservation is None:
-                first = next(leaf.seats()).heads()[0]
-                if first.demand is not entry.demand:
-                    self.reserve(first, now)
+            first = self._first_elsewhere(leaf, entry) if leaf.reservations else next(leaf.seats()).heads()[0]
+            if first and first.demand is not entry.demand:
+                self.reserve(first, now)
             if leaf is entry.seat.leaf or len(partition.reservations) >= most:
                 break
         return len(partition.reservations) > before
+
+    def _first_elsewhere(self, leaf: QueueShare, entry: Entry) -> Entry | None:
+        """The leaf's first request that `entry` overtakes on nodes which its reservations have no use for."""
+        elsewhere, held = entry.shape.nodes, 0
+        for claim in leaf.reservations:
+            elsewhere &= ~claim.entry.shape.nodes
+            held |= sum({hold.spot.node.bit for hold in claim.holds})
+        if not (elsewhere and held):
+            return None
+        shapes = entry.partition.shapes
+        self._budget.spend(shapes.blocked.bit_count() // 2)
+        wanted = shapes.blocked_on(elsewhere, held)
+        return leaf.first(wanted | entry.shape.bit if leaf is entry.seat.leaf else wanted) if wanted else None
 
     def reserve(self, entry: Entry, now: float) -> None:
         state, demand = self._state, entry.demand

@@ -153,6 +153,11 @@ class Catalogue:
                 too_large |= ladder.at_least(limits[name] + 1)
         return self.all ^ too_large
 
+    def blocked_on(self, some: int, none: int) -> int:
+        """The blocked shapes that could use one of the nodes of `some`, and no node of `none`."""
+        shapes = map(self._by_place.__getitem__, members(self.blocked & ~self.guests))
+        return sum(shape.bit for shape in shapes if shape.nodes & some and not shape.nodes & none)
+
     def _fitting(self, room: Room) -> int:
         too_large = 0
         for name, ladder in self._needs.items():

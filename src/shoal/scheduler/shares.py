@@ -179,7 +179,7 @@ class QueueShare(Share):
         self.users: dict[str, UserShare] = {}
         self.waiting_users = 0
         self.limited: dict[Share, None] = {}  # parked by the user limit
-        self.reservation: Claim | None = None
+        self.reservations: list[Claim] = []
         self.host: QueueShare | None = None  # for opportunistic use, the same queue's other use
 
     def configure(self, config: Queue, limits: Limits, partition: str, index: int, is_leaf: bool) -> None:

@@ -302,7 +302,7 @@ class State(Ledger):
         entry.demand.claims.append(claim)
         keep_room(claim)
         if claim.right is Right.RESERVATION:
-            entry.seat.leaf.reservation = claim
+            entry.seat.leaf.reservations.append(claim)
             entry.partition.reservations[claim] = None
         else:
             self.ripe[claim] = None
@@ -317,7 +317,7 @@ class State(Ledger):
         self.reviews.cancel(claim)
         free_room(claim)
         if claim.right is Right.RESERVATION:
-            entry.seat.leaf.reservation = None
+            entry.seat.leaf.reservations.remove(claim)
             del entry.partition.reservations[claim]
         else:
             self._promise(claim, -1)
