@@ -143,3 +143,15 @@ def test_counts_can_change_and_a_served_request_can_want_more():
     cluster.scheduler.set_count(id, 10, 0)
     assert [lease.id for lease in cluster.run().granted] == [2, 3, 4]
     assert cluster.scheduler.usage()[0].waiting == 7
+
+
+@pytest.mark.parametrize(("order", "winner"), [("fair", "bob"), ("fifo", "ann2")])
+def test_users_take_turns_under_a_limit_on_running_applications(order, winner):
+    cluster = Cluster(queue("q", max_running_applications=1, order=order)).node(cpus=4)
+    (lease,) = cluster.start(cluster.app("ann1", user="ann"), 1)
+    cluster.ask(cluster.app("ann2", user="ann", priority=9), 1)
+    cluster.ask("bob", 1)
+    cluster.wait(100)
+    cluster.release(lease)
+    cluster.scheduler.remove_application("ann1", cluster.now)
+    assert cluster.run().owners == [winner]

@@ -1,12 +1,17 @@
 """Which applications are accepted, and which of those may run yet."""
 
+from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import count
 
 from shoal.model.config import Config
 from shoal.model.errors import AdmissionError
 from shoal.scheduler.records import App
+
+
+def _rank(app: App) -> tuple[int, int]:
+    return -app.priority, app.arrival
 
 
 class Admission:
@@ -15,7 +20,7 @@ class Admission:
         self.apps: dict[str, App] = {}
         self.admitted: Counter[str] = Counter()  # by queue, each with its subtree
         self._running: Counter[str | tuple[str, str]] = Counter()  # the same, and by leaf and user
-        self._held_back: dict[App, None] = {}
+        self._held_back: dict[tuple[str, str], list[App]] = {}  # by leaf and user, each in order
         self._arrivals = count()
 
     def add(self, id: str, user: str, groups: Collection[str], queue: str | None, priority: int) -> App:
@@ -30,22 +35,37 @@ class Admission:
         app = self.apps[id] = App(id, user, leaf.name, priority, next(self._arrivals))
         self.admitted.update(self._queues(app))
         if not self._start(app):
-            self._held_back[app] = None
+            insort(self._held_back.setdefault((app.queue, user), []), app, key=_rank)
         return app
 
     def remove(self, app: App) -> None:
         del self.apps[app.id]
         self.admitted.subtract(self._queues(app))
-        self._held_back.pop(app, None)
         if app.running:
             self._running.subtract([*self._queues(app), (app.queue, app.user)])
+        else:
+            self._stop_holding(app)
 
-    def start_others(self) -> Iterator[App]:
-        """Let held-back applications run as far as the limits now allow."""
-        for app in sorted(self._held_back, key=lambda app: -app.priority):
-            if self._start(app):
-                del self._held_back[app]
-                yield app
+    def _stop_holding(self, app: App) -> None:
+        line = self._held_back[app.queue, app.user]
+        del line[bisect_left(line, _rank(app), key=_rank)]
+        if not line:
+            del self._held_back[app.queue, app.user]
+
+    def start_others(self, past_use: Callable[[App], float]) -> Iterator[App]:
+        """Let held-back applications run as far as the limits now allow, with leaves and their users taking turns."""
+
+        def turn(app: App) -> tuple[float, ...]:
+            if self.config.by_name[app.queue].order == "fifo":
+                return _rank(app)
+            return self._running[app.queue, app.user], past_use(app), *_rank(app)
+
+        while ready := [line[0] for line in self._held_back.values() if not self.obstacle(line[0])]:
+            leaf = min(ready, key=lambda app: (self._running[app.queue], app.arrival)).queue
+            app = min((app for app in ready if app.queue == leaf), key=turn)
+            self._stop_holding(app)
+            self._start(app)
+            yield app
 
     def obstacle(self, app: App) -> str:
         """Why the application may not start running, if it may not."""

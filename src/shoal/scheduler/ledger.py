@@ -1,5 +1,6 @@
 """Everything that the scheduler remembers."""
 
+import math
 from collections.abc import Hashable, Iterator
 from itertools import count
 
@@ -12,7 +13,7 @@ from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.nodes import Node
 from shoal.scheduler.pacing import Timers
 from shoal.scheduler.partition import Partition
-from shoal.scheduler.records import Claim, Demand, Entry, Tenancy, Waiter
+from shoal.scheduler.records import App, Claim, Demand, Entry, Tenancy, Waiter
 from shoal.scheduler.sublet import Sublets
 from shoal.scheduler.types import Action, Lease
 
@@ -64,6 +65,11 @@ class Ledger(Struct, eq=False):
 
     def layers(self) -> list[Partition]:
         return [*self.partitions.values(), *self.twins.values()]
+
+    def past_use(self, app: App) -> float:
+        """That of its user, in the partition where it is most, as a number that only serves to compare."""
+        leaves = filter(None, (partition.queues.get(app.queue) for partition in self.partitions.values()))
+        return max((leaf.users[app.user].past_rank for leaf in leaves if app.user in leaf.users), default=-math.inf)
 
     def twin_of(self, partition: Partition) -> Partition:
         name = partition.name

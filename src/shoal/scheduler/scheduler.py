@@ -111,7 +111,7 @@ class Scheduler:
         return [state.leases[lease_id] for lease_id in ids]
 
     def _start_applications(self, now: float) -> None:
-        for app in self._state.admission.start_others():
+        for app in self._state.admission.start_others(self._state.past_use):
             for demand in app.demands.values():
                 if demand.count:
                     self._state.enrol(demand, now)

@@ -226,7 +226,7 @@ class QueueShare(Share):
 class UserShare(Share):
     """One user in one leaf. It outlives the user's applications, to remember past use."""
 
-    __slots__ = ("_arrival", "_past", "_past_as_of", "_past_rank", "entries", "name")
+    __slots__ = ("_arrival", "_past", "_past_as_of", "entries", "name", "past_rank")
 
     def __init__(self, leaf: QueueShare, name: str) -> None:
         super().__init__(leaf, leaf.capacity)
@@ -234,7 +234,7 @@ class UserShare(Share):
         self.entries = 0  # as `waiting`, which stays 0 in a FIFO leaf, where users do not stand in line
         self._arrival = len(leaf.users)
         self._past = self._past_as_of = 0.0
-        self._past_rank = -math.inf
+        self.past_rank = -math.inf
 
     def remember(self, size: float, start: float, now: float, half_life: float) -> None:
         """Add a lease that has ended to past use."""
@@ -243,10 +243,10 @@ class UserShare(Share):
             self._past = faded - size * math.expm1((start - now) / half_life * _LN_2)
             self._past_as_of = now
             # All users fade at one rate, so in this form their order does not change as time passes.
-            self._past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
+            self.past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
 
     def _rank(self) -> Place:
-        return self._dominant(), self._past_rank, self._arrival, self
+        return self._dominant(), self.past_rank, self._arrival, self
 
 
 class Seat(Share):
