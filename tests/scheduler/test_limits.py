@@ -155,3 +155,18 @@ def test_users_take_turns_under_a_limit_on_running_applications(order, winner):
     cluster.release(lease)
     cluster.scheduler.remove_application("ann1", cluster.now)
     assert cluster.run().owners == [winner]
+
+
+@pytest.mark.parametrize("half_life", ["1d", "4w"])
+@pytest.mark.parametrize(("before", "after", "winner"), [(3600, 1200, "after"), (1200, 3600, "before")])
+def test_past_use_keeps_its_order_when_a_reload_changes_the_half_life(half_life, before, after, winner):
+    cluster = Cluster().node(cpus=1)
+    cluster.wait(10**7)
+    for user, seconds in (("before", before), ("after", after)):
+        (lease,) = cluster.start(user, 1)
+        cluster.wait(seconds)
+        cluster.release(lease)
+        cluster.scheduler.reload(config(usage_half_life=half_life), cluster.now)
+    cluster.ask("before", 1)
+    cluster.ask("after", 1)
+    assert cluster.run().owners == [winner]

@@ -71,6 +71,13 @@ class Ledger(Struct, eq=False):
         leaves = filter(None, (partition.queues.get(app.queue) for partition in self.partitions.values()))
         return max((leaf.users[app.user].past_rank for leaf in leaves if app.user in leaf.users), default=-math.inf)
 
+    def change_half_life(self, new: float, now: float) -> None:
+        old = self.config.scheduler.usage_half_life
+        for partition in self.layers() if new != old else ():
+            for queue in partition.queues.values():
+                for user in queue.users.values():
+                    user.change_half_life(old, new, now)
+
     def twin_of(self, partition: Partition) -> Partition:
         name = partition.name
         return self.twins.get(name) or self.twins.setdefault(name, Partition(name, self.config, partition))

@@ -62,6 +62,7 @@ class Scheduler:
                 f"Queue {lost[0]!r} still has work, so it cannot be removed or given children. "
                 "Stop it, and reload again once it has drained."
             )
+        state.change_half_life(config.scheduler.usage_half_life, now)
         state.config = state.admission.config = config
         state.outdate(now)
         self._start_applications(now)

@@ -241,9 +241,17 @@ class UserShare(Share):
         if now > start and size:
             faded = self._past and self._past * 0.5 ** (abs(now - self._past_as_of) / half_life)
             self._past = faded - size * math.expm1((start - now) / half_life * _LN_2)
-            self._past_as_of = now
-            # All users fade at one rate, so in this form their order does not change as time passes.
-            self.past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
+            self._date_past(now, half_life)
+
+    def change_half_life(self, old: float, new: float, now: float) -> None:
+        """Keep past use as it stands now, and let it fade at the new rate."""
+        self._past = self._past and self._past * 0.5 ** (abs(now - self._past_as_of) / old) * old / new
+        self._date_past(now, new)
+
+    def _date_past(self, now: float, half_life: float) -> None:
+        self._past_as_of = now
+        # All users fade at one rate, so in this form their order does not change as time passes.
+        self.past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
 
     def _rank(self) -> Place:
         return self._dominant(), self.past_rank, self._arrival, self
