@@ -240,3 +240,12 @@ def test_work_is_not_started_in_the_pass_that_would_warn_it():
     assert (actions.requests, actions.warned) == ([owed], [])
     assert cluster.wait(60) == []
     assert cluster.release(*actions.granted).requests == [gang, gang]
+
+
+def test_the_one_lease_that_would_do_is_taken_although_it_is_neither_cheapest_nor_largest():
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=10, gib=100).node("spare", gib=20)
+    (enough,) = cluster.start("a", 1, gib=45)
+    cluster.wait(100)
+    cluster.start("a", 5, gib=5)
+    cluster.ask("b", 1, gib=60)
+    assert cluster.run().warned == [enough]

@@ -228,7 +228,17 @@ class Planner:
             return option
         # Small leases can use up all that may be taken from their queue, where one large lease would have done.
         largest = sorted(cheapest, key=lambda item: (-item[1].size, item[1].spot.cards))
-        return self._take(node, part, room, largest) if largest != cheapest else None
+        if largest != cheapest and (option := self._take(node, part, room.copy(), largest)):
+            return option
+        # The largest may be large in the wrong resource, or on the wrong card.
+        for item in cheapest if len(cheapest) > 1 else ():
+            room.add(gain := self.freed(item[1]))
+            enough = node.fit(room, part)
+            room.add(gain, -1)
+            self.steps += 3
+            if enough and (option := self._take(node, part, room.copy(), [item])):
+                return option
+        return None
 
     def _take(self, node: Node, part: Part, room: Room, priced: list[tuple[Price, Tenancy]]) -> Option | None:
         taken: list[tuple[Price, list[Tenancy], list[Spot]]] = []
