@@ -249,3 +249,13 @@ def test_the_one_lease_that_would_do_is_taken_although_it_is_neither_cheapest_no
     cluster.start("a", 5, gib=5)
     cluster.ask("b", 1, gib=60)
     assert cluster.run().warned == [enough]
+
+
+def test_a_lease_is_spared_if_the_gang_that_must_go_anyway_makes_its_room():
+    cluster = Cluster(queue("a", "0%"), queue("b", "100%")).node("n0", 4).node("n1", 2)
+    cluster.gang("a", [size(2)] * 2, Strategy.STRICT_SPREAD)
+    gang = cluster.run().granted
+    cluster.wait(100)
+    cluster.start("a", 2)
+    cluster.gang("b", [size(2)] * 2, Strategy.STRICT_SPREAD)
+    assert {lease.id for lease in cluster.run().warned} == {lease.id for lease in gang}
