@@ -3,7 +3,7 @@
 import pytest
 
 from shoal.model.errors import AdmissionError, ConfigError, InfeasibleError
-from shoal.scheduler import Evict, GiveUp
+from shoal.scheduler import Evict, GiveUp, reasons
 from tests.scheduler.support import Cluster, config, queue, size
 
 
@@ -170,3 +170,14 @@ def test_past_use_keeps_its_order_when_a_reload_changes_the_half_life(half_life,
     cluster.ask("before", 1)
     cluster.ask("after", 1)
     assert cluster.run().owners == [winner]
+
+
+def test_requests_that_give_up_together_share_one_count_of_the_nodes(monkeypatch):
+    cluster = Cluster().node(cpus=1)
+    cluster.start("a", 1)
+    for _ in range(20):
+        cluster.ask("b", 1, max_wait=5)
+    counts, census = [], reasons._census
+    monkeypatch.setattr(reasons, "_census", lambda *args: counts.append(args) or census(*args))
+    assert ["1 without 1 CPU free" in action.reason for action in cluster.wait(5)] == [True] * 20
+    assert len(counts) == 1

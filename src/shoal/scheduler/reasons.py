@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 
 from shoal.model.resources import UNIT
 from shoal.scheduler.amounts import CPU, MEMORY, in_words, resources_of
@@ -11,6 +12,7 @@ from shoal.scheduler.limits import Excess, Limit, excess, in_use_or_promised, la
 from shoal.scheduler.nodes import Node, Part, Room
 from shoal.scheduler.records import Claim, Demand, Entry, Right
 from shoal.scheduler.rights import Booking
+from shoal.scheduler.shapes import Shape
 from shoal.scheduler.shares import QueueShare
 from shoal.scheduler.state import State
 
@@ -139,7 +141,9 @@ def _lasting_room(node: Node) -> Room:
     return room
 
 
-def why_waiting(state: State, demand: Demand) -> str:
+def why_waiting(state: State, demand: Demand, censuses: dict[Shape, str] | None = None) -> str:
+    """`censuses` is for several calls between which no node's free room changes."""
+    censuses = {} if censuses is None else censuses
     if not demand.app.running:
         return state.admission.obstacle(demand.app)
     if not demand.count:
@@ -153,7 +157,9 @@ def why_waiting(state: State, demand: Demand) -> str:
     if over := excess(entry, entry.shape.need, in_use_or_promised(entry)):
         sentences.append(_ceiling(entry, over))
     elif not claim or claim.right is Right.RESERVATION:
-        sentences.append(_census(entry, entry.shape.parts[0], _free_room))
+        if entry.shape not in censuses:
+            censuses[entry.shape] = _census(entry, entry.shape.parts[0], _free_room)
+        sentences.append(censuses[entry.shape])
         if entry.shape.key.lines_up:
             most = _count(state.config.scheduler.opportunistic_line, "lease")
             sentences.append(f"It is opportunistic, and every line that it could join is full, at {most}.")
@@ -188,8 +194,8 @@ def _ahead(entry: Entry) -> list[str]:
     """Who is offered room first, at the highest level of the tree at which anyone is."""
     for share in entry.seat.path[1:]:
         assert share.parent is not None
-        line = [place[-1] for place in share.parent.line()]
-        if before := line[: line.index(share)]:
+        line = map(itemgetter(-1), share.parent.line())
+        if before := list(iter(line.__next__, share)):
             if isinstance(share, QueueShare):
                 return [f"Ahead of it: {_some(f'queue {queue.config.name!r}' for queue in before)}."]
             first = next(before[0].seats()).app

@@ -23,6 +23,7 @@ from shoal.scheduler.reclaim import Reclaimer
 from shoal.scheduler.records import Demand
 from shoal.scheduler.rights import Booking
 from shoal.scheduler.roster import Roster
+from shoal.scheduler.shapes import Shape
 from shoal.scheduler.spread import Spread
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Action, AskBack, GiveUp, Grant, Lease, QueueUsage, Request
@@ -332,9 +333,12 @@ class Scheduler:
         state = self._state
         if state.give_ups.next() > now:
             return False
+        censuses: dict[Shape, str] = {}
         for demand in state.give_ups.due(now):
-            reason = f"It waited {demand.request.max_wait:g} s. {why_waiting(state, demand)}"
+            reason = f"It waited {demand.request.max_wait:g} s. {why_waiting(state, demand, censuses)}"
             state.actions.append(GiveUp(demand.request, reason))
+            if demand.claims or demand.withheld:
+                censuses.clear()
             state.withdraw(demand)
         return True
 
