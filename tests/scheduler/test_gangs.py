@@ -143,3 +143,14 @@ def test_a_reservation_for_one_model_does_not_leave_a_large_request_for_another_
     for lease in running[:-1]:
         assert cluster.release(lease) == []
     assert cluster.release(running[-1]).requests == [id]
+
+
+@pytest.mark.parametrize("queues", [[queue("other")], [queue("q.leaf")]])
+def test_small_requests_within_the_guarantee_do_not_starve_a_large_one_under_a_maximum(queues):
+    cluster = Cluster(queue("q", "50%", max="50%"), *queues).node(cpus=8)
+    leaf = cluster.scheduler.config.leaves[0].name
+    running = cluster.start(cluster.app("small", leaf), 1, count=1000)
+    id = cluster.ask(cluster.app("large", leaf), 4)
+    for lease in running[:-1]:
+        assert cluster.release(lease) == []
+    assert cluster.release(running[-1]).requests == [id]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 
 from shoal.model.config import Amounts
 from shoal.scheduler.amounts import plus
@@ -93,6 +93,19 @@ class Guarantee(_Asking):
         if other.demand is self.entry.demand or self.entry.shape.key.yields:
             return False
         return other.seat.leaf is self.entry.seat.leaf or is_owed(other, self.forecast)
+
+    def plan(self) -> Claim | None:
+        return None if self._crowds_out_its_leaf() else super().plan()
+
+    def _crowds_out_its_leaf(self) -> bool:
+        """Whether it would take room under a maximum that an earlier request of its own leaf has reserved."""
+        entry, leaf = self.entry, self.entry.seat.leaf
+        if not leaf.capped or entry.shape.key.yields or self.previous:
+            return False
+        used = plus(self.forecast.use(leaf), entry.shape.need)
+        for claim in takewhile(lambda claim: claim.entry.demand is not entry.demand, leaf.reservations):
+            used = plus(used, claim.entry.shape.need)
+        return any(used[name] > queue.caps.get(name, math.inf) for queue in leaf.capped for name in entry.shape.need)
 
     def company(self, tenancy: Tenancy) -> list[Tenancy]:
         members = tenancy.mates()
