@@ -259,3 +259,25 @@ def test_a_lease_is_spared_if_the_gang_that_must_go_anyway_makes_its_room():
     cluster.start("a", 2)
     cluster.gang("b", [size(2)] * 2, Strategy.STRICT_SPREAD)
     assert {lease.id for lease in cluster.run().warned} == {lease.id for lease in gang}
+
+
+def test_nothing_is_evicted_for_a_queue_that_is_under_only_once_its_warned_leases_have_gone():
+    cluster = Cluster(queue("a", "40%"), queue("b", "40%"), queue("c", "20%")).node("n0", 5).node("n1", 5)
+    (first,) = cluster.start("a", 5, nodes=("n0",), strict=True)
+    cluster.start("b", 5)
+    called_off = cluster.ask("c", 1, nodes=("n0",), strict=True)
+    assert cluster.run().warned == [first]
+    cluster.ask("a", 1, nodes=("n1",), strict=True)
+    assert cluster.run().warned == []
+    cluster.scheduler.withdraw(called_off)
+    assert cluster.wait(100).evicted == []
+
+
+def test_a_claim_does_not_make_its_queue_a_borrower():
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node("n0", 2).node("n1", 2)
+    (task,) = cluster.start("b", 1, kind=TASK, nodes=("n1",), strict=True)
+    cluster.start("a", 2)
+    assert cluster.book("a", 2) == "n1"
+    cluster.ask("b", 1, nodes=("n0",), strict=True)
+    assert cluster.run().warned == []
+    assert cluster.release(task).owners == ["a"]

@@ -29,7 +29,7 @@ def is_owed(entry: Entry, forecast: Forecast) -> bool:
     leaf, shape = entry.seat.leaf, entry.shape
     if shape.key.guest or not any(map(leaf.limits.guarantee.get, shape.need)):
         return False
-    return not any(beyond_guarantee(leaf, shape.need, forecast.use(leaf)))
+    return not any(beyond_guarantee(leaf, shape.need, forecast.most(leaf)))
 
 
 def starves_at(demand: Demand, patience: float) -> float:
@@ -67,7 +67,9 @@ class _Asking(Planner):
             return True  # opportunistic work is guaranteed nothing
         self.steps += 4
         queues = seat.leaf.queues[len(top.path) - 2 :]
-        return all(queue.level(self.forecast.use(queue)) > 1 for queue in queues)
+        # A claim may yet be called off, so it is no ground for evicting from its queue.
+        use = self.forecast.least if self.right is Right.GUARANTEE else self.forecast.use
+        return all(queue.level(use(queue)) > 1 for queue in queues)
 
 
 class Booking(_Asking):

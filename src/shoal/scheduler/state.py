@@ -331,6 +331,6 @@ class State(Ledger):
         for share in seat.charged:
             add(share.promised, need, sign)
         for forecast in self.forecasts[claim.right :]:
-            forecast.expect(seat, need, sign)
+            forecast.promise(seat, need, sign)
             for victim in claim.victims:
                 (forecast.mark if sign > 0 else forecast.unmark)(victim)
