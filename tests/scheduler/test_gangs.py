@@ -154,3 +154,16 @@ def test_small_requests_within_the_guarantee_do_not_starve_a_large_one_under_a_m
     for lease in running[:-1]:
         assert cluster.release(lease) == []
     assert cluster.release(running[-1]).requests == [id]
+
+
+def test_two_reserved_gangs_do_not_each_keep_half_of_what_either_needs():
+    cluster = Cluster(queue("a", "0%"), queue("b", "0%"), queue("small", "0%"))
+    for index in range(4):
+        cluster.node(f"n{index}", 2)
+    running = cluster.start("small", 1, count=1000)
+    for app in "ab":
+        cluster.gang(app, [size(2)] * 2, Strategy.STRICT_SPREAD)
+    cluster.release(running.pop())
+    first, second = (claim.holds[0].spot.node.name for claim in cluster.scheduler._state.claims)
+    ending = [lease for lease in cluster.held("small") if lease.node in (first, second)]
+    assert cluster.release(*ending).owners == ["a", "a"]

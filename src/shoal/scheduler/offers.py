@@ -67,11 +67,15 @@ class Offers:
         spots = self._held_spots(claim)
         if spots is None and reserved and len(claim.holds) > 1 and self._may_fit(entry):
             # A gang may fit partly in the room that it holds and partly elsewhere.
-            freed = entry.partition.pool.freed.copy()
-            free_room(claim)
-            spots = self._place(entry, now)
-            keep_room(claim)
-            entry.partition.pool.freed = freed
+            spots = self._place_in_reserved(entry, [claim], now)
+            later = [other for other in entry.partition.reservations if other.turn > claim.turn and other.holds]
+            if spots is None and later and not excess(entry, entry.shape.need, in_use_or_promised(entry)):
+                # Else two gangs could each keep half of what either needs.
+                spots = self._place_in_reserved(entry, [claim, *later], now)
+                taken = {spot.node for spot in spots or ()}
+                for other in later:
+                    if any(hold.spot.node in taken for hold in other.holds):
+                        state.drop(other)
         if spots is None:
             return
         need = spots[0].need if len(spots) == 1 else entry.shape.need
@@ -85,6 +89,17 @@ class Offers:
             state.drop(claim)
         else:
             state.ripe[claim] = None
+
+    def _place_in_reserved(self, entry: Entry, reservations: list[Claim], now: float) -> list[Spot] | None:
+        pool = entry.partition.pool
+        freed = pool.freed.copy()
+        for claim in reservations:
+            free_room(claim)
+        spots = self._place(entry, now)
+        for claim in reservations:
+            keep_room(claim)
+        pool.freed = freed
+        return spots
 
     def _end_wait_for_maximum(self, claim: Claim, now: float) -> None:
         if spots := self._place(claim.entry, now):
