@@ -99,8 +99,10 @@ def test_removing_a_group_ends_its_work(reserve, board):
 
 
 def test_mistakes_are_refused(reserve):
-    with pytest.raises(InfeasibleError):
-        reserve([{"CPU": 1}] * 4, "STRICT_SPREAD")
+    impossible = reserve([{"CPU": 1}] * 4, "STRICT_SPREAD")
+    with pytest.raises(InfeasibleError, match="4 "):
+        shoal.get(impossible.ready())
+    assert not impossible.wait()
     for arguments in ([[]], [[{}]], [[{"CPU": -1}]], [[{"CPU": 1}], "NEAR"]):
         with pytest.raises(ValueError, match=r"must"):
             reserve(*arguments)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from shoal.cli.asking import ask_head
 from shoal.cli.output import FILE, amount, check_output, note, print_json, print_table, say, tree_name
 from shoal.model.text import counted
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.group("config")
 def group() -> None:
-    """Check and convert the queues' configuration."""
+    """Check, reload and convert the queues' configuration."""
 
 
 @group.command()
@@ -49,6 +50,14 @@ def check(file: Path, nodes: Path | None, as_json: bool) -> None:
         ]
         columns = 4 if any(row[3] for row in rows) else 3
         print_table(["Queue", "Guarantee", "Max", "Rules"][:columns], (row[:columns] for row in rows), left=range(4))
+
+
+@group.command()
+def reload() -> None:
+    """Have the running head read its file again. A mistake changes nothing."""
+    from shoal.model.messages.services import Reload
+
+    say(f"Reloaded {ask_head(Reload(), str)}.")
 
 
 @group.command("import", short_help="Convert Hadoop's capacity-scheduler.xml.")

@@ -1,26 +1,15 @@
 """`shoal nodes`, `drain`, `resume`, `remove` and `token`."""
 
 import time
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import Literal
 
 import click
 
+from shoal.cli.asking import ask_head
 from shoal.cli.cluster import say_join_line
 from shoal.cli.output import amount, print_json, print_table, say
 
-if TYPE_CHECKING:
-    from shoal.model.messages import Message
-
-T = TypeVar("T")
-
 _JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
-
-def _ask(message: "Message", kind: type[T]) -> T:
-    from shoal.client.visit import visit
-
-    with visit() as session:
-        return session.ask(message, kind, head=True)
 
 
 @click.command()
@@ -30,7 +19,8 @@ def nodes(as_json: bool) -> None:
     from shoal.model.messages.cluster import ListNodes, NodeInfo
 
     found = [
-        (node, node.spec.resources.amounts(), node.available.amounts()) for node in _ask(ListNodes(), list[NodeInfo])
+        (node, node.spec.resources.amounts(), node.available.amounts())
+        for node in ask_head(ListNodes(), list[NodeInfo])
     ]
     if as_json:
         fields = "name", "rack", "partition", "labels", "accounts"
@@ -58,7 +48,7 @@ def _change(change: Literal["drain", "resume", "remove"], help: str, done: str) 
     def command(node: str) -> None:
         from shoal.model.messages.services import ChangeNode
 
-        _ask(ChangeNode(node, change), type(None))
+        ask_head(ChangeNode(node, change), type(None))
         say(f"{node} {done}.")
 
     return command
@@ -81,7 +71,7 @@ def create(lifetime: str, account: tuple[str, ...]) -> None:
         seconds = parse_duration(lifetime)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--lifetime") from None
-    say_join_line(_ask(CreateToken(seconds, account or None), HeadStarted))
+    say_join_line(ask_head(CreateToken(seconds, account or None), HeadStarted))
 
 
 @token.command("list")
@@ -90,7 +80,7 @@ def list_(as_json: bool) -> None:
     """List the tokens that can still be used. Their secrets are not kept."""
     from shoal.model.messages.services import ListTokens, TokenInfo
 
-    tokens = _ask(ListTokens(), list[TokenInfo])
+    tokens = ask_head(ListTokens(), list[TokenInfo])
     if as_json:
         return print_json(tokens)
     rows = [
@@ -112,7 +102,7 @@ def revoke(id: str) -> None:
     from shoal.model.messages.services import RevokeToken
 
     id = id.partition(".")[0]
-    _ask(RevokeToken(id), type(None))
+    ask_head(RevokeToken(id), type(None))
     say(f"Token {id} is revoked.")
 
 

@@ -65,7 +65,6 @@ class Owner(Protocol):
 
 class Cluster:
     def __init__(self, config: Config, credentials: Callable[[bytes, int], Credentials | None]) -> None:
-        self.config = config
         self.scheduler = Scheduler(config)
         self.rooms = Rooms(self.scheduler)
         self.credentials = credentials  # of the user with this tag, for the node with this certificate

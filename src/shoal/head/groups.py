@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster
 from shoal.model import ids
-from shoal.model.errors import InfeasibleError, NameTakenError
+from shoal.model.errors import InfeasibleError, NameTakenError, ShoalError
 from shoal.model.messages.groups import CreateGroup, GroupInfo, GroupSettled, ListGroups, RemoveGroup, WatchGroup
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, StopLease
 from shoal.model.placement import ANYWHERE, Placement, Strategy
@@ -58,8 +58,11 @@ class Groups:
         if key in self._names or spec.group in self._groups:
             raise NameTakenError(f"A placement group is already called {spec.name!r}.")
         group = Group(spec, watchers=[sender.process])
-        with self._apps.home_of(spec.group, sender):
-            self._ask(group, self._cluster.apps[spec.group[ids.APP]].program.wait_if_infeasible)
+        try:
+            with self._apps.home_of(spec.group, sender):
+                self._ask(group, self._cluster.apps[spec.group[ids.APP]].program.wait_if_infeasible)
+        except ShoalError as error:
+            return self._settle(group, str(error))
         self._groups[group.id] = group
         if spec.name:
             self._names[key] = group

@@ -23,6 +23,7 @@ from shoal.model.messages.services import (
     HeadOptions,
     HeadStarted,
     ListTokens,
+    Reload,
     RevokeToken,
     TokenInfo,
 )
@@ -37,7 +38,8 @@ TOKEN_LIFETIME = 86400.0
 
 
 class StandingHead:
-    def __init__(self, policy: config.Config, registry: Registry, listen_at: str | None) -> None:
+    def __init__(self, policy: config.Config, source: str | None, registry: Registry, listen_at: str | None) -> None:
+        self._source = source  # of the policy
         self._registry = registry
         self._listen = listen_at
         self.owner = linux.account(os.geteuid())[0]
@@ -46,6 +48,7 @@ class StandingHead:
             CreateToken: self._on_create_token,
             ListTokens: self._on_list_tokens,
             RevokeToken: self._on_revoke_token,
+            Reload: self._on_reload,
             ChangeNode: self._on_change_node,
         }
         self._head = Head(
@@ -120,6 +123,14 @@ class StandingHead:
             raise ConfigError(f"You have no token {shown(request.id)}. `shoal token list` shows them.")
         self._registry.revoke_token(request.id)
 
+    def _on_reload(self, sender: Sender, request: Reload) -> str:
+        self._require(sender, None, "reload the configuration")
+        if self._source is None:
+            raise ConfigError("The cluster was started with no configuration file. Start it with --config.")
+        self._cluster.scheduler.reload(config.load(self._source), self._cluster.now)
+        log(f"Reloaded {self._source}.")
+        return self._source
+
     def _on_change_node(self, sender: Sender, request: ChangeNode) -> None:
         name = request.name
         owner = self._registry.issuer_of(name)
@@ -141,7 +152,8 @@ def _groups_of(user: str) -> list[str]:
 
 
 async def start(options: HeadOptions, life: Life) -> HeadStarted:
-    policy = config.load(os.fsdecode(options.config)) if options.config else config.Config()
+    source = os.fsdecode(options.config) if options.config else None
+    policy = config.load(source) if source else config.Config()
     home = Home(options.home)
     home.make()
     life.be_alone(home.file("head.lock"), "A head")
@@ -154,7 +166,7 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
             raise ClusterError(f"Cannot listen on {options.listen}: {error.strerror}.") from None
         listen_at = tcp.join_address(*listeners[0].getsockname()[:2])
     registry = life.cleanup.enter_context(contextlib.closing(Registry(home.file("head.db"))))
-    head = StandingHead(policy, registry, listen_at)
+    head = StandingHead(policy, source, registry, listen_at)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(home.head)
     for listener in (*listeners, listen(home.head)):

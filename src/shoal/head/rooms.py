@@ -159,7 +159,9 @@ class Rooms:
 
     def _enter(self, request: Request, group: InGroup, now: float) -> Room:
         if group.id not in self._groups:
-            raise InfeasibleError(f"{request.name} is for a placement group that has been removed.")
+            raise InfeasibleError(
+                f"{request.name} is for a placement group that has been removed, or could never be placed."
+            )
         bundles, placed = self._groups[group.id]
         choices = bundles if group.bundle < 0 else bundles[group.bundle : group.bundle + 1]
         if not any(_fits(request.resources, bundle) for bundle in choices):

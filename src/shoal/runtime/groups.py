@@ -50,6 +50,7 @@ class PlacementGroup:
         self.id = id
         self.bundle_specs = bundle_specs
         self._first: Ref | None = None  # what its creator is told without asking
+        self._announced = True  # whether the head is known to have heard of it
 
     @property
     def bundle_count(self) -> int:
@@ -80,6 +81,9 @@ class PlacementGroup:
         return hash(self.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not self._announced and current.runtime:  # another process's use of it must not reach the head first
+            _list(ListGroups(self.id))
+            self._announced = True
         return PlacementGroup, (self.id, self.bundle_specs)
 
     def __repr__(self) -> str:
@@ -116,7 +120,7 @@ def _bundle(amounts: Mapping[str, float]) -> Resources:
 def placement_group(
     bundles: Sequence[Mapping[str, float]], strategy: str = "PACK", name: str = "", lifetime: str | None = None
 ) -> PlacementGroup:
-    """Reserve all these bundles or none. Raises `InfeasibleError` if the cluster could never hold them.
+    """Reserve all these bundles or none. If the cluster could never hold them, its `ready` ref is an error.
 
     The group lasts until it is removed or, unless `lifetime` is "detached", until its program ends.
     """
@@ -130,9 +134,13 @@ def placement_group(
     id = ids.call_id(runtime.session.process, next(runtime.objects.serials))
     group = PlacementGroup(ids.detached(id) if lifetime else id, [size.amounts() for size in sizes])
     group._first = runtime.groups.expect(group)
+    message = CreateGroup(group.id, sizes, Strategy(strategy), name, runtime.namespace, detached=bool(lifetime))
+    if not (name or runtime.session.lost):
+        runtime.session.tell_head(message)
+        group._announced = False
+        return group
     try:
-        message = CreateGroup(group.id, sizes, Strategy(strategy), name, runtime.namespace, detached=bool(lifetime))
-        runtime.session.ask(message, NoneType, head=True)
+        runtime.session.ask(message, NoneType, head=True)  # the name may be taken
     except BaseException:
         runtime.groups.pending.pop(group.id, None)
         raise

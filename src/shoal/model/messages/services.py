@@ -120,6 +120,10 @@ class RevokeToken(Message):
     id: str
 
 
+class Reload(Message):
+    """Read the configuration file again. The answer is its path."""
+
+
 class ChangeNode(Message):
     name: str
     change: Literal["drain", "resume", "remove"]
