@@ -189,6 +189,21 @@ def test_a_lost_node_ends_its_leases_and_one_that_was_never_seen_is_asked_for_ag
     assert ([lease.node for lease in news.leases], news.ended) == (["b"], [])
 
 
+@pytest.mark.parametrize(("more", "waiting"), [(1, 2), (-1, 0)])
+def test_a_change_that_crosses_a_refusal_asks_afresh(more, waiting):
+    world = World(cpus=1)
+    holder, app = App(world), App(world)
+    holder.allocate({ONE: 1})
+    app.allocate({ONE: 1})
+    world.head.on_lost(world.nodes["a"], world.now)
+    world.head.members.remove("a")
+    world.step()
+    world.join("b", node_spec("b", 1))
+    holder.allocate({ONE: 1})
+    app.allocate({ONE: more})
+    assert (app.refused, world.report(app).waiting) == ([], waiting)
+
+
 def test_preemption_comes_with_a_warning():
     world = World(queue("x", "50%"), queue("y", "50%"), preempt_grace=30)
     borrower, owed = App(world, "x"), App(world, "y")

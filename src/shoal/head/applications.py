@@ -146,8 +146,7 @@ class Applications:
         news.tokens = self._new_tokens(framework)
         if now >= framework.issued + self._settings.key_lifetime:
             framework.credential, framework.issued = self._random_bytes(SECRET_SIZE), now
-        refused, framework.refused = framework.refused, []
-        return Allocated(news, refused, framework.credential)
+        return Allocated(news, framework.take_refusals(), framework.credential)
 
     def _new_tokens(self, framework: Framework) -> list[NodeToken]:
         nodes = {held.lease.node_id: held.lease.node for held in framework.holdings.values() if not held.unwanted}

@@ -56,7 +56,8 @@ class Framework(Struct, eq=False):
     fresh: dict[int, Holding] = {}  # new or updated
     ended: list[EndedLease] = []
     deadlines: dict[int, float] = {}  # by warned lease
-    refused: list[Refused] = []
+    refused: list[Refused] = []  # promotions and demotions
+    dropped: dict[LeaseRequest, tuple[int, str]] = {}  # refused requests, none in `wishes`: how many leases, and why
 
     # The last call
     number: int = 0
@@ -67,7 +68,7 @@ class Framework(Struct, eq=False):
 
     @property
     def has_news(self) -> bool:
-        return bool(self.fresh or self.ended or self.deadlines or self.refused)
+        return bool(self.fresh or self.ended or self.deadlines or self.refused or self.dropped)
 
     def take_news(self, now: float) -> Allocation:
         news = Allocation(ended=self.ended)
@@ -82,6 +83,11 @@ class Framework(Struct, eq=False):
     def drop_news(self, lease: int) -> None:
         self.fresh.pop(lease, None)
         self.deadlines.pop(lease, None)
+
+    def take_refusals(self) -> list[Refused]:
+        refusals = [*self.refused, *(Refused(request, reason) for request, (_, reason) in self.dropped.items())]
+        self.refused, self.dropped = [], {}
+        return refusals
 
     def report(self) -> ApplicationReport:
         leases = [holding.lease for holding in self.holdings.values() if not holding.unwanted]

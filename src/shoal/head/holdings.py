@@ -28,6 +28,8 @@ class Holdings:
 
     def change(self, framework: Framework, request: LeaseRequest, more: int) -> None:
         wish = framework.wishes.get(request) or Wish(framework, request)
+        if request in framework.dropped:  # the framework has not heard of that, and still counts those leases
+            more += framework.dropped.pop(request)[0]
         if surplus := max(0, -more - wish.unserved):
             self._take_back(framework, request, surplus)
         count, now = max(0, wish.unserved + more), self._cluster.now
@@ -46,7 +48,8 @@ class Holdings:
             try:
                 self._cluster.submit(wish, framework.master, need, Kind.JOB, title, count)
             except ShoalError as error:
-                return framework.refused.append(Refused(request, str(error)))
+                framework.dropped[request] = count, str(error)
+                return None
         wish.unserved = count
         framework.wishes[request] = wish
 
@@ -137,8 +140,8 @@ class Holdings:
 
     def on_give_up(self, request: Request, reason: str) -> None:
         wish = _wish(request)
+        wish.framework.dropped[wish.request] = wish.unserved, reason
         self._forget(wish)
-        wish.framework.refused.append(Refused(wish.request, reason))
 
     # From agents
 
