@@ -72,6 +72,22 @@ def test_one_more_request_yields_one_more_lease(app, owner, remove_served):
             app.remove_request(granted.request)
 
 
+def test_a_lease_is_not_seen_if_its_request_is_removed_during_the_call(app, register, owner):
+    rival, request, answers = register(), LeaseRequest(**on("a")), []
+    everything = lease(rival, num_cpus=8, **on("a"))
+    app.add_request(request)
+    caller = threading.Thread(target=lambda: answers.append(app.allocate(wait=60)), daemon=True)
+    caller.start()
+    eventually(lambda: owner.application(app.id).waiting == 1)
+    app.remove_request(request)
+    rival.stop(everything)
+    caller.join()
+    assert answers[0].leases == []
+    app.add_request(LeaseRequest(num_cpus=8, **on("a")))
+    news = gather(app, leases=1)
+    assert ([granted.request.num_cpus for granted in news.leases], news.ended) == ([8], [])
+
+
 def test_each_request_goes_to_its_own_place(app):
     app.add_request(LeaseRequest(**on("a")), 2)
     app.add_request(LeaseRequest(**on("b")))

@@ -79,6 +79,7 @@ class Application:
         self._turn = threading.Lock()  # held for the whole of a call to `allocate`
         self._releases: dict[int, None] = {}
         self._conversions: dict[int, bool] = {}
+        self._unwanted: set[int] = set()  # leases that came for removed requests, until they have ended
         self._racks: dict[str, str] = {}  # by node
         self._number = 0
         self._unanswered: AllocateLeases | None = None
@@ -194,13 +195,20 @@ class Application:
             for token in reply.news.tokens:
                 self.tokens.put(token)
             for lease in reply.news.leases:
-                self.table.on_grant(lease.request)
+                if not self.table.on_grant(lease.request):
+                    self._unwanted.add(lease.id)
+                    self.release(lease)
             for refused in reply.refused:
                 self._refusals.append(refused.reason)
                 if refused.request:
                     self.table.on_refusal(refused.request)
-            for field in Allocation.__struct_fields__:
-                getattr(self._news, field).extend(getattr(reply.news, field))
+            news, kept, unwanted = reply.news, self._news, self._unwanted
+            kept.tokens += news.tokens
+            kept.leases += [lease for lease in news.leases if lease.id not in unwanted]
+            kept.updated += [lease for lease in news.updated if lease.id not in unwanted]
+            kept.warnings += [warning for warning in news.warnings if warning.lease.id not in unwanted]
+            kept.ended += [ended for ended in news.ended if ended.lease.id not in unwanted]
+            unwanted.difference_update(ended.lease.id for ended in news.ended)
 
     # Commands
 

@@ -117,12 +117,15 @@ class RequestTable:
         self._changed.clear()
         return changes
 
-    def on_grant(self, request: LeaseRequest) -> None:
+    def on_grant(self, request: LeaseRequest) -> bool:
+        """Tells whether the lease is wanted: its request may have been removed while it was on its way."""
         entry = self._entries[_anywhere(request)][request]
         entry.sent -= 1
-        if entry.unserved:  # unless it was removed while the lease was on its way
-            entry.unserved -= 1
-            entry.served += 1
+        if not entry.unserved:
+            return False
+        entry.unserved -= 1
+        entry.served += 1
+        return True
 
     def on_refusal(self, request: LeaseRequest) -> None:
         """The head has dropped what it was asked for, so those requests leave the table."""
