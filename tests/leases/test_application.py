@@ -288,6 +288,24 @@ def test_the_owner_lists_nodes_and_queries_and_kills_an_application(register, ow
         owner.kill("nonsense")
 
 
+def test_every_call_says_so_once_an_application_is_known_to_have_ended(app, owner):
+    granted = lease(app)
+    owner.kill(app.id)
+    for call in (
+        app.allocate,
+        lambda: app.add_request(LeaseRequest()),
+        lambda: app.launch(granted, ["true"]),
+        lambda: app.stop(granted),
+        lambda: app.release(granted),
+        lambda: app.promote(granted),
+        lambda: app.demote(granted),
+        app.unregister,
+    ):
+        with pytest.raises(ApplicationEndedError, match="killed"):
+            call()
+    assert not app.tokens
+
+
 def test_a_block_that_raises_unregisters_as_failed(cluster, owner):
     with pytest.raises(ZeroDivisionError), shoal.Application(address=cluster.address) as app:
         raise ZeroDivisionError("diverged")

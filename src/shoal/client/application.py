@@ -86,7 +86,7 @@ class Application:
         self._news = Allocation()  # received and not yet returned
         self._refusals: list[str] = []
         self._pid = os.getpid()
-        self._closed = False
+        self._ended = ""  # how, once that is known
 
         register = Register(
             describe_program(wait_if_infeasible=infeasible == "wait"),
@@ -134,6 +134,7 @@ class Application:
 
     def release(self, lease: Lease | int) -> None:
         """Give a lease back, killing its command. It is reported as ended once its processes have gone."""
+        self._check_open()
         with self._lock:
             self._releases[_id_of(lease)] = None
             self._conversions.pop(_id_of(lease), None)
@@ -145,11 +146,13 @@ class Application:
 
     def promote(self, lease: Lease | int) -> None:
         """Make a lease guaranteed, in place, once its queue has room. It is then reported as updated."""
+        self._check_open()
         with self._lock:
             self._conversions[_id_of(lease)] = False
 
     def demote(self, lease: Lease | int) -> None:
         """Make a lease opportunistic, in place. It is then reported as updated."""
+        self._check_open()
         with self._lock:
             self._conversions[_id_of(lease)] = True
 
@@ -176,7 +179,12 @@ class Application:
             return news
 
     def _exchange(self, call: AllocateLeases) -> None:
-        self._session.reactor.run(self._absorb, self._session.ask(call, Allocated, head=True))
+        try:
+            reply = self._session.ask(call, Allocated, head=True)
+        except ApplicationEndedError as error:
+            self._ended = str(error)
+            raise
+        self._session.reactor.run(self._absorb, reply)
 
     # These two run inside the reactor, which holds Ctrl-C back until they are over.
 
@@ -197,7 +205,7 @@ class Application:
             for lease in reply.news.leases:
                 if not self.table.on_grant(lease.request):
                     self._unwanted.add(lease.id)
-                    self.release(lease)
+                    self._releases[lease.id] = None
             for refused in reply.refused:
                 self._refusals.append(refused.reason)
                 if refused.request:
@@ -251,21 +259,21 @@ class Application:
         if state not in ("succeeded", "failed", "killed"):
             raise ValueError(f"state must be 'succeeded', 'failed' or 'killed', not {shown(state)}.")
         farewell = Unregister(self._credential, ApplicationState(state), checked("message", message, str))
-        self._check_open()
         try:
+            self._check_open()
             return self._session.ask(farewell, ApplicationReport, head=True)
         finally:
             self._close()
 
     def _check_open(self) -> None:
-        if self._closed:
-            raise ApplicationEndedError(f"Application {self.id} has unregistered.")
+        if self._ended:
+            raise ApplicationEndedError(self._ended)
         if os.getpid() != self._pid:
             raise RuntimeError("A forked process cannot use its parent's Application.")
 
     def _close(self) -> None:
         if os.getpid() == self._pid:
-            self._closed = True
+            self._ended = self._ended or f"Application {self.id} has unregistered."
             atexit.unregister(self._close)
             self._cleanup.close()
             self.tokens.clear(self.id)
