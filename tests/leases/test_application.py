@@ -306,6 +306,12 @@ def test_every_call_says_so_once_an_application_is_known_to_have_ended(app, owne
     assert not app.tokens
 
 
+def test_a_name_and_a_message_may_hold_an_undecodable_file_name(register):
+    name = os.fsdecode(b"caf\xe9")
+    report = register(name).unregister("succeeded", f"wrote\n{name}")
+    assert (report.state, report.name, report.message) == ("succeeded", "caf\\udce9", "wrote\ncaf\\udce9")
+
+
 def test_a_block_that_raises_unregisters_as_failed(cluster, owner):
     with pytest.raises(ZeroDivisionError), shoal.Application(address=cluster.address) as app:
         raise ZeroDivisionError("diverged")

@@ -72,7 +72,7 @@ class Application:
     ) -> None:
         if infeasible not in ("fail", "wait"):
             raise ValueError(f"infeasible must be 'fail' or 'wait', not {shown(infeasible)}.")
-        self.name = checked("name", name, str)
+        self.name = _text("name", name)
         self.tokens = TokenCache() if tokens is None else checked("tokens", tokens, TokenCache)
         self.table = RequestTable()
         self._lock = threading.RLock()  # guards the table and what the next call sends
@@ -101,7 +101,7 @@ class Application:
             printer = LogPrinter(self.address, session.process[ids.APP], enabled=log_to_driver)
             printing.callback(printer.join, _LAST_OUTPUT)
             self.queue = session.ask(register, Admitted, head=True).queue
-            registered = session.ask(RegisterFramework(name), Registered, head=True)
+            registered = session.ask(RegisterFramework(self.name), Registered, head=True)
             self._credential, self.timeout = registered.credential, registered.timeout
             self._cleanup = cleanup.pop_all()
         atexit.register(self._close)
@@ -258,7 +258,7 @@ class Application:
         """End the application, and return once its leases have ended and their output has been printed."""
         if state not in ("succeeded", "failed", "killed"):
             raise ValueError(f"state must be 'succeeded', 'failed' or 'killed', not {shown(state)}.")
-        farewell = Unregister(self._credential, ApplicationState(state), checked("message", message, str))
+        farewell = Unregister(self._credential, ApplicationState(state), _text("message", message))
         try:
             self._check_open()
             return self._session.ask(farewell, ApplicationReport, head=True)
@@ -294,6 +294,11 @@ class Application:
 
 def _id_of(lease: Lease | int) -> int:
     return lease.id if isinstance(lease, Lease) else whole_number("A lease's id", lease)
+
+
+def _text(name: str, value: object) -> str:
+    """What UTF-8 cannot hold, such as an undecodable file name, is spelled out."""
+    return checked(name, value, str).encode(errors="backslashreplace").decode()
 
 
 def _amount(name: str, value: object, most: float = math.inf) -> float:
