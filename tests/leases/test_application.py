@@ -384,6 +384,7 @@ def test_mistakes_are_named(app, register):
         (TypeError, "string or a path", lambda: app.launch(granted, ["sleep", 1])),
         (ValueError, "null character", lambda: app.launch(granted, ["echo", "\0"])),
         (ValueError, "environment variable", lambda: app.launch(granted, ["env"], env={"A=B": "C"})),
+        (TypeError, "env must be a dict", lambda: app.launch(granted, ["env"], env=["A=B"])),
         (ValueError, "state must be", lambda: app.unregister("done")),
         (AdmissionError, "no queue 'absent'", lambda: register(queue="absent")),
     ]:

@@ -316,6 +316,8 @@ def _command(argv: Sequence[Word], env: Mapping[str, str], cwd: Word | None) -> 
     words = [_word("Each word of a command", word) for word in argv]
     if not (words and words[0]):
         raise ValueError("A command must begin with the name of a program.")
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must be a dict, not {shown(env)}.")
     environ = {_word("Each name in env", name): _word(f"env[{name!r}]", value) for name, value in env.items()}
     for name in environ:
         if not name or b"=" in name:
