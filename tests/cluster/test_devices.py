@@ -271,3 +271,15 @@ def test_a_restart_clears_its_node_and_changes_its_incarnation(fresh):
     assert after.incarnation != before.incarnation
     with pytest.raises(UnknownDeviceError, match="node-0 has 0 CPU devices and 1 GPU"):
         resolver.resolve(name(0, 3))
+
+
+def test_work_for_a_cpu_device_goes_to_the_nodes_that_have_it_now(fresh):
+    cluster = fresh({"devices": TWO_SOCKETS})
+    anywhere, first = (run.options(device=device) for device in ("/cpu:1", "/task:0/cpu:1"))
+    assert shoal.get([anywhere.remote(held), first.remote(held)]) == [[name(0, 1, "CPU")]] * 2
+    cluster.remove_node(cluster.nodes[0])
+    cluster.add_node(num_cpus=1, devices=TWO_SOCKETS)
+    assert shoal.get(anywhere.remote(held), timeout=30) == [name(1, 1, "CPU")]
+    cluster.add_node(name="node-0", num_cpus=1, devices=FOUR)
+    with pytest.raises(InfeasibleError, match="CPU:1"):
+        shoal.get(first.remote(held))

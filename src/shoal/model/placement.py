@@ -27,6 +27,7 @@ class Placement(Struct, frozen=True, cache_hash=True, omit_defaults=True, gc=Fal
     patient: bool = True  # if not, `nodes` and `racks` are tried first, but with no wait before falling back
     spread: bool = False  # each lease goes to the node with the fewest of the request's, and equal nodes take turns
     cards: tuple[int, ...] = ()  # only these places in `NodeSpec.gpus`
+    cpu_device: int = 0  # the node must have the CPU device of this number; every node has the first
 
 
 ANYWHERE = Placement()

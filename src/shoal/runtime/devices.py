@@ -65,6 +65,7 @@ def on_device(need: Need, pattern: DeviceName) -> Need:
             placement = replace(placement, cards=(pattern.index,))
     elif pattern.type == CPU:
         need = replace(need, cpu_device=pattern.index)
+        placement = replace(placement, cpu_device=pattern.index or 0)
 
     if not (pattern.matches(DeviceName(JOB, 0)) and pattern.type in (None, CPU, GPU)):
         raise _no_match(pattern, f"every device is a CPU or a GPU under /job:{JOB}/replica:0")
@@ -72,28 +73,23 @@ def on_device(need: Need, pattern: DeviceName) -> Need:
         raise ValueError(f"device='{pattern}' cannot be used in a placement group, which has chosen the devices.")
     if need.affinity and pattern.task is not None:
         raise ValueError(f"device='{pattern}' and the scheduling strategy both choose a node. Leave one of them out.")
-    if not need.affinity and (nodes := _nodes(pattern)):
-        names = tuple(node.spec.name for node in nodes)
-        partition = placement.partition or (nodes[0].spec.partition if pattern.task is not None else "")
-        placement = replace(placement, nodes=names, strict=True, partition=partition)
+    if pattern.task is not None:
+        spec = _node(pattern, pattern.task).spec
+        placement = replace(placement, nodes=(spec.name,), strict=True, partition=placement.partition or spec.partition)
+    elif placement.cpu_device:
+        nodes = devices.list_devices(current.get().session, pattern)
+        if not any(_has(node, pattern) for node in nodes):
+            raise _no_match(pattern, "no node has that many NUMA nodes")
     return replace(need, placement=placement)
 
 
-def _nodes(pattern: DeviceName) -> list[NodeDevices]:
-    """The only nodes that will do, or nothing if the scheduler can tell that by itself."""
-    runtime = current.get()
-    if pattern.task is not None:
-        node = runtime.devices.node(pattern.task)
-        if node is None:
-            raise _no_match(pattern, "no node is that task")
-        if not _has(node, pattern):
-            raise _no_match(pattern, node.inventory())
-        return [node]
-    if pattern.type == CPU and pattern.index:
-        if nodes := [node for node in devices.list_devices(runtime.session, pattern) if _has(node, pattern)]:
-            return nodes
-        raise _no_match(pattern, "no node has that many NUMA nodes")
-    return []
+def _node(pattern: DeviceName, task: int) -> NodeDevices:
+    node = current.get().devices.node(task)
+    if node is None:
+        raise _no_match(pattern, "no node is that task")
+    if not _has(node, pattern):
+        raise _no_match(pattern, node.inventory())
+    return node
 
 
 def _has(node: NodeDevices, pattern: DeviceName) -> bool:

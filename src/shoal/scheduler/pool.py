@@ -92,7 +92,8 @@ class Pool:
         add(self.full_capacity, amounts_of(spec.resources), sign)
         self.everyone ^= node.bit
         self._racks[spec.rack] ^= node.bit
-        self._builds[spec.resources, tuple((gpu.model, gpu.memory) for gpu in spec.gpus)] ^= node.bit
+        cards = tuple((gpu.model, gpu.memory) for gpu in spec.gpus)
+        self._builds[spec.resources, cards, len(spec.numa_nodes)] ^= node.bit
         for label in spec.labels.items():
             self._labels[label] ^= node.bit
         if spec.accounts is not None:
@@ -130,6 +131,9 @@ class Pool:
         for key, value in placement.labels:
             filters.append((f"without the label {key}={value}", self._labels.get((key, value), 0)))
         builds = self.builds()
+        if placement.cpu_device:
+            having = sum(mask for node, mask in builds if placement.cpu_device < len(node.spec.numa_nodes))
+            filters.append((f"without the device CPU:{placement.cpu_device}", having))
         if cards := part.cards:
             wanted = " or ".join(cards.models) or "card"
             wanted += f" with {cards.least_memory / 2**30:.4g} GiB" if cards.least_memory else ""
