@@ -145,7 +145,7 @@ class Application:
             return list(self._releases)
 
     def promote(self, lease: Lease | int) -> None:
-        """Make a lease guaranteed, in place, once its queue has room. It is then reported as updated."""
+        """Make a lease guaranteed, in place, once its queue and its node have room. It is then reported as updated."""
         self._check_open()
         with self._lock:
             self._conversions[_id_of(lease)] = False
