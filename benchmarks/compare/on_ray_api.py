@@ -105,6 +105,11 @@ def nested(ray: Any, effort: Effort) -> float:
     )
 
 
+def recursion(ray: Any, effort: Effort) -> float:
+    fib: Any = remote(ray, lambda n: n if n < 2 else sum(ray.get([fib.remote(n - 1), fib.remote(n - 2)])))
+    return measure.rate(effort, lambda: ray.get(fib.remote(10)), 177, gives=55)
+
+
 def chain(ray: Any, effort: Effort) -> float:
     increment = remote(ray, tasks.increment)
 

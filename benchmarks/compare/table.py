@@ -39,6 +39,7 @@ WORKLOADS = (
     Workload("async_actor", "1,000 async actor calls in flight", "calls/s", {"ray": 5}),
     Workload("many_to_many", "4 callers to 4 actors", "calls/s", {"ray": 5}),
     Workload("nested", "4 tasks with 250 children each", "tasks/s", {"ray": 5}),
+    Workload("recursion", "Fibonacci by recursion, 10 deep", "tasks/s", {"ray": 5}),
     Workload("chain", "A chain of 250 tasks", "tasks/s", {"ray": 5}),
     Workload("small_put", "Small put", "puts/s", {"ray": 5}),
     Workload("small_get", "Small get", "gets/s", {"ray": 5}),

@@ -322,3 +322,12 @@ def test_the_results_of_a_detached_actor_outlive_it_until_they_are_dropped(trio)
     assert shoal.get(shoal.get(results[1])[0]).sum() == 100_000
     del results
     eventually(lambda: arena_bytes(trio.nodes[1]) < before + 10_000_000)
+
+
+def test_a_displaced_opportunistic_actor_restarts_on_a_node_that_is_idle(trio):
+    eventually(lambda: shoal.available_resources().get("GPU") == 6)
+    actor = Keeper.options(opportunistic=True, num_gpus=2, max_restarts=1, max_task_retries=-1).remote()
+    first = shoal.get(actor.run.remote(lambda: shoal.get(run.remote(int)) or here()))
+    owed = run.options(num_gpus=2, scheduling_strategy=NodeAffinitySchedulingStrategy(first, False))
+    assert shoal.get(owed.remote(here)) == first
+    assert shoal.get(actor.run.remote(here)) != first

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal.head.actors import Actors
-from shoal.head.applications import Applications
 from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
 from shoal.head.deadlocks import Deadlocks
 from shoal.head.devices import Devices
 from shoal.head.frameworks import Wish
 from shoal.head.groups import Groups
+from shoal.head.lease_api import Applications
 from shoal.head.members import Members
 from shoal.head.pools import Pools
 from shoal.model import ids
