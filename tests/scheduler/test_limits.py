@@ -181,3 +181,30 @@ def test_requests_that_give_up_together_share_one_count_of_the_nodes(monkeypatch
     monkeypatch.setattr(reasons, "_census", lambda *args: counts.append(args) or census(*args))
     assert ["1 without 1 CPU free" in action.reason for action in cluster.wait(5)] == [True] * 20
     assert len(counts) == 1
+
+
+@pytest.mark.parametrize("preemptible", [True, False])
+def test_work_that_cannot_be_preempted_does_not_starve_behind_its_own_queue(preemptible):
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=8)
+    stream = cluster.ask(cluster.app("small", "a"), 1, count=1000, preemptible=preemptible)
+    running = cluster.run().granted
+    id = cluster.ask(cluster.app("firm", "a"), 2, preemptible=False)
+    while len(running) > 3:
+        assert cluster.release(running.pop()) == []
+    assert "guarantee" in cluster.reason(id) and "an earlier request that cannot be preempted" in cluster.reason(stream)
+    assert len(cluster.start("b", 1)) == 1
+    assert cluster.release(running.pop()).requests == [id] + [stream] * 3 * preemptible
+
+
+def test_work_that_ends_in_time_starts_while_the_guarantee_is_reserved():
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=8)
+    cluster.start(cluster.app("old", "a"), 4, time_limit=100)
+    cluster.ask(cluster.app("firm", "a"), 2, preemptible=False)
+    assert cluster.start("old", 1, time_limit=101) == []
+    assert len(cluster.start("old", 1, time_limit=100)) == 1
+
+
+def test_a_queue_borrows_while_only_firm_work_keeps_its_firm_request_out():
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=8)
+    assert len(cluster.start("a", 2, count=3, preemptible=False)) == 2
+    assert len(cluster.start("a", 1, count=10)) == 4

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from shoal.model.errors import InfeasibleError
 from shoal.model.placement import Strategy
 from shoal.scheduler import AskBack, Changed, Evict, GiveUp, Grant, Kind, Queued, Warn
-from shoal.scheduler.limits import excess, in_use_or_promised
+from shoal.scheduler.limits import refusal
+from shoal.scheduler.verdicts import verdict_on
 from tests.scheduler.support import ACTOR, JOB, TASK, Cluster, GiB, config, queue, size
 
 SHARED = [{"name": "x", "exclusive": False}]
@@ -272,8 +273,9 @@ class Machine(RuleBasedStateMachine):
         assert {id: demand.count + len(demand.withheld) for id, demand in state.demands.items()} == self.wanted
         for id, demand in state.demands.items():
             assert bool(self.scheduler.reason(id)) == bool(self.wanted[id])
+            assert demand.claims or all(map(verdict_on, demand.entries)), "it waits, and nothing turned it down"
             for entry in demand.entries if len(demand.bundles) == 1 and not demand.claims else ():
-                if not excess(entry, entry.shape.need, in_use_or_promised(entry)):
+                if not refusal(entry, entry.shape.need, self.cluster.now):
                     for node in entry.partition.pool.each(entry.shape.nodes & entry.partition.pool.open):
                         room = node.unreserved() if demand.request.kind is Kind.TASK else node.free
                         if entry.shape.key.lines_up:

@@ -1,31 +1,16 @@
 """The ceilings that can refuse a lease for which a node has room."""
 
+import math
 from collections.abc import Callable, Iterator
-from enum import Enum
 from itertools import takewhile
-
-from msgspec import Struct
 
 from shoal.model.config import Amounts
 from shoal.scheduler.amounts import plus
 from shoal.scheduler.records import Entry, Right
 from shoal.scheduler.shares import QueueShare, Share
+from shoal.scheduler.verdicts import Excess, Limit
 
 Use = Callable[[Share], Amounts]  # what a share counts as using
-
-
-class Limit(Enum):
-    MAXIMUM = "maximum"
-    GUARANTEE = "guarantee"  # binds work that cannot be preempted
-    USER = "user limit"
-
-
-class Excess(Struct):
-    limit: Limit
-    share: Share
-    resource: str
-    used: int
-    allowed: int
 
 
 def in_use(share: Share) -> Amounts:
@@ -60,6 +45,31 @@ def excess(entry: Entry, need: Amounts, use: Use) -> Excess | None:
         return None
     leaf = entry.seat.leaf
     return next(_excesses(entry, leaf, need, _with_guaranteed(entry, leaf.host, use) if leaf.host else use), None)
+
+
+def refusal(entry: Entry, need: Amounts, now: float) -> Excess | None:
+    """The first ceiling that an ordinary grant of `need` would break."""
+    if entry.limited and (over := excess(entry, need, in_use_or_promised(entry))):
+        return over
+    return kept_guarantee(entry, need, now) if entry.seat.leaf.firm else None
+
+
+def kept_guarantee(entry: Entry, need: Amounts, now: float) -> Excess | None:
+    """Whether `need` would keep its queue too full for an earlier claim of work that cannot be preempted."""
+    key, leaf, claims = entry.shape.key, entry.seat.leaf, entry.demand.claims
+    if key.yields or any(claim.right is not Right.RESERVATION for claim in claims):
+        return None
+    ends = math.inf if key.time_limit is None else now + key.time_limit
+    earlier = [claim for claim in leaf.firm if not claims or claim.turn < claims[0].turn]
+    delayed = [claim for claim in earlier if not ends <= claim.starts < math.inf]
+    if not delayed:
+        return None
+    used = plus(leaf.used, leaf.promised)
+    for claim in delayed:
+        if claim.right is Right.RESERVATION:
+            used = plus(used, claim.entry.shape.need)
+    over = next((over for over in beyond_guarantee(leaf, need, used) if over.resource in need), None)
+    return over and Excess(Limit.KEPT, leaf, over.resource, over.used, over.allowed)
 
 
 def _with_guaranteed(entry: Entry, host: QueueShare, use: Use) -> Use:

@@ -7,7 +7,7 @@ from operator import or_
 from shoal.scheduler.amounts import CPU, GPU, plus
 from shoal.scheduler.gangs import arrange_now
 from shoal.scheduler.holds import free_room, keep_room
-from shoal.scheduler.limits import Excess, Limit, excess, in_use, in_use_or_promised
+from shoal.scheduler.limits import excess, in_use, refusal
 from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import App, Claim, Entry, Right
@@ -15,6 +15,9 @@ from shoal.scheduler.reservations import Reserver
 from shoal.scheduler.shares import Share
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import spare_on
+from shoal.scheduler.verdicts import Excess, Limit, NoRoom
+
+_NO_ROOM = NoRoom()
 
 
 class Offers:
@@ -65,11 +68,11 @@ class Offers:
         state, entry = self._state, claim.entry
         reserved = claim.right is Right.RESERVATION
         spots = self._held_spots(claim)
-        if spots is None and reserved and len(claim.holds) > 1 and self._may_fit(entry):
+        if spots is None and reserved and len(claim.holds) > 1 and not self._shortage(entry):
             # A gang may fit partly in the room that it holds and partly elsewhere.
             spots = self._place_in_reserved(entry, [claim], now)
             later = [other for other in entry.partition.reservations if other.turn > claim.turn and other.holds]
-            if spots is None and later and not excess(entry, entry.shape.need, in_use_or_promised(entry)):
+            if spots is None and later and not refusal(entry, entry.shape.need, now):
                 # Else two gangs could each keep half of what either needs.
                 spots = self._place_in_reserved(entry, [claim, *later], now)
                 taken = {spot.node for spot in spots or ()}
@@ -77,12 +80,13 @@ class Offers:
                     if any(hold.spot.node in taken for hold in other.holds):
                         state.drop(other)
         if spots is None:
+            claim.refusal = None
             return
         need = spots[0].need if len(spots) == 1 else entry.shape.need
-        over = excess(entry, need, in_use_or_promised(entry) if reserved else in_use)
+        over = claim.refusal = refusal(entry, need, now) if reserved else excess(entry, need, in_use)
         if not claim.holds:
             if not over:
-                self._end_wait_for_maximum(claim, now)
+                self._end_wait_for_ceiling(claim, now)
         elif not over:
             state.grant(entry, spots, now, claim)
         elif reserved:
@@ -101,7 +105,7 @@ class Offers:
         pool.freed = freed
         return spots
 
-    def _end_wait_for_maximum(self, claim: Claim, now: float) -> None:
+    def _end_wait_for_ceiling(self, claim: Claim, now: float) -> None:
         if spots := self._place(claim.entry, now):
             self._state.grant(claim.entry, spots, now, claim)
         else:
@@ -145,12 +149,12 @@ class Offers:
             if seat.lanes and self._is_mine(partition):
                 for node in [node for node in app.lenders if node.pool is partition.pool and not node.draining]:
                     while seat.lanes and node in app.lenders:
-                        if not (found := self._first_to_sublet(seat.heads(), node, spare_on(app, node))):
+                        if not (found := self._first_to_sublet(seat.heads(), node, spare_on(app, node), now)):
                             break
                         self._state.grant(found[0], [found[1]], now)
 
     @staticmethod
-    def _first_to_sublet(heads: list[Entry], node: Node, spare: int) -> tuple[Entry, Spot] | None:
+    def _first_to_sublet(heads: list[Entry], node: Node, spare: int, now: float) -> tuple[Entry, Spot] | None:
         waiting_depth = -math.inf
         for entry in heads:
             shape, depth = entry.shape, entry.demand.request.depth
@@ -159,8 +163,7 @@ class Offers:
             if CPU in shape.need and len(shape.parts) == 1 and shape.nodes & node.bit:
                 part = shape.parts[0]
                 spot = node.fit(node.unreserved(), part, min(spare, part.resources.cpus))
-                allowed = spot and not (entry.limited and excess(entry, spot.need, in_use_or_promised(entry)))
-                if spot and allowed and not _has_better(entry, node):
+                if spot and not refusal(entry, spot.need, now) and not _has_better(entry, node, now):
                     return entry, spot
             if shape.key.yields:
                 waiting_depth = max(waiting_depth, depth)
@@ -180,11 +183,12 @@ class Offers:
         for kind in (shapes.all ^ shapes.guests, shapes.guests) if shapes.guests else (shapes.all,):
             wanted = kind & (~shapes.blocked | reduce(or_, woken.values(), 0)) & ~failed
             while root.offer & wanted and (entry := root.first(wanted)):
-                if entry.limited and (over := excess(entry, entry.shape.need, in_use_or_promised(entry))):
+                if (entry.limited or entry.seat.leaf.firm) and (over := refusal(entry, entry.shape.need, now)):
                     self._park(entry, over)
                     continue
                 spots = self._place(entry, now)
                 if spots is None:
+                    entry.shape.refusal = (len(entry.shape.parts) > 1 and self._shortage(entry)) or _NO_ROOM
                     failed |= entry.shape.bit
                     shapes.blocked |= failed
                 elif self._reserver.protect_those_ahead(entry, now):
@@ -218,15 +222,18 @@ class Offers:
         elif over.limit is Limit.MAXIMUM:
             taken = plus(share.used, share.promised)[over.resource]
             refused |= shapes.all ^ shapes.within({over.resource: max(0, over.allowed - taken)})
-        share.park(refused)
+        share.park(refused, over)
         return share
 
     @staticmethod
-    def _may_fit(entry: Entry) -> bool:
+    def _shortage(entry: Entry) -> NoRoom | None:
         """A quick test for gangs, whose placement takes a step for each part."""
         partition = entry.partition
         capacity, used = partition.pool.capacity, (partition.host or partition).root.used
-        return all(used[name] + amount <= capacity[name] for name, amount in entry.shape.need.items())
+        for name, amount in entry.shape.need.items():
+            if used[name] + amount > capacity[name]:
+                return NoRoom(name, capacity[name] - used[name])
+        return None
 
     def _place(self, entry: Entry, now: float) -> list[Spot] | None:
         shape, pool = entry.shape, entry.partition.pool
@@ -239,12 +246,12 @@ class Offers:
             if len(shape.parts) == 1:
                 if spot := entry.find(shape.parts[0], nodes & shape.nodes, borrowable):
                     return [spot]
-            elif self._may_fit(entry) and (spots := arrange_now(shape, pool, nodes, borrowable)):
+            elif not self._shortage(entry) and (spots := arrange_now(shape, pool, nodes, borrowable)):
                 return spots
         return None
 
 
-def _has_better(entry: Entry, node: Node) -> bool:
+def _has_better(entry: Entry, node: Node, now: float) -> bool:
     """Whether free room that the entry prefers to this node is to be had."""
     spreads, shape, pool = entry.demand.spreads, entry.shape, entry.partition.pool
     if spreads is None and not entry.preferred:
@@ -258,4 +265,4 @@ def _has_better(entry: Entry, node: Node) -> bool:
     if not spot and spreads is not None and (spot := entry.find(shape.parts[0], nodes & shape.nodes)):
         first = next(spreads[entry.partition].order(pool, node.bit | spot.node.bit, entry.seat.last_spread))
         spot = None if first is node else spot
-    return spot is not None and not excess(entry, shape.need, in_use_or_promised(entry))
+    return spot is not None and not refusal(entry, shape.need, now)

@@ -1,7 +1,7 @@
 """Granting idle room to opportunistic requests, and places in the nodes' lines."""
 
 from shoal.scheduler.amounts import CPU
-from shoal.scheduler.limits import Excess, excess, in_use_or_promised
+from shoal.scheduler.limits import refusal
 from shoal.scheduler.lines import enqueue, shortest_line, start_waiters
 from shoal.scheduler.nodes import Node, Spot
 from shoal.scheduler.offers import Offers
@@ -10,6 +10,7 @@ from shoal.scheduler.records import App, Entry
 from shoal.scheduler.shares import Share
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import spare_on
+from shoal.scheduler.verdicts import Excess
 
 
 class IdleOffers(Offers):
@@ -57,7 +58,7 @@ class IdleOffers(Offers):
             while seat.lanes:
                 doubled = sum(other.doubled for other in twin.tenancies.values() if other.demand.app is app)
                 spare = spare_on(app, host) - doubled
-                if spare <= 0 or not (found := self._first_to_sublet(seat.heads(), twin, spare)):
+                if spare <= 0 or not (found := self._first_to_sublet(seat.heads(), twin, spare, now)):
                     break
                 self._grant_overlapping(*found, now)
 
@@ -74,7 +75,7 @@ class IdleOffers(Offers):
             while root.offer & wanted and (short := twin.pool.open & ~twin.lines.at_least(most)):
                 if not (entry := root.first(wanted)):
                     break
-                if over := excess(entry, entry.shape.need, in_use_or_promised(entry)):
+                if over := refusal(entry, entry.shape.need, now):
                     self._park(entry, over)
                 elif node := shortest_line(entry, short):
                     enqueue(self._state, entry, node, now)

@@ -10,11 +10,12 @@ from itertools import chain, filterfalse, islice
 from shoal.scheduler.amounts import CPU, with_cpus
 from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.gangs import arrange
-from shoal.scheduler.limits import Excess, excess
+from shoal.scheduler.limits import excess
 from shoal.scheduler.nodes import Node, Part, Room, Spot
 from shoal.scheduler.records import Claim, Entry, Hold, Right, Tenancy
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import descendants, spare_on
+from shoal.scheduler.verdicts import Excess
 
 # A class of harm, and an amount. Several leases cost the worst class among them and the sum of the amounts.
 Price = tuple[float, float]

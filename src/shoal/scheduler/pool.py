@@ -29,6 +29,7 @@ class Pool:
         self.present = 0  # those, and draining nodes that still have leases
         self.capacity = tally()  # of the present nodes; this is what queues share
         self.full_capacity = tally()  # of all
+        self.barred = 0  # nodes with cards in outside use
         self.held = 0  # nodes with holds
         self.reserved = 0  # nodes whose last hold is a reservation
         self.changed: set[Node] = set()  # not indexed since their free room changed
@@ -56,6 +57,7 @@ class Pool:
         twin = host.twin = self._insert(host.spec, host.place)
         twin.host, twin.away, twin.draining = host, host.away, host.draining
         twin.idle = twin.free = host.unreserved().copy()
+        self.barred |= host.pool.barred & host.bit
         self.set_standing(twin, is_open=bool(host.pool.open & host.bit), present=bool(host.pool.present & host.bit))
 
     def _insert(self, spec: NodeSpec, place: int) -> Node:
@@ -75,6 +77,7 @@ class Pool:
 
     def remove(self, node: Node) -> None:
         self.set_standing(node, is_open=False, present=False)
+        self.barred &= ~node.bit
         del self.nodes[node.place], self._named[node.name]
         self._toggle(node, -1)
         if node.twin:
@@ -179,6 +182,18 @@ class Pool:
             ladder = self._free[name]
             among &= ladder.at_least(amount) if surely else ladder.perhaps_at_least(amount)
         return among
+
+    def sift(self, part: Part, among: int) -> tuple[dict[str, int], int]:
+        """`with_room` step by step: the nodes that fall to each resource, scarcer kinds first, and the undecided."""
+        if self.changed:
+            self._index()
+        fallen, undecided = {}, 0
+        for name, amount in reversed(part.need.items()):
+            ladder = self._free[name]
+            fallen[name] = among & ~ladder.perhaps_at_least(amount)
+            undecided |= among & ~fallen[name] & ~ladder.at_least(amount)
+            among &= ladder.at_least(amount)
+        return fallen, undecided
 
     def find(self, part: Part, among: int, borrowable: int = 0) -> Spot | None:
         """The best free spot. On the nodes of `borrowable`, reserved room counts as free."""

@@ -1,20 +1,22 @@
-"""Why a request waits or is refused, in words. The numbers come from the filters and ceilings that decide."""
+"""Why a request waits or is refused, in words. Nothing is judged here: see `verdicts`."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import itemgetter
 
+from shoal.model.placement import Strategy
 from shoal.model.resources import UNIT
 from shoal.scheduler.amounts import CPU, MEMORY, in_words, resources_of
 from shoal.scheduler.entries import all_candidates, home_of
-from shoal.scheduler.limits import Excess, Limit, excess, in_use_or_promised, lasting_excess
+from shoal.scheduler.limits import lasting_excess
 from shoal.scheduler.nodes import Node, Part, Room
 from shoal.scheduler.records import Claim, Demand, Entry, Right
 from shoal.scheduler.rights import Booking
 from shoal.scheduler.shapes import Shape
 from shoal.scheduler.shares import QueueShare
 from shoal.scheduler.state import State
+from shoal.scheduler.verdicts import Excess, Limit, NoRoom, verdict_on
 
 
 def _count(number: int, noun: str) -> str:
@@ -28,7 +30,11 @@ def _needs(entry: Entry) -> str:
     return f"needs {resources_of(shape.need)} in {_count(len(shape.parts), 'bundle')} ({shape.key.strategy})"
 
 
-def _census(entry: Entry, part: Part, room: Callable[[Node], Room] | None = None) -> str:
+def _without(part: Part, resource: str) -> str:
+    return f"without {in_words(resource, part.need[resource])} free"
+
+
+def _census(entry: Entry, part: Part, room: Callable[[Node], Room] | None = None, start: str = "Of") -> str:
     """How many nodes fall to each filter."""
     pool = entry.partition.pool
     fallen: Counter[str] = Counter()
@@ -36,21 +42,30 @@ def _census(entry: Entry, part: Part, room: Callable[[Node], Room] | None = None
     for fault, passing in part.filters:
         fallen[fault] += (left & ~passing).bit_count()
         left &= passing
+    if room is _free_room:
+        # The index settles most nodes at once. Only those that it cannot tell apart are looked at one by one.
+        plain = left & pool.open & ~pool.held & ~pool.barred
+        short, undecided = pool.sift(part, plain)
+        for name, nodes in short.items():
+            fallen[_without(part, name)] += nodes.bit_count()
+        roomy = 0 if part.cards else plain ^ undecided ^ sum(short.values())
+        fallen["with room"] += roomy.bit_count()
+        left ^= roomy | sum(short.values())
     for node in pool.each(left if room else 0):
         assert room is not None
         if node.away or node.draining:
             fallen["away" if node.away else "draining"] += 1
         elif not (lacking := node.lacks(left_over := room(node), part)):
-            fallen["with room for its largest bundle" if entry.shape.key.strategy else "with room"] += 1
+            fallen["with room"] += 1
         elif left_over.barred and node.fit(Room(left_over.amounts, left_over.cards), part):
             fallen["with GPUs in use outside Shoal"] += 1
         elif node.holds and room is _free_room and node.fit(node.idle, part):
             fallen[f"held for application {node.holds[0].claim.entry.demand.app.id!r}"] += 1
         else:
-            fallen[f"without {in_words(lacking[-1], part.need[lacking[-1]])} free"] += 1
+            fallen[_without(part, lacking[-1])] += 1
     where = f" in partition {entry.partition.name!r}" if entry.partition.name else ""
     listed = ", ".join(f"{number:,} {fault}" for fault, number in fallen.items() if number)
-    return f"Of {_count(len(pool.nodes), 'node')}{where}: {listed}."
+    return f"{start} {_count(len(pool.nodes), 'node')}{where}: {listed}."
 
 
 def _ceiling(entry: Entry, over: Excess) -> str:
@@ -59,6 +74,11 @@ def _ceiling(entry: Entry, over: Excess) -> str:
     queue = (over.share if isinstance(over.share, QueueShare) else entry.seat.leaf).config.name
     if over.limit is Limit.USER:
         return f"{entry.demand.app.user!r} holds {used} in queue {queue!r}, where the user limit is {allowed}."
+    if over.limit is Limit.KEPT:
+        return (
+            f"Queue {queue!r} has {used} in use or reserved, and must stay within its guarantee of {allowed} "
+            "for an earlier request that cannot be preempted."
+        )
     taken = f"Queue {queue!r} has {used} in use or promised, and its" if over.used else f"In queue {queue!r} the"
     ending = ", which work that cannot be preempted must stay within" if over.limit is Limit.GUARANTEE else ""
     pool = entry.partition.pool
@@ -154,17 +174,13 @@ def why_waiting(state: State, demand: Demand, censuses: dict[Shape, str] | None 
     claim = demand.claims[0] if demand.claims else None
     entry = claim.entry if claim else demand.entries[0]
     sentences = [f"It {_needs(entry)}."]
-    if over := excess(entry, entry.shape.need, in_use_or_promised(entry)):
-        sentences.append(_ceiling(entry, over))
+    if claim and claim.refusal:
+        sentences.append(_ceiling(entry, claim.refusal))
     elif not claim or claim.right is Right.RESERVATION:
-        if entry.shape not in censuses:
-            censuses[entry.shape] = _census(entry, entry.shape.parts[0], _free_room)
-        sentences.append(censuses[entry.shape])
-        if entry.shape.key.lines_up:
-            most = _count(state.config.scheduler.opportunistic_line, "lease")
-            sentences.append(f"It is opportunistic, and every line that it could join is full, at {most}.")
-        elif entry.partition.host:
-            sentences.append("It is opportunistic, and waits for idle room.")
+        for other in sorted(demand.entries, key=lambda other: other is not entry):
+            if other.shape.need != entry.shape.need:
+                sentences.append(f"On other cards it {_needs(other)}.")
+            sentences.append(_verdict(state, other, censuses))
     if claim and claim.holds:
         sentences.append(_held(claim))
     elif demand.widening:
@@ -172,6 +188,37 @@ def why_waiting(state: State, demand: Demand, censuses: dict[Shape, str] | None 
         sentences.append(f"It looks beyond its preferred nodes after {wait:g} s.")
     else:
         sentences += _ahead(entry)
+    return " ".join(dict.fromkeys(sentences))
+
+
+def _verdict(state: State, entry: Entry, censuses: dict[Shape, str]) -> str:
+    verdict, shape, partition = verdict_on(entry), entry.shape, entry.partition
+    if verdict is None:
+        return "The next pass will consider it."
+    if isinstance(verdict, Excess):
+        return (f"In partition {partition.name!r}: " if partition.name else "") + _ceiling(entry, verdict)
+    if shape not in censuses:
+        censuses[shape] = _no_room(entry, verdict)
+    if shape.key.lines_up:
+        most = _count(state.config.scheduler.opportunistic_line, "lease")
+        return f"{censuses[shape]} It is opportunistic, and every line that it could join is full, at {most}."
+    return censuses[shape] + (" It is opportunistic, and waits for idle room." if partition.host else "")
+
+
+def _no_room(entry: Entry, verdict: NoRoom) -> str:
+    shape = entry.shape
+    if len(shape.parts) == 1:
+        return _census(entry, shape.parts[0], _free_room)
+    sentences = ["They do not all fit in the free room at once."]
+    if verdict.scarce:
+        sentences = [f"At its last try, all nodes together had {in_words(verdict.scarce, verdict.free)} free."]
+    if shape.key.strategy is Strategy.STRICT_PACK:
+        sentences.append(_census(entry, shape.whole, _free_room, "For all bundles on one node, of"))
+    numbers = Counter(part.resources for part in shape.parts)
+    for resources, part in {part.resources: part for part in shape.parts}.items():
+        sentences.append(
+            _census(entry, part, _free_room, f"For {_count(numbers[resources], 'bundle')} of {resources}, of")
+        )
     return " ".join(sentences)
 
 

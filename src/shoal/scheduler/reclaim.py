@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 
 from shoal.scheduler.amounts import CPU, plus, resources_of
 from shoal.scheduler.pacing import Budget
@@ -13,7 +14,6 @@ from shoal.scheduler.partition import Partition
 from shoal.scheduler.plans import Planner
 from shoal.scheduler.records import Claim, Entry, Right, Tenancy
 from shoal.scheduler.rights import PROMPT, TURN, YIELD_WAIT, Booking, Fairness, Guarantee, is_owed, starves_at
-from shoal.scheduler.shapes import Shape
 from shoal.scheduler.shares import QueueShare, Seat, Share
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Warn
@@ -65,31 +65,40 @@ class Reclaimer:
     def _serve_guarantee(self, partition: Partition, leaf: QueueShare, now: float) -> None:
         """Claim all that the leaf is owed, with its users taking turns."""
         forecast = self._state.forecasts[Right.GUARANTEE]
-        failed: set[Shape] = set()
         self._budget.spend(5)
 
-        def may_be_owed() -> int:
-            return (
-                partition.shapes.within(plus(leaf.limits.guarantee, forecast.use(leaf), -1)) if leaf.guaranteed else 0
-            )
+        def still_owed(among: int) -> int:
+            shapes = partition.shapes
+            among &= shapes.within(plus(leaf.limits.guarantee, forecast.use(leaf), -1))
+            self._budget.spend(3 * among.bit_count())
+            return sum(shape.bit for shape in shapes.each(among) if is_owed(leaf, shape, forecast))
 
         def attempts(share: Share) -> Iterator[bool]:
-            for seat in share.seats():
+            nonlocal owed
+            self._budget.spend(share.waiting // 16)
+            for seat in map(itemgetter(-1), share.line()):
+                if not (seat.offer | seat.parked) & owed:
+                    continue
                 self._budget.spend(2 + len(seat.lanes) // 4)
-                closed = {shape for shape in seat.lanes if not shape.bit & owed or shape in failed}
-                for entry in seat.entries(closed) if len(closed) < len(seat.lanes) else ():
+                closed = {shape for shape in seat.lanes if not shape.bit & owed}
+                for entry in seat.entries(closed):
                     self._budget.spend(5)
                     while self._wants(entry, Right.GUARANTEE):
-                        if is_owed(entry, forecast) and self.claim(Guarantee(self._state, entry, now)):
+                        if entry.shape.bit & owed and self.claim(Guarantee(self._state, entry, now)):
                             yield True
                         else:
-                            failed.add(entry.shape)
+                            owed &= ~entry.shape.bit
                             closed.add(entry.shape)
                             break
+                if not (owed if share is leaf else owed & (share.offer | share.parked)):
+                    return
 
-        if not leaf.waiting or not (owed := may_be_owed()):
+        # The shapes that are left to try. The walk ends with them, however long the backlog is.
+        if not (leaf.guaranteed and (owed := still_owed(leaf.wanted))):
             return
-        users: list[Share] = [leaf] if leaf.config.order == "fifo" else [place[-1] for place in leaf.line()]
+        users: list[Share] = [leaf]
+        if leaf.config.order != "fifo":
+            users = [user for user in map(itemgetter(-1), leaf.line()) if (user.offer | user.parked) & owed]
         turns = [(user.level(forecast.use(user)), index, user, attempts(user)) for index, user in enumerate(users)]
         self._budget.spend(2 * len(users))
         heapq.heapify(turns)
@@ -99,7 +108,7 @@ class Reclaimer:
                 if not self._budget.is_open(now):
                     self._agenda.append(partial(self._serve_guarantee, partition, leaf))
                     return
-                owed = may_be_owed()
+                owed = still_owed(owed)
                 heapq.heappush(turns, (user.level(forecast.use(user)), index, user, remaining))
 
     def _serve_fairness(self, partition: Partition, seat: Seat, now: float) -> None:
@@ -158,7 +167,9 @@ class Reclaimer:
             return
         kinds: dict[Right, type[Planner]] = {Right.BOOKING: Booking, Right.GUARANTEE: Guarantee}
         for entry in sorted(demand.entries, key=lambda entry: entry.shape.key != claim.entry.shape.key):
-            if claim.right is Right.GUARANTEE and not is_owed(entry, state.forecasts[Right.GUARANTEE]):
+            if claim.right is Right.GUARANTEE and not is_owed(
+                entry.seat.leaf, entry.shape, state.forecasts[Right.GUARANTEE]
+            ):
                 continue
             if self.claim(kinds.get(claim.right, Fairness)(state, entry, now, claim)):
                 return

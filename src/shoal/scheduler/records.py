@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shoal.scheduler.shapes import Shape
     from shoal.scheduler.shares import Place, Seat
     from shoal.scheduler.spread import Spread
+    from shoal.scheduler.verdicts import Excess
 
 
 class App:
@@ -228,17 +229,18 @@ class Right(IntEnum):
 class Claim:
     """Room held for one lease, or one gang, until the leases that are in the way have gone."""
 
-    __slots__ = ("entry", "holds", "right", "since", "starts", "turn", "victims")
+    __slots__ = ("entry", "holds", "refusal", "right", "since", "starts", "turn", "victims")
 
     def __init__(self, entry: Entry, right: Right, spots: list[Spot], victims: list[Tenancy]) -> None:
         self.entry = entry
         self.right = right
-        # One for each part of the shape. A reservation that only waits for a queue's maximum has none.
+        # One for each part of the shape. A reservation that only waits to get under a ceiling has none.
         self.holds = [Hold(self, spot) for spot in spots]
         self.victims = victims
         self.turn: tuple[int, int] = (right, 0)  # the order among the holds of one node
         self.since = 0.0  # when it was first made; renewing it keeps that and its turn
         self.starts = math.inf  # for a reservation, when time limits will have freed its room
+        self.refusal: Excess | None = None  # the ceiling that last kept it from starting
 
 
 class Hold:

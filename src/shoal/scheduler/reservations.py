@@ -2,13 +2,15 @@
 
 import math
 
-from shoal.scheduler.limits import Limit, excess, in_use_or_promised
+from shoal.scheduler.amounts import add, tally
+from shoal.scheduler.limits import beyond_guarantee, refusal
 from shoal.scheduler.pacing import Budget
-from shoal.scheduler.records import Claim, Entry, Right
+from shoal.scheduler.records import Claim, Entry, Right, Tenancy
 from shoal.scheduler.rights import Reservation
 from shoal.scheduler.shares import QueueShare
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Kind
+from shoal.scheduler.verdicts import Limit
 
 # An actor may never end, or only once work that a reservation keeps out has run. So a reservation that waits for one
 # lapses for a moment after this many seconds, and again after twice as many each time.
@@ -36,7 +38,7 @@ class Reserver:
             self._budget.spend(8)
             first = self._first_elsewhere(leaf, entry) if leaf.reservations else next(leaf.seats()).heads()[0]
             if first and first.demand is not entry.demand:
-                self.reserve(first, now)
+                self.reserve(first, now, against_firm=leaf is entry.seat.leaf and not entry.shape.key.preemptible)
             if leaf is entry.seat.leaf or len(partition.reservations) >= most:
                 break
         return len(partition.reservations) > before
@@ -54,19 +56,29 @@ class Reserver:
         wanted = shapes.blocked_on(elsewhere, held)
         return leaf.first(wanted | entry.shape.bit if leaf is entry.seat.leaf else wanted) if wanted else None
 
-    def reserve(self, entry: Entry, now: float) -> None:
+    def reserve(self, entry: Entry, now: float, *, against_firm: bool = False) -> None:
+        """`against_firm` says that work of its own queue that cannot be preempted is overtaking it."""
         state, demand = self._state, entry.demand
         if demand.claims or demand.widening or entry.shape.key.guest or now < demand.lapsed_until:
             return
         claim: Claim | None
-        if over := excess(entry, entry.shape.need, in_use_or_promised(entry)):
-            if over.limit is not Limit.MAXIMUM:
+        if over := refusal(entry, entry.shape.need, now):
+            if over.limit not in (Limit.MAXIMUM, Limit.GUARANTEE):
                 return
-            if entry.shape.need[over.resource] > over.allowed or not entry.shape.nodes & entry.partition.pool.open:
+            if (
+                entry.shape.need.get(over.resource, 0) > over.allowed
+                or not entry.shape.nodes & entry.partition.pool.open
+            ):
                 return  # it waits for nodes to come back
             claim = Claim(entry, Right.RESERVATION, [], [])
             awaited = [other for shelf in entry.partition.others for other in shelf if over.share in other.seat.charged]
             self._budget.spend(sum(map(len, entry.partition.others)) // 8)
+            claim.refusal = over
+            if over.limit is Limit.GUARANTEE:
+                firm = [other for other in awaited if not other.lease.request.preemptible]
+                if not against_firm and _within_guarantee_from(entry, firm) > -math.inf:
+                    return  # borrowed work is not what keeps it out
+                claim.starts = max(now, _within_guarantee_from(entry, awaited))
         else:
             planner = Reservation(state, entry, now)
             claim = planner.plan()
@@ -88,3 +100,13 @@ class Reserver:
         state.hold(claim)
         if any(other.lease.request.kind is Kind.ACTOR and other.ends == math.inf for other in awaited):
             state.reviews.set(claim, now + FIRST_LAPSE * 2**demand.lapses)
+
+
+def _within_guarantee_from(entry: Entry, leases: list[Tenancy]) -> float:
+    """When time limits will have ended enough of these leases for the entry to fit in its guarantee beside the rest."""
+    staying = tally()
+    for tenancy in sorted(leases, key=lambda tenancy: -tenancy.ends):
+        add(staying, tenancy.spot.need)
+        if any(beyond_guarantee(entry.seat.leaf, entry.shape.need, staying)):
+            return tenancy.ends
+    return -math.inf

@@ -7,10 +7,11 @@ from itertools import chain, islice, takewhile
 from shoal.model.config import Amounts
 from shoal.scheduler.amounts import plus
 from shoal.scheduler.forecast import Forecast
-from shoal.scheduler.limits import beyond_guarantee
+from shoal.scheduler.limits import beyond_guarantee, kept_guarantee
 from shoal.scheduler.nodes import Node, Part, Room
 from shoal.scheduler.plans import Planner, Price
 from shoal.scheduler.records import Claim, Demand, Entry, Hold, Right, Tenancy
+from shoal.scheduler.shapes import Shape
 from shoal.scheduler.shares import QueueShare, Seat, Share
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import descendants
@@ -24,9 +25,8 @@ YIELD_WAIT = 1.0  # a queue that is owed room waits this long for a task to end 
 _UNDER_WAY, _WARNED, _OVERDUE, _NEARLY_OVERDUE, _YIELD, _SLOW_YIELD, _EVICTION, _NO_MEANS = range(0, 80, 10)
 
 
-def is_owed(entry: Entry, forecast: Forecast) -> bool:
-    """Whether the entry draws on its queue's guarantee and keeps the queue within it."""
-    leaf, shape = entry.seat.leaf, entry.shape
+def is_owed(leaf: QueueShare, shape: Shape, forecast: Forecast) -> bool:
+    """Whether the shape draws on the queue's guarantee and keeps the queue within it."""
     if shape.key.guest or not any(map(leaf.limits.guarantee.get, shape.need)):
         return False
     return not any(beyond_guarantee(leaf, shape.need, forecast.most(leaf)))
@@ -94,14 +94,16 @@ class Guarantee(_Asking):
         other = hold.claim.entry
         if other.demand is self.entry.demand or self.entry.shape.key.yields:
             return False
-        return other.seat.leaf is self.entry.seat.leaf or is_owed(other, self.forecast)
+        return other.seat.leaf is self.entry.seat.leaf or is_owed(other.seat.leaf, other.shape, self.forecast)
 
     def plan(self) -> Claim | None:
         return None if self._crowds_out_its_leaf() else super().plan()
 
     def _crowds_out_its_leaf(self) -> bool:
-        """Whether it would take room under a maximum that an earlier request of its own leaf has reserved."""
+        """Whether it would take room under a ceiling that an earlier request of its own leaf has reserved."""
         entry, leaf = self.entry, self.entry.seat.leaf
+        if leaf.firm and not self.previous and kept_guarantee(entry, entry.shape.need, self.now):
+            return True
         if not leaf.capped or entry.shape.key.yields or self.previous:
             return False
         used = plus(self.forecast.use(leaf), entry.shape.need)

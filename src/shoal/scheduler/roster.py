@@ -87,6 +87,7 @@ class Roster:
         booked = self._clear(node, now, barred)
         for layer in node.layers():
             layer.idle.barred = layer.free.barred = barred
+            layer.pool.barred = layer.pool.barred & ~layer.bit | layer.bit * bool(barred)
             layer.pool.changed.add(layer)
         node.gain()
         self._state.stirred = True

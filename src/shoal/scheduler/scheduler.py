@@ -294,7 +294,7 @@ class Scheduler:
         if state.newcomers or state.new_tasks:
             self._reclaimer.recall_idle()
         for partition in state.layers():
-            partition.shapes.sweep()
+            partition.sweep()
         actions, state.actions = state.actions, []
         return actions
 
@@ -334,11 +334,9 @@ class Scheduler:
         if state.give_ups.next() > now:
             return False
         censuses: dict[Shape, str] = {}
-        for demand in state.give_ups.due(now):
-            reason = f"It waited {demand.request.max_wait:g} s. {why_waiting(state, demand, censuses)}"
-            state.actions.append(GiveUp(demand.request, reason))
-            if demand.claims or demand.withheld:
-                censuses.clear()
+        # All are explained first: a withdrawal can lift the verdict on another.
+        for demand, why in [(demand, why_waiting(state, demand, censuses)) for demand in state.give_ups.due(now)]:
+            state.actions.append(GiveUp(demand.request, f"It waited {demand.request.max_wait:g} s. {why}"))
             state.withdraw(demand)
         return True
 

@@ -4,6 +4,7 @@ Sets of shapes are bit masks. A shape that has failed to fit is not tried again 
 """
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ from shoal.scheduler.gangs import fits_when_empty
 from shoal.scheduler.ladder import Ladder, members
 from shoal.scheduler.nodes import CardFilter, Node, Part, Room
 from shoal.scheduler.pool import Pool
+from shoal.scheduler.verdicts import NoRoom
 
 _KEPT_UNUSED = 512  # shapes that nothing waits for are kept, up to about this many, as they tend to come back
 
@@ -39,13 +41,14 @@ class ShapeKey(Struct, frozen=True, gc=False):
 
 
 class Shape:
-    __slots__ = ("bit", "key", "need", "nodes", "parts", "place", "possible", "waiting", "whole")
+    __slots__ = ("bit", "key", "need", "nodes", "parts", "place", "possible", "refusal", "waiting", "whole")
 
     def __init__(self, key: ShapeKey, place: int, pool: Pool, min_allocation: Resources) -> None:
         self.key = key
         self.place = place
         self.bit = 1 << place
         self.waiting = 0
+        self.refusal: NoRoom | None = None  # in force while it is blocked
         parts = [_part(key, index, min_allocation) for index in range(len(key.bundles))]
         for part in parts:
             part.size = dominant(part.need, pool.capacity)
@@ -132,10 +135,10 @@ class Catalogue:
         self._timed ^= bit * (key.time_limit is not None)
         self._pinned ^= bit * (key.placement != Placement() or key.strategy is not None or key.forbidden != 0)
 
-    def sweep(self) -> None:
-        """Forget the shapes that nothing waits for, if they have piled up."""
+    def sweep(self) -> bool:
+        """Forget the shapes that nothing waits for, if they have piled up. Tells whether they had."""
         if len(self._by_key) < self._sweep_at:
-            return
+            return False
         for shape in [shape for shape in self._by_key.values() if not shape.waiting]:
             del self._by_key[shape.key], self._by_place[shape.place]
             self._vacant.append(shape.place)
@@ -144,6 +147,10 @@ class Catalogue:
                 ladder.remove(shape.place)
         self.blocked &= self.all
         self._sweep_at = 2 * len(self._by_key) + _KEPT_UNUSED
+        return True
+
+    def each(self, shapes: int) -> Iterator[Shape]:
+        return map(self._by_place.__getitem__, members(shapes))
 
     def within(self, limits: Amounts) -> int:
         """Every shape that is no larger than `limits` in the resources named there, and perhaps a few more."""
@@ -155,7 +162,7 @@ class Catalogue:
 
     def blocked_on(self, some: int, none: int) -> int:
         """The blocked shapes that could use one of the nodes of `some`, and no node of `none`."""
-        shapes = map(self._by_place.__getitem__, members(self.blocked & ~self.guests))
+        shapes = self.each(self.blocked & ~self.guests)
         return sum(shape.bit for shape in shapes if shape.nodes & some and not shape.nodes & none)
 
     def _fitting(self, room: Room) -> int:

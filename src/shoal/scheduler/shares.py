@@ -15,6 +15,7 @@ from shoal.scheduler.amounts import CPU, GPU, MEMORY, Tally, add, tally
 if TYPE_CHECKING:
     from shoal.scheduler.records import App, Claim, Entry
     from shoal.scheduler.shapes import Shape
+    from shoal.scheduler.verdicts import Excess
 
 # Using what is not guaranteed at all counts as this many guarantees, and then some for the amount,
 # so that such queues come last and still take turns among themselves.
@@ -55,6 +56,7 @@ class Share:
         "parked",
         "path",
         "promised",
+        "refusals",
         "scale",
         "waiting",
     )
@@ -69,6 +71,7 @@ class Share:
         # Shapes worth offering here. It may have too many, which a fruitless search then clears.
         self.offer = 0
         self.parked = 0  # shapes taken out of `offer` because of this share's own limit
+        self.refusals: tuple[tuple[int, Excess], ...] = ()  # why, for sets of those shapes, the newest first
         self._line: list[Place] = []  # the children that wait, in order
         self._moved: set[Share] = set()  # children whose place in the line is out of date
         self._place: Place | None = None
@@ -129,7 +132,9 @@ class Share:
         for place in self.line():
             yield from place[-1].seats()
 
-    def park(self, shapes: int) -> None:
+    def park(self, shapes: int, why: Excess) -> None:
+        older = self.parked & ~shapes
+        self.refusals = ((shapes, why), *((some & older, over) for some, over in self.refusals if some & older))
         self.parked |= shapes & self.offer
         self.offer &= ~shapes
 
@@ -180,6 +185,9 @@ class QueueShare(Share):
         self.waiting_users = 0
         self.limited: dict[Share, None] = {}  # parked by the user limit
         self.reservations: list[Claim] = []
+        self.firm: dict[Claim, None] = {}  # claims that can start only while the leaf is within its guarantee
+        self.lanes: dict[Shape, int] = {}  # how many of the leaf's applications wait for each shape
+        self.wanted = 0  # those shapes
         self.host: QueueShare | None = None  # for opportunistic use, the same queue's other use
 
     def configure(self, config: Queue, limits: Limits, partition: str, index: int, is_leaf: bool) -> None:
@@ -296,17 +304,28 @@ class Seat(Share):
             self.leaf.unpark_users()
 
     def join(self, entry: Entry) -> None:
-        insort(self.lanes.setdefault(entry.shape, []), entry.place)
-        self._join(entry.shape.bit)
-        self.leaf.waiting_users += not self.user.entries
+        shape, leaf = entry.shape, self.leaf
+        if lane := self.lanes.get(shape):
+            insort(lane, entry.place)
+        else:
+            self.lanes[shape] = [entry.place]
+            leaf.lanes[shape] = leaf.lanes.get(shape, 0) + 1
+            leaf.wanted |= shape.bit
+        self._join(shape.bit)
+        leaf.waiting_users += not self.user.entries
         self.user.entries += 1
 
     def leave(self, entry: Entry) -> None:
-        lane = self.lanes[entry.shape]
+        shape, leaf = entry.shape, self.leaf
+        lane = self.lanes[shape]
         del lane[bisect_left(lane, entry.place)]
         if not lane:
-            del self.lanes[entry.shape]
-            self.offer &= ~entry.shape.bit
+            del self.lanes[shape]
+            self.offer &= ~shape.bit
+            if others := leaf.lanes.pop(shape) - 1:
+                leaf.lanes[shape] = others
+            else:
+                leaf.wanted ^= shape.bit
         self._leave()
         self.user.entries -= 1
         if not self.user.entries:

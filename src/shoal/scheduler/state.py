@@ -301,6 +301,8 @@ class State(Ledger):
         self.claims[claim] = None
         entry.demand.claims.append(claim)
         keep_room(claim)
+        if not entry.shape.key.preemptible and claim.right in (Right.GUARANTEE, Right.RESERVATION):
+            entry.seat.leaf.firm[claim] = None
         if claim.right is Right.RESERVATION:
             entry.seat.leaf.reservations.append(claim)
             entry.partition.reservations[claim] = None
@@ -316,6 +318,7 @@ class State(Ledger):
         self.ripe.pop(claim, None)
         self.reviews.cancel(claim)
         free_room(claim)
+        entry.seat.leaf.firm.pop(claim, None)
         if claim.right is Right.RESERVATION:
             entry.seat.leaf.reservations.remove(claim)
             del entry.partition.reservations[claim]
