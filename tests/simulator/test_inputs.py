@@ -162,3 +162,18 @@ def test_the_nasa_log(nodes):
     jobs = read_jobs(NASA, nodes("name,cpus,memory,gpus\nipsc,128,0,0"))
     assert (len(jobs), len({job.user for job in jobs})) == (18_239, 69)
     assert max(job.bundles[0].cpus for job in jobs) == 128 * UNIT
+
+
+def test_jobs_that_exclusive_partitions_leave_no_node_for_are_pointed_out(tmp_path, nodes, notes):
+    cluster = nodes("name,cpus,memory,gpus,partition\nn1,8,0,0,fast\nn2,8,0,0,slow\n")
+    (path := tmp_path / "jobs.csv").write_text(f"{HEADER}\na,0,1,1,0,0\nb,0,1,1,0,0\n")
+    with pytest.raises(ConfigError, match=r"every node is in an exclusive partition \('fast', 'slow'\), so the 2 jobs"):
+        read_jobs(path, cluster)
+    for remedy in (
+        {"partition": [{"name": "slow", "exclusive": False}]},
+        {"queue": [{"name": "default", "default_partition": "fast"}]},
+    ):
+        assert len(read_jobs(path, cluster, from_dict(remedy), notes.append)) == 2 and not notes
+    path.write_text(f"{HEADER},partition\na,0,1,1,0,0,fast\nb,0,1,1,0,0,\n")
+    assert len(read_jobs(path, cluster, None, notes.append)) == 2
+    assert "the 1 job with no partition cannot run" in notes[0]

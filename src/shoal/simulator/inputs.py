@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from shoal.model.config import Config
-from shoal.model.errors import AdmissionError
+from shoal.model.errors import AdmissionError, ConfigError
 from shoal.model.nodes import Gpu, NodeSpec
 from shoal.model.placement import Placement
 from shoal.model.resources import UNIT, Resources, to_units
-from shoal.model.text import shown
+from shoal.model.text import counted, shown
 from shoal.model.units import parse_duration, parse_number, parse_size
 from shoal.simulator.dates import read_dates
 from shoal.simulator.swf import read_swf
@@ -74,7 +74,41 @@ def read_jobs(
     Without a configuration there is one queue, and the jobs' own are ignored.
     """
     if Path(path).name.lower().endswith((".swf", ".swf.gz")):
-        return read_swf(path, nodes, config or Config(), note)
+        jobs = read_swf(path, nodes, config or Config(), note)
+    else:
+        jobs = _read_csv(path, nodes, config, note)
+    _check_partitions(path, jobs, nodes, config or Config(), note)
+    return jobs
+
+
+def _check_partitions(
+    path: str | os.PathLike[str], jobs: list[Job], nodes: Sequence[NodeSpec], config: Config, note: Note
+) -> None:
+    """Jobs that name no partition have nowhere to run if every node is kept for those that do."""
+    names = sorted({node.partition for node in nodes})
+    if not names or not all(name and config.is_exclusive(name) for name in names):
+        return
+
+    def has_partition(job: Job) -> bool:
+        try:
+            queue = config.leaf(job.queue) if job.queue else config.default_queue(job.user, job.groups or ())
+        except AdmissionError:
+            return True  # it is refused for that instead
+        return bool(queue.default_partition)
+
+    if homeless := sum(not (job.placement.partition or has_partition(job)) for job in jobs):
+        message = (
+            f"{path}: every node is in an exclusive partition ({', '.join(map(shown, names[:5]))}"
+            f"{', ...' * (len(names) > 5)}), so the {counted(homeless, 'job')} with no partition cannot run. "
+            "Give jobs a 'partition' column, or leave that column of the nodes empty; or in the configuration give "
+            "queues a default_partition, or a [[partition]] exclusive = false."
+        )
+        if homeless == len(jobs):
+            raise ConfigError(message)
+        note(message)
+
+
+def _read_csv(path: str | os.PathLike[str], nodes: Sequence[NodeSpec], config: Config | None, note: Note) -> list[Job]:
     table = Table(path, _JOB_COLUMNS, MAX_JOBS, note)
     table.note_gaps(("memory", "gpus"), note)
     if config is None and any(row.cells.get("queue", "default") != "default" for row in table.rows):
