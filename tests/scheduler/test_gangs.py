@@ -167,3 +167,19 @@ def test_two_reserved_gangs_do_not_each_keep_half_of_what_either_needs():
     first, second = (claim.holds[0].spot.node.name for claim in cluster.scheduler._state.claims)
     ending = [lease for lease in cluster.held("small") if lease.node in (first, second)]
     assert cluster.release(*ending).owners == ["a", "a"]
+
+
+@pytest.mark.parametrize("strategy", [Strategy.STRICT_SPREAD, Strategy.STRICT_PACK])
+def test_a_cheap_victim_for_one_bundle_does_not_hide_the_victim_that_frees_room_for_all(strategy):
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%"))
+    if strategy is Strategy.STRICT_SPREAD:
+        cluster.node("n0", 2).node("n1", 2).node("n2", 2).node("too small", 1).node("also", 1)
+    else:
+        cluster.node("n0", 6).node("too small", 1).node("also", 1)
+    cluster.gang("b", [size(2)] * 2, strategy)
+    large = cluster.run().granted
+    cluster.wait(100)
+    assert cluster.start("b", 2)  # taking this leaves b at its guarantee
+    id = cluster.gang("a", [size(2)] * 2, strategy)
+    assert sorted(lease.id for lease in cluster.run().warned) == [lease.id for lease in large]
+    assert cluster.release(*cluster.wait(30).evicted).requests == [id, id]

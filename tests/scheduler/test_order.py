@@ -150,3 +150,13 @@ def test_a_fifo_leaf_serves_applications_as_they_came():
     for app in reversed(apps):
         cluster.ask(app, 1, count=3)
     assert cluster.run().owners == ["early"] * 3 + ["late"]
+
+
+@pytest.mark.parametrize(("licences", "order"), [(1, "ab"), (3, "ba")])
+def test_custom_resources_count_in_the_order_of_queues(licences, order):
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=100, custom={"licence": 10})
+    cluster.start("a", 1, custom={"licence": licences})
+    cluster.start("b", 20)
+    for name in reversed(order):
+        cluster.ask(name, 1)
+    assert "".join(cluster.run().owners) == order

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from shoal.model.placement import Strategy
+from shoal.scheduler.rights import Guarantee
 from tests.scheduler.support import ACTOR, TASK, Cluster, config, queue, size
 
 
@@ -281,3 +282,24 @@ def test_a_claim_does_not_make_its_queue_a_borrower():
     cluster.ask("b", 1, nodes=("n0",), strict=True)
     assert cluster.run().warned == []
     assert cluster.release(task).owners == ["a"]
+
+
+def test_a_backlog_of_many_shapes_that_cannot_reclaim_costs_one_plan(monkeypatch):
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node("gpu", 1, 2).node("cpu", 3, gib=1000)
+    cluster.start("b", 1, 1, preemptible=False)
+    for index in range(1, 40):
+        cluster.ask(cluster.app(f"a{index}", "a"), index / 40, 1)
+    plans, plan = [], Guarantee.plan
+    monkeypatch.setattr(Guarantee, "plan", lambda planner: plans.append(planner) or plan(planner))
+    assert cluster.run() == [] and len(plans) == 1
+    assert cluster.start("a1", 1, 1) == [] and len(plans) == 1
+
+
+def test_a_grant_that_would_be_undone_is_no_ground_for_evicting_from_its_queue():
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%"), preempt_grace=0).node("n0", 1).node("n1", 4).node("m", 1)
+    assert cluster.start("b", 1, nodes=("n0",))
+    large = cluster.ask("b", 4)
+    cluster.ask("a", 1, nodes=("n0",))  # it is first in its queue and waits for its node, so nothing is reserved
+    cluster.gang("a", [size(1)] * 2, Strategy.STRICT_SPREAD, nodes=("n0", "n1"), strict=True)
+    actions = cluster.run()
+    assert (actions.requests, actions.evicted) == ([large], [])

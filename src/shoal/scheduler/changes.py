@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from shoal.model.errors import InfeasibleError
 from shoal.scheduler.cards import on_quietest_cards
-from shoal.scheduler.limits import excess, in_use_or_promised
+from shoal.scheduler.limits import refusal
 from shoal.scheduler.lines import stop_promotion
 from shoal.scheduler.nodes import Node, Spot
 from shoal.scheduler.reasons import why_not_opportunistic
@@ -54,7 +54,7 @@ def _promote_waiter(state: State, waiter: Waiter, now: float) -> bool:
     if not (spot := node.fit(node.free, part)):
         return False
     entry = Entry(old.demand, old.partition.host, old.shape)
-    if excess(entry, part.need, in_use_or_promised(entry)):
+    if refusal(entry, part.need, now):
         return False
     (spot,) = on_quietest_cards([part], [spot])
     lease = replace(waiter.lease, gpus=spot.cards, start=now, opportunistic=False)
@@ -73,7 +73,7 @@ def _move(state: State, old: Tenancy, now: float) -> bool:
     if not node.host:
         room = node.free.copy()
         room.add(spot, -1)
-        if room.overdrawn(spot) or excess(entry, spot.need, in_use_or_promised(entry)):
+        if room.overdrawn(spot) or refusal(entry, spot.need, now):
             return False
     new = Tenancy(replace(old.lease, opportunistic=node.host is not None), entry, spot, old.size, old.waited)
     new.asked, new.blocked, cached = old.asked, old.blocked, old in state.cached

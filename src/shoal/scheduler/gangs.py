@@ -22,22 +22,27 @@ Options = Callable[[Part, int], Generator[Spot, None, None]]
 _RETRIES = 200  # the problem is bin packing, so the search gives up after this many changes of mind
 
 
-def arrange(shape: Shape, among: int, options: Options, roomy: int = -1) -> list[Spot] | None:
-    """A spot for each of `shape.parts`, with none left taken. No node outside `roomy` can take them all."""
+def arrange(
+    shape: Shape, among: int, options: Options, roomy: int = -1, *, thorough: bool = False
+) -> list[Spot] | None:
+    """A spot for each of `shape.parts`, with none left taken. No node outside `roomy` can take them all.
+
+    `thorough` is for options that use up more than their own room, so that even equal parts get in each other's way.
+    """
     strategy = shape.key.strategy or Strategy.SPREAD
     if strategy in (Strategy.PACK, Strategy.STRICT_PACK):
         together = among & roomy & shape.whole.nodes
         for part in shape.parts:
             together &= part.nodes
-        spots = _search(shape.parts, Strategy.STRICT_PACK, together, options)
+        spots = _search(shape.parts, Strategy.STRICT_PACK, together, options, thorough)
         if spots or strategy is Strategy.STRICT_PACK:
             return spots
     if strategy is Strategy.STRICT_SPREAD and (among & shape.nodes).bit_count() < len(shape.parts):
         return None
-    return _search(shape.parts, strategy, among, options)
+    return _search(shape.parts, strategy, among, options, thorough)
 
 
-def _search(parts: list[Part], strategy: Strategy, among: int, options: Options) -> list[Spot] | None:
+def _search(parts: list[Part], strategy: Strategy, among: int, options: Options, thorough: bool) -> list[Spot] | None:
     def choices(part: Part, used: int) -> Generator[Spot, None, None]:
         old, new = among & part.nodes & used, among & part.nodes & ~used
         if strategy is Strategy.STRICT_PACK:
@@ -49,7 +54,7 @@ def _search(parts: list[Part], strategy: Strategy, among: int, options: Options)
 
     # Equal parts are interchangeable: where one finds no room, no other arrangement of those before it has any.
     alike = strategy is not Strategy.STRICT_PACK and all(part.resources == parts[0].resources for part in parts)
-    retries = 0 if alike else _RETRIES + 4 * len(parts)
+    retries = 0 if alike and not thorough else _RETRIES + 4 * len(parts)
     spots: list[Spot] = []
     used = [0]  # the nodes of the first n spots
     stack = [choices(parts[0], 0)]

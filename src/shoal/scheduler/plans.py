@@ -23,6 +23,7 @@ Option = tuple[Price, Spot, list[Tenancy]]  # a spot, and the leases that must g
 
 _COMPARED = 8  # the cheapest of this many workable nodes is taken
 _MANY = 32
+_SECOND_SEARCH = 5000  # the steps that it may take, beyond twice those of the first
 
 
 def total_price(prices: Iterable[Price]) -> Price:
@@ -44,6 +45,8 @@ class Planner:
         self.steps = 20  # for the budget
         self.retry_at = math.inf  # when time alone may make a plan possible
         self.refusal: Excess | None = None  # the ceiling that no plan could get under
+        self.ran_out = False  # a lease was refused, perhaps only because of what earlier parts of a gang had taken
+        self._last_step: int | None = None  # of the second search, once that has begun
         self._may_sublet = len(entry.shape.parts) == 1
         self._placed: dict[Node, list[Spot]] = {}
         self._chosen: list[Tenancy] = []  # marked in the forecast while the search lasts
@@ -105,6 +108,10 @@ class Planner:
         entry = self.entry
         self._ceiling = excess(entry, entry.shape.need, self.forecast.use)
         spots = arrange(entry.shape, self.allowed(), self._options)
+        if spots is None and self.ran_out:
+            # The cheapest victims of one part can use up all that their queue has borrowed. Try others.
+            self._last_step = 3 * self.steps + _SECOND_SEARCH
+            spots = arrange(entry.shape, self.allowed(), self._options, thorough=True)
         if spots is None:
             return None
         self._mark(self._victims)
@@ -128,7 +135,7 @@ class Planner:
             return any(map(room.overdrawn, by_node[node]))
 
         tried: set[Tenancy] = set()
-        for victim in self._chosen[::-1] if any(victim.gang for victim in self._chosen) else ():
+        for victim in self._chosen[::-1] if self._last_step or any(victim.gang for victim in self._chosen) else ():
             if victim in tried or victim.loans:
                 continue
             members = [member for member in self.company(victim) if member in self._chosen]
@@ -192,8 +199,13 @@ class Planner:
             self.steps += 1
             if node.pool is pool and node.bit & among:
                 among ^= node.bit
-                if option := self._clear(node, part):
-                    yield option
+                if self._last_step and self.steps > self._last_step:
+                    return
+                ways = self._ways_to_clear(node, part)
+                if self._last_step:
+                    yield from {frozenset(option[2]): option for option in ways}.values()
+                else:
+                    yield from islice(ways, 1)
                 if not among:
                     return
 
@@ -242,19 +254,21 @@ class Planner:
         prices = [self.price(member) for member in self.company(tenancy) if member not in self.forecast.leaving]
         return total_price(filter(None, prices)) if all(prices) else None
 
-    def _clear(self, node: Node, part: Part) -> Option | None:
+    def _ways_to_clear(self, node: Node, part: Part) -> Iterator[Option]:
+        """The best first. It may repeat itself."""
         room = self.room(node) if part.need else node.idle
         if spot := node.fit(room, part):
-            return total_price(()), spot, []
+            yield total_price(()), spot, []
+            return
         if self.is_hopeless(node, part, room):
-            return None
+            return
         cheapest = self._priced(node.tenancies.values())
         if option := self._take(node, part, room.copy(), cheapest):
-            return option
+            yield option
         # Small leases can use up all that may be taken from their queue, where one large lease would have done.
         largest = sorted(cheapest, key=lambda item: (-item[1].size, item[1].spot.cards))
         if largest != cheapest and (option := self._take(node, part, room.copy(), largest)):
-            return option
+            yield option
         # The largest may be large in the wrong resource, or on the wrong card.
         for item in cheapest if len(cheapest) > 1 else ():
             room.add(gain := self.freed(item[1]))
@@ -262,8 +276,7 @@ class Planner:
             room.add(gain, -1)
             self.steps += 3
             if enough and (option := self._take(node, part, room.copy(), [item])):
-                return option
-        return None
+                yield option
 
     def _take(self, node: Node, part: Part, room: Room, priced: list[tuple[Price, Tenancy]]) -> Option | None:
         taken: list[tuple[Price, list[Tenancy], list[Spot]]] = []

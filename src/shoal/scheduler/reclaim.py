@@ -73,8 +73,32 @@ class Reclaimer:
             self._budget.spend(3 * among.bit_count())
             return sum(shape.bit for shape in shapes.each(among) if is_owed(leaf, shape, forecast))
 
-        def attempts(share: Share) -> Iterator[bool]:
+        # The shapes that are left to try. The walk ends with them, however long the backlog is.
+        owed = still_owed(leaf.wanted) if leaf.guaranteed else 0
+        if not owed:
+            return
+        sifted = False
+
+        def sift(entry: Entry) -> None:
+            nonlocal owed, sifted
+            planner, sifted = Guarantee(self._state, entry, now), True
+            reach = planner.within_reach(owed)
+            self._budget.spend(planner.steps)
+            leaf.thwarted, owed = reach != owed, reach
+
+        def attempt(entry: Entry) -> bool:
             nonlocal owed
+            if leaf.thwarted and not sifted:
+                sift(entry)
+            if entry.shape.bit & owed and self.claim(Guarantee(self._state, entry, now)):
+                return True
+            owed &= ~entry.shape.bit
+            if owed and not sifted:
+                sift(entry)
+            leaf.thwarted = True
+            return False
+
+        def attempts(share: Share) -> Iterator[bool]:
             self._budget.spend(share.waiting // 16)
             for seat in map(itemgetter(-1), share.line()):
                 if not (seat.offer | seat.parked) & owed:
@@ -84,18 +108,14 @@ class Reclaimer:
                 for entry in seat.entries(closed):
                     self._budget.spend(5)
                     while self._wants(entry, Right.GUARANTEE):
-                        if entry.shape.bit & owed and self.claim(Guarantee(self._state, entry, now)):
+                        if entry.shape.bit & owed and attempt(entry):
                             yield True
                         else:
-                            owed &= ~entry.shape.bit
                             closed.add(entry.shape)
                             break
                 if not (owed if share is leaf else owed & (share.offer | share.parked)):
                     return
 
-        # The shapes that are left to try. The walk ends with them, however long the backlog is.
-        if not (leaf.guaranteed and (owed := still_owed(leaf.wanted))):
-            return
         users: list[Share] = [leaf]
         if leaf.config.order != "fifo":
             users = [user for user in map(itemgetter(-1), leaf.line()) if (user.offer | user.parked) & owed]

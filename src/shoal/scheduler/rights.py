@@ -1,10 +1,14 @@
 """Who may take room from whom: one planner for each `Right`."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from itertools import chain, islice, takewhile
+from operator import or_
 
 from shoal.model.config import Amounts
+from shoal.model.placement import Strategy
 from shoal.scheduler.amounts import plus
 from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.limits import beyond_guarantee, kept_guarantee
@@ -82,6 +86,7 @@ class Guarantee(_Asking):
     def __init__(self, state: State, entry: Entry, now: float, previous: Claim | None = None) -> None:
         super().__init__(state, entry, now, previous)
         self._borrowing: dict[QueueShare, bool] = {}  # by leaf, before this plan has taken anything
+        self._owed: dict[Claim, bool] = {}
 
     def suspects(self) -> Iterable[Tenancy]:
         partition = self.entry.partition
@@ -94,10 +99,27 @@ class Guarantee(_Asking):
         other = hold.claim.entry
         if other.demand is self.entry.demand or self.entry.shape.key.yields:
             return False
-        return other.seat.leaf is self.entry.seat.leaf or is_owed(other.seat.leaf, other.shape, self.forecast)
+        if hold.claim not in self._owed:
+            leaf = other.seat.leaf
+            self._owed[hold.claim] = leaf is self.entry.seat.leaf or is_owed(leaf, other.shape, self.forecast)
+        return self._owed[hold.claim]
 
     def plan(self) -> Claim | None:
-        return None if self._crowds_out_its_leaf() else super().plan()
+        claim = None if self._crowds_out_its_leaf() else super().plan()
+        return None if claim and self._rests_on_undone_grants(claim) else claim
+
+    def _rests_on_undone_grants(self, claim: Claim) -> bool:
+        """Whether a victim's queue borrows only by way of grants that the claim would undo before they start."""
+        undone = [victim for victim in claim.victims if self.state.is_untold(victim) and not victim.yields]
+        if not undone:
+            return False
+        running = [victim for victim in claim.victims if not self.state.is_untold(victim)]
+        self._mark(undone)
+        entitled = all(map(self.entitled, running))
+        self._unmark(undone)
+        if not entitled:
+            self.retry_at = self.now + PROMPT  # once they have started, it does borrow
+        return not entitled
 
     def _crowds_out_its_leaf(self) -> bool:
         """Whether it would take room under a ceiling that an earlier request of its own leaf has reserved."""
@@ -141,7 +163,11 @@ class Guarantee(_Asking):
         return (_OVERDUE if settled else _EVICTION) + tenancy.fragility, loss
 
     def entitled(self, tenancy: Tenancy) -> bool:
-        return tenancy.guest or self.borrows(tenancy.seat, _fork(self.entry.seat, tenancy.seat)[1])
+        if tenancy.guest or self.borrows(tenancy.seat, _fork(self.entry.seat, tenancy.seat)[1]):
+            return True
+        if self._chosen and self._borrowing.get(tenancy.seat.leaf, True) and any(self._placed.values()):
+            self.ran_out = True
+        return False
 
     def _might_be_entitled(self, tenancy: Tenancy) -> bool:
         """Taking leases never lifts a queue above its guarantee, so while nothing is taken a refusal is final."""
@@ -158,14 +184,36 @@ class Guarantee(_Asking):
         return self._might_be_entitled(tenancy) and super().is_suspect(tenancy)
 
     def is_hopeless(self, node: Node, part: Part, room: Room) -> bool:
+        at_best = self._at_best(node, room)
+        return at_best is not None and bool(node.lacks(at_best, part))
+
+    def _at_best(self, node: Node, room: Room) -> Room | None:
+        """`room` with all that might be taken. None where CPUs are sublet, which makes it depend on who asks."""
         at_best = room.copy()
         for tenancy in node.tenancies.values():
             if tenancy.lent or tenancy.loans or tenancy.blocked:
-                return False
+                return None
             if tenancy not in self.forecast.leaving and self._might_be_entitled(tenancy):
                 at_best.add(tenancy.spot)
         self.steps += 2 * len(node.tenancies)
-        return bool(node.lacks(at_best, part))
+        return at_best
+
+    def within_reach(self, among: int) -> int:
+        """Those of these shapes for which its leaf might make a plan: one look at each node answers for them all."""
+        shapes, pool = self.entry.partition.shapes, self.entry.partition.pool
+        nodes: Counter[int] = Counter()  # by the shapes that they might take
+        for node in pool.each(pool.open):
+            at_best = self._at_best(node, self.room(node))
+            nodes[among if at_best is None else among & shapes.fitting(at_best)] += 1
+        reach = reduce(or_, nodes, 0)
+        for shape in shapes.each(reach):
+            spread = shape.key.strategy is Strategy.STRICT_SPREAD
+            if spread and sum(number for some, number in nodes.items() if some & shape.bit) < len(shape.parts):
+                reach ^= shape.bit
+        # Tasks may use reserved room, and so may those who reserved it.
+        for claim in self.entry.seat.leaf.reservations:
+            reach |= sum(e.shape.bit for e in claim.entry.demand.entries if e.partition is self.entry.partition)
+        return among & (reach | shapes.yielding)
 
 
 class Fairness(_Asking):

@@ -100,7 +100,7 @@ class Catalogue:
         self._durations = Ladder(lambda place: self._by_place[place].key.time_limit or 0, exact=256)
         self._pinned = 0  # with constraints beyond their size
         self._timed = 0
-        self._yielding = 0
+        self.yielding = 0
         self.all = 0
         self.guests = 0
         self.lining_up = 0
@@ -131,7 +131,7 @@ class Catalogue:
         self.all ^= bit
         self.guests ^= bit * key.guest
         self.lining_up ^= bit * key.lines_up
-        self._yielding ^= bit * key.yields
+        self.yielding ^= bit * key.yields
         self._timed ^= bit * (key.time_limit is not None)
         self._pinned ^= bit * (key.placement != Placement() or key.strategy is not None or key.forbidden != 0)
 
@@ -165,7 +165,8 @@ class Catalogue:
         shapes = self.each(self.blocked & ~self.guests)
         return sum(shape.bit for shape in shapes if shape.nodes & some and not shape.nodes & none)
 
-    def _fitting(self, room: Room) -> int:
+    def fitting(self, room: Room) -> int:
+        """Every shape of which a part may fit in this room."""
         too_large = 0
         for name, ladder in self._needs.items():
             too_large |= ladder.at_least(room.largest_request(name) + 1)
@@ -173,11 +174,11 @@ class Catalogue:
 
     def woken_by(self, node: Node, now: float) -> int:
         """The blocked shapes that may fit on this node."""
-        woken = self._fitting(node.free)
-        if self._pool.reserved & node.bit and (borrowers := self._yielding | self._timed):
+        woken = self.fitting(node.free)
+        if self._pool.reserved & node.bit and (borrowers := self.yielding | self._timed):
             starts = node.holds[-1].claim.starts
             late = self._timed if starts == math.inf else self._durations.at_least(int(starts - now) + 2)
-            woken |= self._fitting(node.unreserved()) & (borrowers & ~late | self._yielding)
+            woken |= self.fitting(node.unreserved()) & (borrowers & ~late | self.yielding)
         woken &= self.blocked
         for place in members(woken & self._pinned):
             if not self._by_place[place].nodes & node.bit:

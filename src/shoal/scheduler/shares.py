@@ -188,6 +188,7 @@ class QueueShare(Share):
         self.firm: dict[Claim, None] = {}  # claims that can start only while the leaf is within its guarantee
         self.lanes: dict[Shape, int] = {}  # how many of the leaf's applications wait for each shape
         self.wanted = 0  # those shapes
+        self.thwarted = False  # it has lately failed to reclaim, so its shapes are sifted before any is planned
         self.host: QueueShare | None = None  # for opportunistic use, the same queue's other use
 
     def configure(self, config: Queue, limits: Limits, partition: str, index: int, is_leaf: bool) -> None:
