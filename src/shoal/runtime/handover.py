@@ -125,15 +125,19 @@ class Handover:
         for ref in record.results:
             assert ref._hold
             ref._call, ref._hold.owed = call, True
+        self._calls.pending[call.serial] = call
 
         if reply or message.cancelled:
-            self._calls.pending[call.serial] = call
             return self._calls.finish(call, reply[1] if reply else cancellation(target.title))
         if message.started and not call.retries:
             text = f"The process that called {target.title}() died. The call may have run, and has no retry left."
-            self._calls.pending[call.serial] = call
             return self._calls.finish(call, failure(OwnerDiedError, text))
         call.retries -= message.started
         if record.after is None:
             return self._calls.begin(call, list(call.dependencies()))
-        self._objects.when_ready(record.after, lambda: self._calls.begin(call, list(call.dependencies())))
+
+        def begin() -> None:
+            if not call.done:  # it may have been cancelled meanwhile
+                self._calls.begin(call, list(call.dependencies()))
+
+        self._objects.when_ready(record.after, begin)
