@@ -32,7 +32,15 @@ from shoal.model.messages.actors import ActorInfo, FindActor, KillActor
 from shoal.model.messages.cluster import Admitted, Credentials, Introduce, Join, Register
 from shoal.model.messages.leases import Retire
 from shoal.model.messages.objects import Claim, Fetch, Localize, Pull, Replica
-from shoal.model.messages.services import ChangeNode, CreateToken, HeadStarted, ListTokens, Membership, TokenInfo
+from shoal.model.messages.services import (
+    ChangeNode,
+    CreateToken,
+    HeadStarted,
+    ListTokens,
+    Membership,
+    NodeOptions,
+    TokenInfo,
+)
 from shoal.runtime import current
 from shoal.wire import tls
 from shoal.wire.codec import encode
@@ -196,7 +204,7 @@ def test_a_node_speaks_for_no_more_than_the_issuer_of_its_token(trio, shared):
 
     with tempfile.TemporaryDirectory() as folder:
         home = Home(folder)
-        node = services.NodeOptions(num_cpus=1, num_gpus=0, resources={"theirs": 1})
+        node = NodeOptions(num_cpus=1, num_gpus=0, resources={"theirs": 1})
         services.enrol(home, Membership(head=granted.listen, name="theirs", node=node), granted.token)
         agent, _ = services.start_agent(home, os.getpid())
         try:

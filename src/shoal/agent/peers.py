@@ -15,12 +15,12 @@ from shoal.wire.frames import MAX_FRAME
 
 
 class Peers:
-    def __init__(self, post: Post, router: Router, credentials: Credentials, head_host: str) -> None:
+    def __init__(self, post: Post, router: Router, credentials: Credentials, head_host: str, revoked: set[int]) -> None:
         self._post = post
         self._router = router
         self.credentials = credentials
         self._head_host = head_host
-        self.revoked: set[int] = set()
+        self._revoked = revoked  # the agent adds to it
         self._places: dict[bytes, Located] = {}
         self._waiting: dict[bytes, list[Callable[[Located | None], None]]] = {}
         self._connections: dict[bytes, Connection] = {}
@@ -29,11 +29,10 @@ class Peers:
         post.to_peer = self.send
 
     def is_member(self, peer: tls.Identity) -> bool:
-        return peer.role == "node" and peer.serial not in self.revoked
+        return peer.role == "node" and peer.serial not in self._revoked
 
-    def revoke(self, serials: list[int]) -> None:
-        self.revoked.update(serials)
-        for connection in [connection for connection, serial in self._inbound.items() if serial in self.revoked]:
+    def close_revoked(self) -> None:
+        for connection in [connection for connection, serial in self._inbound.items() if serial in self._revoked]:
             connection.close()
 
     def accept(self, sock: socket.socket) -> None:
@@ -55,7 +54,7 @@ class Peers:
             self._router.handlers[type(message)](message)
 
     def locate(self, node: bytes, then: Callable[[Located | None], None]) -> None:
-        """`then` is given where the node is, with its host filled in, or None if it is lost."""
+        """`then` is given where the node is, or None if it is lost."""
         if node in self._places or node in self._post.lost:
             return then(self._places.get(node))
         if node not in self._waiting:

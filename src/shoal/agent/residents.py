@@ -7,7 +7,6 @@ import socket
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from shoal import linux
 from shoal.agent import hardware
@@ -39,9 +38,6 @@ from shoal.store.arenas import Arenas
 from shoal.wire.channel import Channel, listen
 from shoal.wire.codec import answer, decoder, encode
 from shoal.wire.connection import Connection, greeted_by, serve
-
-if TYPE_CHECKING:
-    pass
 
 _decode_greeting = decoder(Hello, ReadLogs)
 _STORE_SHARE = 0.3  # of the machine's memory, as in Ray

@@ -145,7 +145,7 @@ class Agent:
 
         residents = self.residents
         residents.bind_host, residents.public_host, residents.head_host = bind_host, public_host, head_host
-        self._peers = Peers(self._post, self._from_peers, credentials, head_host)
+        self._peers = Peers(self._post, self._from_peers, credentials, head_host, residents.revoked)
         self._bulk = Bulk(self._peers, residents.arenas)
         residents.replicas.pull, residents.connection_to = self._bulk.pull, self._peers.connection
         control, bulk = tcp.listen(bind_host), tcp.listen(bind_host)
@@ -173,7 +173,7 @@ class Agent:
     def _on_revocation(self, message: Revocation) -> None:
         self.residents.revoked.update(message.serials)
         if self._peers:
-            self._peers.revoke(message.serials)
+            self._peers.close_revoked()
         for connection in self._post.processes.values():
             connection.send(message)
 

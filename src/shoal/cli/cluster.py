@@ -96,11 +96,12 @@ def up(config: Path | None, listen: str | None, name: str, node: "NodeOptions | 
     """
     from shoal.client import services
     from shoal.model.homes import own_home
+    from shoal.model.messages.services import Membership
 
     home = own_home()
     head, started = services.start_head(home, config, listen)
     try:
-        services.enrol(home, services.beside_head(home, started, name, node), started.token)
+        services.enrol(home, Membership(head=home.head, name=name, listen=started.listen, node=node), started.token)
         services.start_agent(home)
     except BaseException:
         head.stop()

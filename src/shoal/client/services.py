@@ -17,7 +17,6 @@ from shoal.model.messages.services import (
     HeadOptions,
     HeadStarted,
     Membership,
-    NodeOptions,
     ServiceOptions,
 )
 from shoal.model.tokens import Token
@@ -67,11 +66,6 @@ def enrol(home: Home, membership: Membership, token: str) -> None:
     home.save(home.membership, membership)
     # Any account may read where this machine belongs.
     home.save(home.file("cluster.json"), (membership.head, membership.listen), public=True)
-
-
-def beside_head(home: Home, started: HeadStarted, name: str, node: NodeOptions | None) -> Membership:
-    """For the agent on the head's own machine."""
-    return Membership(head=home.head, name=name, listen=started.listen, node=node)
 
 
 def belongs_to(home: Home, address: str) -> bool:
