@@ -28,7 +28,8 @@ from shoal.agent import hardware
 from shoal.client import services
 from shoal.model import ids
 from shoal.model.homes import Home
-from shoal.model.messages.cluster import Credentials, Endpoint, Heartbeat, Join, Joined, Shutdown
+from shoal.model.messages.cluster import Credentials, Endpoint, Heartbeat, Shutdown
+from shoal.model.messages.membership import Join, Joined
 from shoal.model.nodes import NodeSpec
 from shoal.model.tokens import Token
 from shoal.wire import enrolment, tls

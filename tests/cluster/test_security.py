@@ -29,8 +29,9 @@ from shoal.model.config import Config
 from shoal.model.homes import Home
 from shoal.model.messages import ForProcess
 from shoal.model.messages.actors import ActorInfo, FindActor, KillActor
-from shoal.model.messages.cluster import Admitted, Credentials, Introduce, Join, Register
+from shoal.model.messages.cluster import Admitted, Credentials, Introduce, Register
 from shoal.model.messages.leases import Retire
+from shoal.model.messages.membership import Join
 from shoal.model.messages.objects import Claim, Fetch, Localize, Pull, Replica
 from shoal.model.messages.services import (
     ChangeNode,

@@ -12,7 +12,8 @@ from shoal import linux
 from shoal.agent.service import Agent
 from shoal.model.errors import ClusterError, ConfigError
 from shoal.model.homes import Home
-from shoal.model.messages.cluster import Credentials, Joined, Shutdown
+from shoal.model.messages.cluster import Credentials, Shutdown
+from shoal.model.messages.membership import Joined
 from shoal.model.messages.services import AgentOptions, Membership
 from shoal.wire import tcp, tls
 from shoal.wire.enrolment import reach

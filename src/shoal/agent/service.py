@@ -23,8 +23,6 @@ from shoal.model.messages.cluster import (
     Endpoint,
     Gone,
     Heartbeat,
-    Join,
-    Joined,
     Located,
     NodeLost,
     OpenApp,
@@ -35,6 +33,7 @@ from shoal.model.messages.cluster import (
     Watch,
 )
 from shoal.model.messages.devices import CardsUnavailable, LocalDevices
+from shoal.model.messages.membership import Join, Joined
 from shoal.model.messages.objects import Count
 from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from shoal.head.cluster import Member
 from shoal.head.core import Head
 from shoal.model.messages import Message
-from shoal.model.messages.cluster import Heartbeat, Join, Joined, Shutdown
+from shoal.model.messages.cluster import Heartbeat, Shutdown
+from shoal.model.messages.membership import Join, Joined
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.codec import decoder, encode
 from shoal.wire.connection import Connection

@@ -133,23 +133,6 @@ class QueueInfo(Struct):
 # Between an agent and the head
 
 
-class Join(Message):
-    """The head replies with `Joined` or `Shutdown`."""
-
-    version: str
-    node: bytes
-    spec: NodeSpec | None  # None for a gateway, which lets programs in and runs no work
-    endpoint: Endpoint | None
-    accounts: tuple[str, ...] | None  # that it is able to serve; its certificate may allow fewer
-
-
-class Joined(Message):
-    accounts: tuple[str, ...] | None
-    heartbeat: float  # seconds between them
-    revoked: list[int]  # serial numbers of certificates
-    task: int | None = None  # its number in the names of devices; None for a gateway
-
-
 class Heartbeat(Message):
     pass
 

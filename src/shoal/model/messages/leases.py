@@ -56,6 +56,9 @@ class Cause(StrEnum):
     KILLED = "killed"
     PREEMPTED = "preempted"
     NODE_LOST = "node lost"
+    OUT_OF_MEMORY = "out of memory"
+    TIME_LIMIT = "time limit"
+    NODE_STOPPED = "node stopped"  # by its owner, in good order
     NO_WORKER = "no worker"  # none could be started
     CARD_TAKEN = "card taken"  # by something outside the cluster, so it never started and is asked for again
 

@@ -1,0 +1,108 @@
+"""Between the head and the agents that run jobs.
+
+An attempt of a job has one lease on each of its nodes, and the lease's id names that part of it everywhere.
+"""
+
+from msgspec import Struct
+
+from shoal.model.messages import Message
+from shoal.model.messages.leases import Ending
+from shoal.model.resources import Resources
+
+
+class Terminal(Struct, frozen=True):
+    rows: int
+    columns: int
+
+
+class JobCommand(Struct, frozen=True):
+    """What all elements and attempts of a job share."""
+
+    argv: list[bytes]
+    environ: dict[bytes, bytes]
+    folder: bytes
+    umask: int
+    snapshot: bytes = b""  # a zip from `shoal.client.bundles.pack`, to run in instead of `folder`
+    terminal: Terminal | None = None  # for a foreground job on a pseudo-terminal
+
+
+# From the head
+
+
+class OpenJob(Message):
+    """Comes before the job's first `StartAttempt` on each connection, and again after a `CloseJob`."""
+
+    job: int
+    user: str
+    command: JobCommand
+    client: bytes | None = None  # the process that a foreground job's streams lead to
+
+
+class CloseJob(Message):
+    """No more attempts will start, and none is running here."""
+
+    job: int
+
+
+class StartAttempt(Message):
+    lease: int
+    job: int
+    resources: Resources
+    gpus: tuple[int, ...]
+    variables: dict[str, str]  # the job's id, its attempt, its rank and the like
+    rank: int = 0  # only rank 0 of a foreground job gets its input
+    memory_limit: int = 0  # the bytes that it asked for, if any
+
+
+class StopAttempt(Message):
+    """SIGTERM, and SIGKILL after `grace` seconds. A later one can only bring the end nearer."""
+
+    lease: int
+    ending: Ending
+    grace: float
+
+
+class ReadAttemptLog(Message):
+    """Answer the asker with a `LogChunk` directly. The head has checked that they may read it."""
+
+    lease: int
+    offset: int
+    asker: bytes
+    ticket: int
+    wait: float  # for more, if there is nothing at the offset and the attempt is running
+
+
+class LogChunk(Struct):
+    offset: int  # later than was asked, if what lay between is gone
+    data: bytes
+    final: bool  # nothing follows, now or later
+
+
+class ExpireLogs(Message):
+    age: float  # delete those of attempts that ended longer ago
+
+
+# From an agent
+
+
+class AttemptEnded(Message):
+    """All its processes have gone. The agent keeps this on disk until the head has, so it can come more than once."""
+
+    lease: int
+    ending: Ending  # why it was stopped, or else `Cause.FINISHED`
+    exit_code: int | None  # as a shell gives it; None if it never ran, or nobody saw it end
+    ended: float  # Unix time
+    peak_memory: int
+    cpu_time: float
+    log_size: int
+    log_tail: bytes  # the last 32 KiB. If that is all, the node keeps no log, and the head serves it
+
+
+class AttemptsHere(Struct):
+    """What an agent says as it joins. The `AttemptEnded` of each of `ended` follows."""
+
+    # The same for as long as the agent's records are sure to be whole: until a reboot, or a new home folder.
+    # If so, an attempt that is in neither list never started.
+    era: bytes = b""
+    running: list[int] = []
+    ended: list[int] = []
