@@ -23,6 +23,7 @@ from shoal.exceptions import AccessError
 from shoal.head.authority import issue, new_authority
 from shoal.head.cluster import Member
 from shoal.head.core import Head
+from shoal.head.journal import Journal
 from shoal.head.registry import Registry
 from shoal.model import ids
 from shoal.model.config import Config
@@ -70,7 +71,8 @@ def reply_to(port, data, credentials=None):
 
 def signed(cluster, role, name, accounts=()):
     """Credentials from the cluster's own authority."""
-    registry = Registry(os.path.join(os.path.dirname(cluster.address), "..", "..", "head", "head.db"))
+    journal = Journal(os.path.join(os.path.dirname(cluster.address), "..", "..", "head", "head.db"))
+    registry = Registry(journal)
     with contextlib.closing(registry):
         return issue(registry.authority, role, name, accounts)[0]
 

@@ -1,40 +1,108 @@
 """The `shoal` command: parsing and printing only.
 
-Every command pays for what this package imports, so its modules import the rest of Shoal inside their commands.
-It uses Click because Typer loads pydantic for each command, which takes over 100 ms.
+Only the module of the command that is run is loaded. Help and completion load them all, so each imports the rest of
+Shoal inside its commands. It uses Click because Typer loads pydantic for each command, which takes over 100 ms.
 """
 
 import io
 import os
 import sys
+from importlib import import_module
 from typing import NoReturn
 
 import click
 
-from shoal.cli import cluster, config, devices, nodes, simulate
+from shoal.cli.asking import ADDRESS
 from shoal.model.errors import ShoalError
 from shoal.model.text import printable
+from shoal.model.version import SHOAL_VERSION
+
+# By heading in the help, then by module: the names of the commands in that module's list `commands`.
+SECTIONS: dict[str, dict[str, str]] = {
+    "Run work": {
+        # Jobs
+    },
+    "Look at the cluster": {
+        "nodes": "nodes",
+        "devices": "devices",
+    },
+    "Run the cluster": {
+        "cluster": "up join down head agent",
+        "nodes": "drain resume remove token",
+        "config": "config",
+    },
+    "Plan and grow": {
+        "simulate": "simulate",
+    },
+}
+_MODULES = {name: module for part in SECTIONS.values() for module, names in part.items() for name in names.split()}
 
 
-@click.group(
-    context_settings={"help_option_names": ["-h", "--help"]},
-    commands=[*cluster.commands, *nodes.commands, devices.devices, config.group, simulate.simulate],
-)
+class _Shoal(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        commands: list[click.Command] = import_module(f"shoal.cli.{_MODULES[cmd_name]}").commands
+        return next(command for command in commands if command.name == cmd_name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            hint = "".join(f" Did you mean {name!r}?" for name in get_close_matches(args[0], _MODULES, 1))
+            ctx.fail(f"There is no command {args[0]!r}.{hint}")
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, part in SECTIONS.items():
+            found = {name: self.get_command(ctx, name) for names in part.values() for name in names.split()}
+            if rows := [(name.ljust(10), each.get_short_help_str(100)) for name, each in found.items() if each]:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
+
+@click.group(cls=_Shoal, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(SHOAL_VERSION, message="Shoal %(version)s")
+@ADDRESS
 def app() -> None:
-    """Share a team's machines, with a guaranteed part for each group."""
+    """Share a team's machines, with a guaranteed part for each group.
+
+    \b
+    Examples:
+      shoal up
+      shoal submit --gpus 1 -- python train.py
+      shoal status
+    """
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may hold letters that the locale lacks
     try:
-        app(prog_name="shoal")
+        try:
+            app(prog_name="shoal")
+        finally:
+            sys.stdout.flush()  # here, where a full disk or a closed pipe can still be handled
+    except BrokenPipeError:  # as after `| head`
+        _discard_output()
+        sys.exit(1)
     except ShoalError as error:
         _fail(str(error))
     except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+        _discard_output()
+        _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
     except Exception as error:
         _fail(f"Shoal failed with {error!r}. This is a bug; SHOAL_DEBUG=1 shows where it happened.")
+
+
+def _discard_output() -> None:
+    """Otherwise Python tries again to write it as it exits, and reports that."""
+    sys.stdout = io.StringIO()
 
 
 def _fail(message: str) -> NoReturn:

@@ -1,15 +1,72 @@
-"""How commands put a question to the running cluster."""
+"""What the commands that use a running cluster share: options, the connection, and completion of its names."""
 
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from shoal.model.errors import ShoalError
 
 if TYPE_CHECKING:
+    from shoal.client.queries import ClusterClient
     from shoal.model.messages import Message
 
 T = TypeVar("T")
 
 
+def _keep_address(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value:
+        context.meta["shoal.address"] = value
+
+
+ADDRESS = click.option(
+    "--address",
+    metavar="ADDRESS",
+    expose_value=False,
+    callback=_keep_address,
+    help="The cluster: HOST:PORT, or its folder. [default: SHOAL_ADDRESS, or this machine's]",
+)
+JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def address() -> str | None:
+    """What `--address` gave, before or after the command's name."""
+    given: str | None = click.get_current_context().meta.get("shoal.address")
+    return given
+
+
+def client() -> "ClusterClient":
+    """It is closed when the command ends."""
+    from shoal.client.queries import ClusterClient
+
+    return click.get_current_context().with_resource(ClusterClient(address()))
+
+
 def ask_head(message: "Message", kind: type[T]) -> T:
     from shoal.client.visit import visit
 
-    with visit() as session:
+    with visit(address()) as session:
         return session.ask(message, kind, head=True)
+
+
+def completer(names: Callable[[], Iterable[str]]) -> Callable[[click.Context, Any, str], list[str]]:
+    """For `shell_complete`. `names` may use `client` and `address`. With no cluster, nothing is offered."""
+
+    def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+        try:
+            with context:
+                return [name for name in names() if name.startswith(start) and name.isprintable()]
+        except (ShoalError, OSError):
+            return []
+
+    return complete
+
+
+def _queue_names() -> list[str]:
+    from shoal.model.messages.cluster import ListQueues, QueueInfo
+
+    return [queue.name for queue in ask_head(ListQueues(), list[QueueInfo]) if queue.leaf]
+
+
+complete_node = completer(lambda: [node.name for node in client().nodes()])
+complete_queue = completer(_queue_names)

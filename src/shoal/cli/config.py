@@ -165,3 +165,6 @@ def _rules(queue: "Queue") -> str:
 
     defaults = asdict(type(queue)(queue.name, queue.capacity))
     return "; ".join(f"{key} {spell(key, value)}" for key, value in asdict(queue).items() if value != defaults[key])
+
+
+commands = [group]

@@ -102,3 +102,6 @@ def _ranges(cores: Sequence[int]) -> str:
     present = set(cores)
     starts, ends = ([core for core in cores if core + step not in present] for step in (-1, 1))
     return ",".join(f"{start}-{end}" if end > start else str(start) for start, end in zip(starts, ends, strict=True))
+
+
+commands = [devices]

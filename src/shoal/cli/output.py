@@ -1,6 +1,6 @@
 """How commands print. Results go to standard output and all else to standard error; users' text is never markup."""
 
-import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +13,6 @@ from shoal.model.errors import ConfigError
 from shoal.model.text import printable
 
 FILE = click.Path(path_type=Path, readable=False)  # the readers say what is wrong with a file
-_UNBOUNDED = 10_000  # a narrow terminal wraps a table's lines, where a narrowed table would lose digits
 
 
 def say(text: str = "") -> None:
@@ -25,6 +24,8 @@ def note(text: str) -> None:
 
 
 def print_json(value: object) -> None:
+    import json
+
     import msgspec
 
     print(json.dumps(msgspec.to_builtins(value), indent=2))
@@ -34,19 +35,47 @@ def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,), total: bool = False
 ) -> None:
     """Columns are aligned right, except those at the places in `left`. With `total`, the last row stands out."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    print(*table_lines(headings, rows, left, total), sep="\n")
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
-    for place, heading in enumerate(headings):
-        table.add_column(Text(heading), justify="left" if place in left else "right")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    if total:
-        table.rows[-1].style = "bold"
-    Console(width=_UNBOUNDED).print(table)
+
+def table_lines(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,), total: bool = False
+) -> list[str]:
+    """Not by Rich, which takes 50 ms to load and 1 ms a row. No cell is cut: a narrow terminal wraps the lines."""
+    split = [heading.split("\n") for heading in headings]
+    depth = max(map(len, split))
+    top = list(zip(*([""] * (depth - len(parts)) + parts for parts in split), strict=True))
+    cells = [[printable(cell) for cell in row] + [""] * (len(headings) - len(row)) for row in (*top, *rows)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def line(row: list[str]) -> str:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        return "  ".join(cell + gaps[n] if n in left else gaps[n] + cell for n, cell in enumerate(row)).rstrip()
+
+    lines = [line(row) for row in cells]
+    for place in (*range(depth), *([-1] if total else [])):
+        lines[place] = styled(lines[place], bold=True)
+    lines.insert(depth, ("─" if is_unicode() else "-") * (sum(widths) + 2 * len(widths) - 2))
+    return lines
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def is_unicode() -> bool:
+    return (sys.stdout.encoding or "").lower().startswith("utf")
+
+
+def styled(text: str, colour: str | None = None, *, bold: bool = False) -> str:
+    """Plain in a pipe, and with NO_COLOR."""
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        return click.style(text, fg=colour, bold=bold or None)
+    return text
 
 
 def tree_name(name: str) -> str:

@@ -102,3 +102,6 @@ def _print_report(report: "Report") -> None:
             say(f"  {job.name}: {job.reason}")
         if len(jobs) > _EXAMPLES:
             say(f"  and {len(jobs) - _EXAMPLES:,} more; --json lists them all")
+
+
+commands = [simulate]

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from shoal import linux
 from shoal.head.authority import issue
 from shoal.head.core import Head
+from shoal.head.journal import Journal
 from shoal.head.registry import Registry
 from shoal.head.service import HeadService
 from shoal.model import config, ids
@@ -38,9 +39,9 @@ TOKEN_LIFETIME = 86400.0
 
 
 class StandingHead:
-    def __init__(self, policy: config.Config, source: str | None, registry: Registry, listen_at: str | None) -> None:
+    def __init__(self, policy: config.Config, source: str | None, journal: Journal, listen_at: str | None) -> None:
         self._source = source  # of the policy
-        self._registry = registry
+        self._registry = registry = Registry(journal)
         self._listen = listen_at
         self.owner = linux.account(os.geteuid())[0]
         self._tls = tls.context(issue(registry.authority, "head", "head")[0], server=True, strangers=True)
@@ -165,8 +166,8 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
         except OSError as error:
             raise ClusterError(f"Cannot listen on {options.listen}: {error.strerror}.") from None
         listen_at = tcp.join_address(*listeners[0].getsockname()[:2])
-    registry = life.cleanup.enter_context(contextlib.closing(Registry(home.file("head.db"))))
-    head = StandingHead(policy, source, registry, listen_at)
+    journal = life.cleanup.enter_context(contextlib.closing(Journal(home.file("head.db"))))
+    head = StandingHead(policy, source, journal, listen_at)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(home.head)
     for listener in (*listeners, listen(home.head)):

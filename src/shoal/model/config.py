@@ -104,6 +104,14 @@ class SchedulerSettings(Struct, frozen=True):
     key_lifetime: float = 86400.0  # of the keys behind node tokens and applications' credentials
     opportunistic_line: int = 10  # opportunistic leases that may wait on one node
     opportunistic_grace: float = 2.0  # from the warning to the kill of an opportunistic lease
+    administrators: tuple[str, ...] = ()  # users, and groups as "@name"; the head's own account always is one
+    shared_account: str | None = None  # on nodes whose agent is this account's, everyone's work runs as it
+    rejoin_timeout: float = 60.0  # how long the jobs of a node that is away are waited for
+    job_history: float = 400 * 86400.0  # how long an ended job is remembered
+    log_retention: float = 30 * 86400.0  # how long an ended job's logs are kept
+
+    def lists_administrator(self, user: str, groups: Collection[str]) -> bool:
+        return any(name[1:] in groups if name.startswith("@") else name == user for name in self.administrators)
 
 
 _SOLE_QUEUE = Queue("default", {DEFAULT_PARTITION: Capacity({EVERY_RESOURCE: Share("weight", 1)})})

@@ -45,6 +45,7 @@ _SYNONYMS = {
     "max_capacity": "max",
     "limit": "max",
     "time_limit": "max_run_time",
+    "admins": "administrators",
     "state": "stopped",
     "vcores": "cpus",
     "cores": "cpus",
@@ -287,6 +288,18 @@ def _min_allocation(value: object) -> Resources:
     return Resources(cpus, memory, gpus, tuple(sorted(item for item in amounts.items() if item[1])))
 
 
+def _administrators(value: object) -> tuple[str, ...]:
+    if isinstance(value, list | tuple) and (wrong := [name for name in value if str(name).strip() in ("*", "@")]):
+        raise ValueError(f'{shown(wrong[0])} is not a name. List users and groups, like ["ana", "@wheel"].')
+    return _words(value)
+
+
+def _shared_account(value: object) -> str:
+    if (name := _word(value)) == "root":
+        raise ValueError("everyone's work would run as root. Name an ordinary account.")
+    return name
+
+
 def _settings(value: object) -> SchedulerSettings:
     readers: dict[str, Reader] = {
         "preempt_grace": parse_duration,
@@ -300,6 +313,11 @@ def _settings(value: object) -> SchedulerSettings:
         "key_lifetime": _positive(parse_duration),
         "opportunistic_line": _count,
         "opportunistic_grace": parse_duration,
+        "administrators": _administrators,
+        "shared_account": _shared_account,
+        "rejoin_timeout": parse_duration,
+        "job_history": _positive(parse_duration),
+        "log_retention": _positive(parse_duration),
     }
     return SchedulerSettings(**_table(value, readers))
 
