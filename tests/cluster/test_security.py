@@ -73,7 +73,7 @@ def signed(cluster, role, name, accounts=()):
     """Credentials from the cluster's own authority."""
     journal = Journal(os.path.join(os.path.dirname(cluster.address), "..", "..", "head", "head.db"))
     registry = Registry(journal)
-    with contextlib.closing(registry):
+    with contextlib.closing(journal):
         return issue(registry.authority, role, name, accounts)[0]
 
 
