@@ -109,6 +109,8 @@ class SchedulerSettings(Struct, frozen=True):
     rejoin_timeout: float = 60.0  # how long the jobs of a node that is away are waited for
     job_history: float = 400 * 86400.0  # how long an ended job is remembered
     log_retention: float = 30 * 86400.0  # how long an ended job's logs are kept
+    max_jobs_per_user: int = 20_000  # submissions that wait or run; an array is one
+    max_array_size: int = 100_000
 
     def lists_administrator(self, user: str, groups: Collection[str]) -> bool:
         return any(name[1:] in groups if name.startswith("@") else name == user for name in self.administrators)

@@ -29,6 +29,7 @@ from shoal.model.units import parse_duration, parse_number, parse_size
 MAX_BYTES = 4 * 2**20
 MAX_QUEUES = 10_000
 MAX_DEPTH = 20
+MAX_ARRAY_SIZE = 1_000_000
 # The file's names for the built-in resources, and ours.
 RESOURCE_KEYS = {"cpus": "CPU", "memory": "memory", "gpus": "GPU"}
 
@@ -300,6 +301,12 @@ def _shared_account(value: object) -> str:
     return name
 
 
+def _array_size(value: object) -> int:
+    if (size := _count(value)) > MAX_ARRAY_SIZE:
+        raise ValueError(f"the limit is {MAX_ARRAY_SIZE:,}.")
+    return size
+
+
 def _settings(value: object) -> SchedulerSettings:
     readers: dict[str, Reader] = {
         "preempt_grace": parse_duration,
@@ -318,6 +325,8 @@ def _settings(value: object) -> SchedulerSettings:
         "rejoin_timeout": parse_duration,
         "job_history": _positive(parse_duration),
         "log_retention": _positive(parse_duration),
+        "max_jobs_per_user": _count,
+        "max_array_size": _array_size,
     }
     return SchedulerSettings(**_table(value, readers))
 
