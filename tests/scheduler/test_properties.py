@@ -4,14 +4,14 @@ from collections import Counter
 from contextlib import nullcontext, suppress
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from msgspec.structs import replace
 
 from shoal.model.errors import InfeasibleError
 from shoal.model.placement import Strategy
-from shoal.scheduler import AskBack, Changed, Evict, GiveUp, Grant, Kind, Queued, Warn
+from shoal.scheduler import AskBack, Changed, Evict, GiveUp, Grant, Kind, Queued, Scheduler, Warn
 from shoal.scheduler.limits import refusal
 from shoal.scheduler.verdicts import verdict_on
 from tests.scheduler.support import ACTOR, JOB, TASK, Cluster, GiB, config, queue, size
@@ -198,6 +198,58 @@ class Machine(RuleBasedStateMachine):
             self.run()
         self.cluster.now = end
 
+    @precondition(lambda self: self.leases)
+    @rule(backwards=st.booleans())
+    def rebuild(self, backwards):
+        """A new scheduler that knows only the leases, and gets them node by node, keeps the same books."""
+        self.run()
+        old, now = self.scheduler, self.cluster.now
+        new, tenancies = Scheduler(old.config, 1 << 40), old._state.tenancies
+        for name, app in old._state.admission.apps.items():
+            new.add_application(name, app.user, (), app.queue, 0, now, restored=True)
+        for name in sorted(self.nodes, reverse=backwards):
+            new.add_node(old._state.nodes[name].spec, now)
+            new.set_draining(name, name in self.draining, now)
+            new.set_unavailable_cards(name, self.barred.get(name, ()), now)
+            for id, lease in sorted(self.leases.items(), reverse=backwards):
+                demand = old._state.queued[id].entry.demand if id in self.queued else tenancies[id].demand
+                gang = demand.strategy and (demand.bundles, demand.strategy)
+                if lease.node == name and id in self.queued:
+                    assert new.adopt_queued(lease, now, gang) == old.config.by_name[demand.app.queue].opportunistic
+                elif lease.node == name:
+                    assert not new.adopt([lease], now, gang)
+            new.check()
+        running = self.leases.keys() - self.queued
+        assert all(new.leases[id] == self.leases[id] for id in running)
+        for id in running:
+            mates = [{mate.lease.id for mate in each._state.tenancies[id].mates()} for each in (old, new)]
+            assert mates[0] <= mates[1] or len(mates[0]) < len(tenancies[id].demand.bundles) or self.twice(id)
+            new.set_blocked(id, tenancies[id].blocked, now)
+        # Which leases had sublet their CPUs cannot be known from the leases.
+        exact = not any(tenancy.loans or tenancy.doubled for tenancy in tenancies.values())
+
+        def seen(amounts):
+            return {name: amount for name, amount in amounts.items() if exact or name != "CPU"}
+
+        all_told = not any(tenancy.withheld for tenancy in tenancies.values())
+        for name in self.nodes if all_told else ():
+            assert seen(new.available(name).amounts()) == seen(old.available(name).amounts())
+        for partition in ("", "x") if all_told else ():
+            for ours, theirs in zip(new.usage(partition), old.usage(partition), strict=True):
+                assert (seen(ours.used), seen(ours.opportunistic)) == (seen(theirs.used), seen(theirs.opportunistic))
+        new.schedule(now)
+        new.check()
+        for id in list(new.leases):
+            new.release(id, now)
+        new.check()
+        assert all(not use.used and not use.opportunistic for use in new.usage())
+
+    def twice(self, id):
+        """Whether its gang was granted more than once at one moment, which leaves open who belongs to whom."""
+        lease = self.leases[id]
+        alike = [other for other in self.leases.values() if other.request is lease.request]
+        return len({other.bundle for other in alike}) < len(alike)
+
     def run(self):
         actions = self.cluster.run()
         for action in actions:
@@ -344,5 +396,7 @@ TestAnyOrderOfEvents.settings = TestWithOpportunisticWork.settings = settings(
     deadline=None,
     derandomize=True,
     database=None,
+    phases=[Phase.generate],  # shrinking takes minutes
+    report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )

@@ -5,8 +5,7 @@ card by card, lends its CPUs and takes turns exactly as all other work does. Thi
 every lease in terms of real nodes and cards.
 """
 
-import itertools
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -16,9 +15,8 @@ from shoal.model.messages.leases import InGroup
 from shoal.model.nodes import Gpu, NodeSpec
 from shoal.model.placement import Placement
 from shoal.model.resources import UNIT, Resources
-from shoal.scheduler import Action, Changed, GiveUp, Grant, Kind, Lease, Queued, Request, Scheduler
+from shoal.scheduler import Action, Changed, Gang, GiveUp, Grant, Kind, Lease, Queued, Request, Scheduler
 
-_ID_BITS = 40  # a lease's id says which scheduler it is from
 _FILLER = "filler"  # the application that takes the part of a card that is not the bundle's
 
 
@@ -26,11 +24,10 @@ class Room:
     """The inside of one group."""
 
     def __init__(
-        self, number: int, bundles: list[Resources], placed: dict[int, tuple[Lease, NodeSpec]], now: float
+        self, main: Scheduler, bundles: list[Resources], placed: dict[int, tuple[Lease, NodeSpec]], now: float
     ) -> None:
-        self.number = number
         self.bundles = bundles
-        self.scheduler = Scheduler(Config(), number << _ID_BITS)
+        self.scheduler = main.sibling(Config())
         self.requests: dict[Hashable, Request] = {}
         self.outer: dict[str, Lease] = {}  # by the name of its node in here
         self.apps: set[str] = set()
@@ -50,8 +47,8 @@ class Room:
         self.scheduler.add_node(NodeSpec(name, whole, cards, labels=spec.labels), now)
         if rest := whole.gpus - size.gpus:
             self.admit(_FILLER, now)
-            here = Placement(nodes=(name,), strict=True)
-            self.scheduler.book(Request(lease.id, _FILLER, Resources(gpus=rest), Kind.ACTOR, placement=here), now)
+            filler = Request(lease.id, _FILLER, Resources(gpus=rest), Kind.ACTOR)
+            self.scheduler.adopt([Lease(-lease.id, filler, name, filler.resources, (0,), now)], now)
 
     def bar_cards(self, unavailable: dict[str, Collection[int]], now: float) -> None:
         """`unavailable` has the places of cards by real node."""
@@ -61,11 +58,25 @@ class Room:
 
     def outside(self, lease: Lease) -> Lease:
         outer = self.outer[lease.node]
-        return replace(lease, node=outer.node, gpus=tuple(outer.gpus[place] for place in lease.gpus))
+        cards = tuple(outer.gpus[place] for place in lease.gpus)
+        return replace(lease, node=outer.node, gpus=cards, bundle=outer.bundle)
+
+    def adopt(self, lease: Lease, now: float) -> bool:
+        """Take in what `outside` once gave. Tells whether its bundle has room for it."""
+        name = _bundle_name(lease.bundle)
+        outer = self.outer.get(name)
+        if outer is None or outer.node != lease.node or not set(lease.gpus) <= set(outer.gpus):
+            return False
+        inner = replace(lease, node=name, gpus=tuple(map(outer.gpus.index, lease.gpus)), bundle=0)
+        return not self.scheduler.adopt([inner], now)
 
 
 def _bundle_name(index: int) -> str:
     return f"bundle {index}"
+
+
+def _in_bundle(request: Request, index: int) -> Request:
+    return request if index < 0 else replace(request, placement=Placement(nodes=(_bundle_name(index),), strict=True))
 
 
 def _within(card: Gpu, places: tuple[int, ...]) -> Gpu:
@@ -85,9 +96,8 @@ class Rooms:
         # By living group: its bundles, and those of them that have a lease.
         self._groups: dict[bytes, tuple[list[Resources], dict[int, tuple[Lease, NodeSpec]]]] = {}
         self._rooms: dict[bytes, Room] = {}  # made at a group's first use
-        self._by_number: dict[int, Room] = {}
+        self._by_lease: dict[int, Room] = {}
         self._by_request: dict[Hashable, Room] = {}
-        self._numbers = itertools.count(1)
         self._due: dict[Room, float] = {}
         self._given_up: list[Action] = []
         self._unavailable: dict[str, Collection[int]] = {}  # the cards in outside use, by node
@@ -124,7 +134,7 @@ class Rooms:
         """Call this once its bundles have been removed."""
         del self._groups[group]
         if room := self._rooms.pop(group, None):
-            del self._by_number[room.number]
+            self._by_lease = {id: other for id, other in self._by_lease.items() if other is not room}
             self._due.pop(room, None)
             for id, request in room.requests.items():
                 del self._by_request[id]
@@ -145,8 +155,7 @@ class Rooms:
         if group:
             room = self._enter(request, group, now)
             scheduler, patient = room.scheduler, True
-            if group.bundle >= 0:
-                request = replace(request, placement=Placement(nodes=(_bundle_name(group.bundle),), strict=True))
+            request = _in_bundle(request, group.bundle)
             if count is None and len(room.outer) < len(room.bundles):
                 count = 1  # there is nothing to book yet
         if count is None:
@@ -156,6 +165,38 @@ class Rooms:
         if group:
             room.requests[request.id] = request
             self._by_request[request.id] = room
+
+    def submit_gang(self, request: Request, gang: Gang, now: float, patient: bool) -> None:
+        self._main.submit_gang(request, *gang, now, patient)
+
+    def adopt(
+        self, leases: Sequence[tuple[Lease, InGroup | None]], now: float, gang: Gang | None = None
+    ) -> list[Lease]:
+        """As `Scheduler.adopt`. A group's bundles must have been added before the leases inside them come."""
+        refused = self._main.adopt([lease for lease, group in leases if group is None], now, gang)
+        for lease, group in sorted(leases, key=lambda pair: pair[0].id):
+            if group and not self._adopt_inside(lease, group, now):
+                refused.append(lease)
+        ids = {lease.id for lease in refused}
+        self.leases.update((lease.id, lease) for lease, _ in leases if lease.id not in ids)
+        return refused
+
+    def _adopt_inside(self, lease: Lease, group: InGroup, now: float) -> bool:
+        try:
+            room = self._enter(lease.request, group, now)
+        except InfeasibleError:
+            return False
+        request = _in_bundle(lease.request, group.bundle)
+        if not room.adopt(replace(lease, request=request), now):
+            return False
+        room.requests.setdefault(request.id, request)
+        self._by_request[request.id] = self._by_lease[lease.id] = room
+        return True
+
+    def adopt_queued(self, lease: Lease, now: float, gang: Gang | None = None) -> bool:
+        if adopted := self._main.adopt_queued(lease, now, gang):
+            self.leases[lease.id] = lease
+        return adopted
 
     def _enter(self, request: Request, group: InGroup, now: float) -> Room:
         if group.id not in self._groups:
@@ -168,8 +209,7 @@ class Rooms:
             has = "; ".join(map(str, dict.fromkeys(choices)))
             raise InfeasibleError(f"{request.name} needs {request.resources}, but the bundles open to it have {has}.")
         if group.id not in self._rooms:
-            room = self._rooms[group.id] = Room(next(self._numbers), bundles, placed, now)
-            self._by_number[room.number] = room
+            room = self._rooms[group.id] = Room(self._main, bundles, placed, now)
             room.bar_cards(self._unavailable, now)
         room = self._rooms[group.id]
         room.admit(request.app, now)
@@ -183,7 +223,7 @@ class Rooms:
         return room.scheduler
 
     def _of_lease(self, lease: int) -> Scheduler:
-        return self._stirred(self._by_number.get(lease >> _ID_BITS))
+        return self._stirred(self._by_lease.get(lease))
 
     def set_count(self, request: Hashable, count: int, now: float) -> None:
         self._stirred(self._by_request.get(request)).set_count(request, count, now)
@@ -210,7 +250,11 @@ class Rooms:
 
     def release(self, lease: int, now: float) -> None:
         self.leases.pop(lease, None)
-        self._of_lease(lease).release(lease, now)
+        self._stirred(self._by_lease.pop(lease, None)).release(lease, now)
+
+    def reason(self, request: Hashable) -> str:
+        room = self._by_request.get(request)
+        return (room.scheduler if room else self._main).reason(request)
 
     def is_shut_out(self, request: Hashable, holders: Iterable[int]) -> bool:
         """Whether it waits, and would even if only these leases remained, but not if they went too."""
@@ -231,6 +275,7 @@ class Rooms:
                     self.withdraw(action.request.id)
                     actions.append(action)
                 elif action.lease.request.app != _FILLER:
+                    self._by_lease[action.lease.id] = room
                     actions.append(replace(action, lease=room.outside(action.lease)))
             del self._due[room]
             if (deadline := room.scheduler.next_deadline()) is not None:

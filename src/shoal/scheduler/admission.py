@@ -21,30 +21,55 @@ class Admission:
         self.admitted: Counter[str] = Counter()  # by queue, each with its subtree
         self._running: Counter[str | tuple[str, str]] = Counter()  # the same, and by leaf and user
         self._held_back: dict[tuple[str, str], list[App]] = {}  # by leaf and user, each in order
+        self._presumed: dict[App, None] = {}  # restored and let run, with no lease adopted yet
         self._arrivals = count()
 
-    def add(self, id: str, user: str, groups: Collection[str], queue: str | None, priority: int) -> App:
+    def add(self, id: str, user: str, groups: Collection[str], queue: str | None, priority: int, restored: bool) -> App:
         if id in self.apps:
             raise AdmissionError(f"There is already an application {id!r}.")
-        leaf = self.config.queue_for(queue, user, groups)
+        leaf = self.config.leaf(queue) if restored and queue else self.config.queue_for(queue, user, groups)
         limits = [("The cluster", len(self.apps), self.config.scheduler.max_applications)]
         limits += [(f"Queue {q.name!r}", self.admitted[q.name], q.max_applications) for q in self.config.path(leaf)]
         for who, present, most in limits:
-            if most is not None and present >= most:
+            if most is not None and present >= most and not restored:
                 raise AdmissionError(f"{who} has {present} applications and allows {most}. Try again when one ends.")
         app = self.apps[id] = App(id, user, leaf.name, priority, next(self._arrivals))
         self.admitted.update(self._queues(app))
-        if not self._start(app):
-            insort(self._held_back.setdefault((app.queue, user), []), app, key=_rank)
+        if self.obstacle(app):
+            self._hold(app)
+        else:
+            self._set_running(app, True)
+            if restored:
+                self._presumed[app] = None
         return app
+
+    def run_anyway(self, app: App) -> None:
+        """For one that is found to have leases. It takes its place back from one that was only presumed to run."""
+        self._presumed.pop(app, None)
+        if app.running:
+            return
+        for other in reversed(self._presumed) if self.obstacle(app) else ():
+            if not (other.tenancies or other.queued):
+                self._set_running(other, False)
+                if not self.obstacle(app):
+                    del self._presumed[other]
+                    self._hold(other)
+                    break
+                self._set_running(other, True)
+        self._stop_holding(app)
+        self._set_running(app, True)
 
     def remove(self, app: App) -> None:
         del self.apps[app.id]
         self.admitted.subtract(self._queues(app))
+        self._presumed.pop(app, None)
         if app.running:
             self._running.subtract([*self._queues(app), (app.queue, app.user)])
         else:
             self._stop_holding(app)
+
+    def _hold(self, app: App) -> None:
+        insort(self._held_back.setdefault((app.queue, app.user), []), app, key=_rank)
 
     def _stop_holding(self, app: App) -> None:
         line = self._held_back[app.queue, app.user]
@@ -64,7 +89,7 @@ class Admission:
             leaf = min(ready, key=lambda app: (self._running[app.queue], app.arrival)).queue
             app = min((app for app in ready if app.queue == leaf), key=turn)
             self._stop_holding(app)
-            self._start(app)
+            self._set_running(app, True)
             yield app
 
     def obstacle(self, app: App) -> str:
@@ -79,11 +104,9 @@ class Admission:
             return f"{app.user!r} runs {running} applications in queue {app.queue!r}, which allows {most} at once."
         return ""
 
-    def _start(self, app: App) -> bool:
-        app.running = not self.obstacle(app)
-        if app.running:
-            self._running.update([*self._queues(app), (app.queue, app.user)])
-        return app.running
+    def _set_running(self, app: App, running: bool) -> None:
+        app.running = running
+        (self._running.update if running else self._running.subtract)([*self._queues(app), (app.queue, app.user)])
 
     def _queues(self, app: App) -> list[str]:
         return [queue.name for queue in self.config.path(self.config.by_name[app.queue])]

@@ -85,6 +85,11 @@ def home_of(state: State, demand: Demand) -> str:
     return demand.request.placement.partition or state.config.by_name[demand.app.queue].default_partition
 
 
+def time_limit_of(state: State, demand: Demand) -> float | None:
+    own, most = demand.request.time_limit, state.config.by_name[demand.app.queue].max_run_time
+    return most if most is not None and (own is None or own > most) else own
+
+
 def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
     request, queue = demand.request, state.config.by_name[demand.app.queue]
     home = home_of(state, demand)
@@ -93,9 +98,7 @@ def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
         partitions += [partition for partition in state.partitions.values() if partition.shared]
     if request.opportunistic:
         partitions = [state.twin_of(partition) for partition in partitions if queue.opportunistic]
-    time_limit = request.time_limit
-    if queue.max_run_time is not None and (time_limit is None or time_limit > queue.max_run_time):
-        time_limit = queue.max_run_time
+    time_limit = time_limit_of(state, demand)
     entries = []
     for partition in partitions:
         for card_memory in _card_sizes(partition, demand) if reach.gpu_memory else (0,):

@@ -103,7 +103,10 @@ def _check_lease(state: State, tenancy: Tenancy) -> None:
         _require(near and lender.lent.get(tenancy) == cpus, f"Lease {lease.id} has a loan that nothing backs.")
     listed = tenancy in tenancy.demand.app.lenders.get(spot.node, ())
     _require(listed == bool(spare_of(tenancy)), f"The spare CPUs of lease {lease.id} are listed wrongly.")
-    if len(tenancy.demand.bundles) > 1:
+    if any(member.adopted for member in tenancy.gang or ()):  # some may have ended, or be yet to come
+        bundles = [member.lease.bundle for member in tenancy.mates()]
+        _require(len(set(bundles)) == len(bundles), f"The gang of lease {lease.id} has a bundle twice.")
+    elif len(tenancy.demand.bundles) > 1:
         gang = tenancy.gang or []
         whole = sorted(member.lease.bundle for member in gang) == list(range(len(tenancy.demand.bundles)))
         _require(

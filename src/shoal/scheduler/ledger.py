@@ -18,12 +18,18 @@ from shoal.scheduler.sublet import Sublets
 from shoal.scheduler.types import Action, Lease
 
 
+class LeaseIds(Struct):
+    """One rising counter, which several schedulers may share."""
+
+    next: int
+
+
 # A struct for its slots: a plain object with this many attributes is slow to read.
 class Ledger(Struct, eq=False):
     config: Config
     admission: Admission
     partitions: dict[str, Partition]
-    next_lease_id: int
+    ids: LeaseIds
     twins: dict[str, Partition] = {}
     nodes: dict[str, Node] = {}
     removals: int = 0  # of nodes, so far

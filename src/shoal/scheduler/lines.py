@@ -22,16 +22,22 @@ def shortest_line(entry: Entry, among: int) -> Node | None:
 
 
 def enqueue(state: State, entry: Entry, node: Node, now: float) -> None:
-    demand, id = entry.demand, state.next_lease_id
-    state.next_lease_id += 1
-    lease = state.leases[id] = Lease(id, demand.request, node.name, entry.shape.parts[0].resources, (), now, 0, True)
-    waiter = state.queued[id] = node.line[id] = demand.app.queued[id] = Waiter(lease, entry, node)
-    _charge(waiter, 1)
+    demand, id = entry.demand, state.ids.next
+    state.ids.next += 1
+    lease = Lease(id, demand.request, node.name, entry.shape.parts[0].resources, (), now, 0, True)
+    join_line(state, Waiter(lease, entry, node))
     state.actions.append(Queued(lease))
     state.serve(demand, now)
     assert node.host is not None
     for tenancy in (*node.host.tenancies.values(), *node.tenancies.values()) if state.cached else ():
         state.ask_back_when_idle(tenancy)
+
+
+def join_line(state: State, waiter: Waiter) -> None:
+    id = waiter.lease.id
+    state.leases[id] = waiter.lease
+    state.queued[id] = waiter.node.line[id] = waiter.entry.demand.app.queued[id] = waiter
+    _charge(waiter, 1)
 
 
 def dequeue(state: State, waiter: Waiter) -> None:

@@ -30,9 +30,9 @@ class IdleOffers(Offers):
                 node.gain()
         self._refused.clear()
         before = None
-        while before != state.next_lease_id:
+        while before != state.ids.next:
             super().run(now)
-            before = state.next_lease_id
+            before = state.ids.next
             for app in list(state.sublets.apps):
                 self._overlap(app, now)
             for twin in state.twins.values():

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
 from shoal.scheduler.amounts import CPU
+from shoal.scheduler.spread import Spread
 from shoal.scheduler.types import Kind, Lease, Request
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from shoal.scheduler.partition import Partition
     from shoal.scheduler.shapes import Shape
     from shoal.scheduler.shares import Place, Seat
-    from shoal.scheduler.spread import Spread
     from shoal.scheduler.verdicts import Excess
 
 
@@ -100,7 +100,9 @@ class Demand:
         self.gives_up = math.inf  # when `max_wait` runs out
         self.withheld: dict[Tenancy, None] = {}  # the first lease of each grant that is not yet told, nor in `count`
         self.spreads: defaultdict[Partition, Spread] | None = None  # if its placement says to spread
-        self.vetted: float = 0  # `State.removals` when it was last possible; infinite if no removal is to blame
+        if request.placement.spread and strategy is None:
+            self.spreads = defaultdict(Spread)
+        self.vetted = math.inf  # `State.removals` when it was last possible; infinite if no removal is to blame
         self.waits = False  # even if it is impossible
 
 
@@ -154,6 +156,7 @@ class Tenancy:
     """A lease that has room."""
 
     __slots__ = (
+        "adopted",
         "asked",
         "blocked",
         "deadline",
@@ -204,6 +207,7 @@ class Tenancy:
         self.deadline: float | None = None  # of the last warning
         self.ending = False  # it will be released without more being done
         self.released = False
+        self.adopted = False  # it was running before this scheduler knew of it
         self.withheld = False  # its grant is told only once the opportunistic leases in its way have gone
         self.doubled = 0  # of an opportunistic lease, the CPUs that a guaranteed one has too, as one of them blocked
 

@@ -1,15 +1,16 @@
-"""Nodes that join, drain, go away and are removed."""
+"""Nodes that join, bring leases with them, drain, go away and are removed."""
 
 from collections.abc import Callable, Iterable
 
 from shoal.model.nodes import NodeSpec
 from shoal.model.resources import UNIT
+from shoal.scheduler.adoption import adopt, adopt_queued
 from shoal.scheduler.lines import leave_line
 from shoal.scheduler.nodes import Node, Spot
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Demand, Right
 from shoal.scheduler.state import State
-from shoal.scheduler.types import Lease
+from shoal.scheduler.types import Gang, Lease
 
 
 class Roster:
@@ -92,6 +93,37 @@ class Roster:
         node.gain()
         self._state.stirred = True
         self._book_again(booked, now)
+
+    def adopt(self, leases: Iterable[Lease], gang: Gang | None, now: float, *, queued: bool = False) -> list[Lease]:
+        """Gives those that it refuses."""
+        state = self._state
+        refused, booked = [], []
+        cleared: dict[Node, None] = {}
+        for lease in sorted(leases, key=lambda lease: lease.id):
+            if (known := state.leases.get(lease.id)) is not None:
+                refused += [lease] * (known.node != lease.node or known.request.id != lease.request.id)
+                continue
+            request, node = lease.request, state.nodes.get(lease.node)
+            bundles, strategy = gang or ((request.resources,), None)
+            app = state.admission.apps[request.app]
+            demand = state.demands.get(request.id) or Demand(request, app, tuple(bundles), strategy)
+            if node is None or node.away or (node.spec.accounts is not None and app.user not in node.spec.accounts):
+                refused.append(lease)
+                continue
+            if node not in cleared:
+                cleared[node] = None
+                booked += self._clear(node, now)
+            in_gang = max(len(bundles), len(demand.bundles)) > 1
+            state.ids.next = max(state.ids.next, lease.id + 1)
+            if adopt_queued(state, demand, lease, node) if queued else adopt(state, demand, lease, node, in_gang, now):
+                state.demands[request.id] = app.demands[request.id] = demand
+                state.admission.run_anyway(app)
+            else:
+                refused.append(lease)
+        for node in cleared:
+            self._update(node, now)  # which also takes a queue's use, if now above its maximum, as inherited
+        self._book_again(booked, now)
+        return refused
 
     def on_release(self, node: Node, now: float) -> None:
         """Call when a lease on a draining node has ended."""

@@ -1,7 +1,6 @@
 """The scheduler's public face."""
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from shoal.model.config import Config
@@ -9,11 +8,12 @@ from shoal.model.errors import ConfigError, InfeasibleError
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
-from shoal.scheduler import queries
+from shoal.scheduler import past, queries
 from shoal.scheduler.admission import Admission
 from shoal.scheduler.changes import apply_changes, ask_for_change
 from shoal.scheduler.displacement import Displacer
 from shoal.scheduler.entries import entries_for
+from shoal.scheduler.ledger import LeaseIds
 from shoal.scheduler.lines import leave_line, stop_promotion
 from shoal.scheduler.offers import Offers
 from shoal.scheduler.opportunists import IdleOffers
@@ -24,16 +24,15 @@ from shoal.scheduler.records import Demand
 from shoal.scheduler.rights import Booking
 from shoal.scheduler.roster import Roster
 from shoal.scheduler.shapes import Shape
-from shoal.scheduler.spread import Spread
 from shoal.scheduler.state import State
-from shoal.scheduler.types import Action, AskBack, GiveUp, Grant, Lease, QueueUsage, Request
+from shoal.scheduler.types import Action, AskBack, Gang, GiveUp, Grant, Lease, PastUse, QueueUsage, Request
 
 
 class Scheduler:
     """Events only record what happened. Decisions are made in `schedule`, so many events can share one pass."""
 
     def __init__(self, config: Config, first_lease_id: int = 1) -> None:
-        self._state = State(config, Admission(config), {"": Partition("", config)}, first_lease_id)
+        self._state = State(config, Admission(config), {"": Partition("", config)}, LeaseIds(first_lease_id))
         self._offers = Offers(self._state, self._state.partitions)
         self._idle_offers = IdleOffers(self._state)
         self._displacer = Displacer(self._state)
@@ -44,6 +43,12 @@ class Scheduler:
     @property
     def config(self) -> Config:
         return self._state.config
+
+    def sibling(self, config: Config) -> "Scheduler":
+        """Another scheduler, whose leases draw their ids from the same counter."""
+        other = Scheduler(config)
+        other._state.ids = self._state.ids
+        return other
 
     def _current(self, now: float | None = None) -> State:
         if self._state.outdated:
@@ -65,7 +70,7 @@ class Scheduler:
             )
         state.change_half_life(config.scheduler.usage_half_life, now)
         state.config = state.admission.config = config
-        state.outdate(now)
+        state.refresh(now)
         self._start_applications(now)
 
     def add_node(self, spec: NodeSpec, now: float) -> None:
@@ -94,10 +99,20 @@ class Scheduler:
     # Applications
 
     def add_application(
-        self, id: str, user: str, groups: Sequence[str], queue: str | None, priority: int, now: float
+        self,
+        id: str,
+        user: str,
+        groups: Sequence[str],
+        queue: str | None,
+        priority: int,
+        now: float,
+        restored: bool = False,
     ) -> str:
-        """Admit an application and give its queue's full name, or raise `AdmissionError`."""
-        return self._state.admission.add(id, user, groups, queue, priority).queue
+        """Admit an application and give its queue's full name, or raise `AdmissionError`.
+
+        One that is `restored` was admitted before a restart, and is refused only if its queue has gone.
+        """
+        return self._state.admission.add(id, user, groups, queue, priority, restored).queue
 
     def remove_application(self, id: str, now: float) -> list[Lease]:
         """Withdraw its requests. Its leases, which are returned, keep their room until each is released."""
@@ -185,8 +200,6 @@ class Scheduler:
             raise InfeasibleError(refusal)
         demand.booked, demand.since = booked, now
         demand.waits, demand.vetted = wait_if_infeasible, state.removals
-        if request.placement.spread and strategy is None:
-            demand.spreads = defaultdict(Spread)
         entries = entries_for(state, demand, now)
         if not entries and not wait_if_infeasible:
             raise InfeasibleError(why_impossible(state, demand))
@@ -261,12 +274,35 @@ class Scheduler:
             for hold in tenancy.spot.node.holds:
                 state.ripe[hold.claim] = None
 
+    # After a restart
+
+    def adopt(self, leases: Sequence[Lease], now: float, gang: Gang | None = None) -> list[Lease]:
+        """Take in leases that already run, and give those for which their node is away or has no room.
+
+        An unknown request is registered with a count of 0. With `gang`, each lease is a member of such a gang, and
+        joins those of its request that came before. Restate `set_blocked` afterwards. A known lease is left as it is.
+        """
+        return self._roster.adopt(leases, gang, now)
+
+    def adopt_queued(self, lease: Lease, now: float, gang: Gang | None = None) -> bool:
+        """Put an opportunistic lease back at the end of its node's line. False if it could never start there."""
+        self._current(now)
+        return not self._roster.adopt([lease], gang, now, queued=True)
+
+    def past_usage(self, now: float) -> list[PastUse]:
+        """Leases that still run are left out: they count in full when they end, also if they were adopted."""
+        return past.save(self._state, now)
+
+    def restore_usage(self, records: Iterable[PastUse], now: float) -> None:
+        """Add records of `past_usage`, which fade from `now` on. Those of queues that have gone are ignored."""
+        past.restore(self._state, records, now)
+
     # Decisions
 
     def schedule(self, now: float) -> list[Action]:
         """Run one pass. Call it after any batch of events, and at `next_deadline`."""
         state = self._current(now)
-        state.first_untold = state.next_lease_id
+        state.first_untold = state.ids.next
         state.undone.clear()
         if state.actions:  # a booking asks leases back between passes, and some may have come back since
             state.actions = [ask for ask in state.actions if isinstance(ask, AskBack) and ask.lease.id in state.leases]

@@ -226,6 +226,9 @@ class QueueShare(Share):
             for place in self.line():
                 yield from place[-1].leaves()
 
+    def user(self, name: str) -> UserShare:
+        return self.users.get(name) or self.users.setdefault(name, UserShare(self, name))
+
     def unpark_users(self) -> None:
         for share in self.limited:
             share.unpark()
@@ -248,13 +251,18 @@ class UserShare(Share):
     def remember(self, size: float, start: float, now: float, half_life: float) -> None:
         """Add a lease that has ended to past use."""
         if now > start and size:
-            faded = self._past and self._past * 0.5 ** (abs(now - self._past_as_of) / half_life)
-            self._past = faded - size * math.expm1((start - now) / half_life * _LN_2)
-            self._date_past(now, half_life)
+            self.add_past(-size * math.expm1((start - now) / half_life * _LN_2), now, half_life)
+
+    def past(self, now: float, half_life: float) -> float:
+        return self._past and self._past * math.exp2(-abs(now - self._past_as_of) / half_life)
+
+    def add_past(self, amount: float, now: float, half_life: float) -> None:
+        self._past = self.past(now, half_life) + amount
+        self._date_past(now, half_life)
 
     def change_half_life(self, old: float, new: float, now: float) -> None:
         """Keep past use as it stands now, and let it fade at the new rate."""
-        self._past = self._past and self._past * 0.5 ** (abs(now - self._past_as_of) / old) * old / new
+        self._past = self.past(now, old) * old / new
         self._date_past(now, new)
 
     def _date_past(self, now: float, half_life: float) -> None:
@@ -272,7 +280,7 @@ class Seat(Share):
     __slots__ = ("app", "charged", "fifo", "lanes", "last_node", "last_spread", "leaf", "user")
 
     def __init__(self, leaf: QueueShare, app: App) -> None:
-        self.user = leaf.users.get(app.user) or leaf.users.setdefault(app.user, UserShare(leaf, app.user))
+        self.user = leaf.user(app.user)
         super().__init__(self.user, leaf.capacity)
         self.app = app
         self.leaf = leaf

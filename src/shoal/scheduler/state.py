@@ -3,7 +3,7 @@
 import math
 
 from shoal.model.resources import Resources
-from shoal.scheduler.amounts import CPU, add, with_cpus
+from shoal.scheduler.amounts import CPU, add, amounts_of, dominant, with_cpus
 from shoal.scheduler.cards import on_quietest_cards
 from shoal.scheduler.entries import entries_for
 from shoal.scheduler.holds import free_room, keep_room, stop_awaiting
@@ -127,8 +127,8 @@ class State(Ledger):
         gang: list[Tenancy] | None = [] if len(spots) > 1 else None
         opportunistic = partition.host is not None
         for index, spot in enumerate(spots):
-            part, id, node = entry.shape.parts[index], self.next_lease_id, spot.node
-            self.next_lease_id += 1
+            part, id, node = entry.shape.parts[index], self.ids.next, spot.node
+            self.ids.next += 1
             lease = Lease(id, demand.request, node.name, part.resources, spot.cards, now, part.bundle, opportunistic)
             tenancy = self.place(Tenancy(lease, entry, spot, part.size, waited))
             if spot.need is not part.need:
@@ -202,10 +202,12 @@ class State(Ledger):
             self.end_withholding(tenancy)
         else:
             del self.leases[id]
+            if tenancy.adopted:  # only some of the nodes were back by then
+                tenancy.size = dominant(amounts_of(tenancy.lease.resources), node.pool.capacity)
             tenancy.seat.user.remember(tenancy.size, tenancy.lease.start, now, self.config.scheduler.usage_half_life)
         if tenancy.blocked or tenancy.lent or tenancy.loans:
             for heir, cpus in self.sublets.end(tenancy):
-                self._inherit(heir, cpus)
+                self.charge_cpus(heir, cpus)
                 heir.doubled += (passed := min(cpus, tenancy.doubled))
                 tenancy.doubled -= passed
         tenancy.released = True
@@ -255,7 +257,8 @@ class State(Ledger):
             if demand.request.max_wait is not None:
                 self.give_ups.set(demand, demand.gives_up)
 
-    def _inherit(self, heir: Tenancy, cpus: int) -> None:
+    def charge_cpus(self, heir: Tenancy, cpus: int) -> None:
+        """Charge a lease for CPUs that it had on loan, or with a negative number the reverse."""
         node, need, extra = heir.spot.node, heir.spot.need, {CPU: cpus}
         heir.spot = Spot(node, with_cpus(need, need.get(CPU, 0) + cpus), heir.spot.cards)
         node.occupy(Spot(node, extra))
@@ -263,7 +266,7 @@ class State(Ledger):
         for forecast in self.forecasts:
             if heir in forecast.leaving:
                 forecast.expect(heir.seat, extra, -1)
-        if heir in self.cached:
+        if cpus > 0 and heir in self.cached:
             self.new_tasks.append(heir)
 
     def ask_back(self, tenancy: Tenancy, now: float) -> None:

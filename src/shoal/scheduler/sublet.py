@@ -58,11 +58,11 @@ class Sublets:
         for lender in [*reversed(lenders)]:
             if missing and lender.lease.id < borrower.lease.id:
                 amount = min(missing, spare_of(lender))
-                self._lend(lender, borrower, amount)
+                self.lend(lender, borrower, amount)
                 missing -= amount
         return cpus - missing
 
-    def _lend(self, lender: Tenancy, borrower: Tenancy, change: int) -> None:
+    def lend(self, lender: Tenancy, borrower: Tenancy, change: int) -> None:
         if total := lender.lent.get(borrower, 0) + change:
             lender.lent[borrower] = borrower.loans[lender] = total
         elif borrower in lender.lent:
@@ -75,18 +75,18 @@ class Sublets:
         charged = tenancy.spot.need.get(CPU, 0)
         heirs = []
         for borrower, amount in list(tenancy.lent.items()):
-            self._lend(tenancy, borrower, -amount)
+            self.lend(tenancy, borrower, -amount)
             if inherited := min(amount, charged):
                 heirs.append((borrower, inherited))
                 charged -= inherited
                 amount -= inherited
             for lender, loan in list(tenancy.loans.items()):
                 passed = min(amount, loan)
-                self._lend(lender, tenancy, -passed)
-                self._lend(lender, borrower, passed)
+                self.lend(lender, tenancy, -passed)
+                self.lend(lender, borrower, passed)
                 amount -= passed
         for lender, loan in list(tenancy.loans.items()):
-            self._lend(lender, tenancy, -loan)
+            self.lend(lender, tenancy, -loan)
         self.update(tenancy)
         self._resumed.pop(tenancy, None)
         return heirs
@@ -97,7 +97,7 @@ class Sublets:
             lender = next(iter(self._resumed))
             for borrower, amount in list(() if lender.blocked else lender.lent.items()):
                 moved = self.borrow(borrower, amount)
-                self._lend(lender, borrower, -moved)
+                self.lend(lender, borrower, -moved)
                 if moved < amount and (borrower.yields or lender.yields):
                     # An actor cannot yield, so its lender does, and leaves the CPUs to it.
                     yield borrower if borrower.yields else lender

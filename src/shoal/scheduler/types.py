@@ -1,11 +1,11 @@
 """What goes into the scheduler and what comes out."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from enum import StrEnum
 
 from msgspec import Struct
 
-from shoal.model.placement import ANYWHERE, Placement
+from shoal.model.placement import ANYWHERE, Placement, Strategy
 from shoal.model.resources import Resources
 
 
@@ -44,6 +44,9 @@ class Lease(Struct, frozen=True):
     start: float
     bundle: int = 0  # its place in its gang
     opportunistic: bool = False  # as its request, until it is promoted or demoted
+
+
+Gang = tuple[Sequence[Resources], Strategy]  # its bundles, and how they lie
 
 
 class Grant(Struct, frozen=True):
@@ -98,6 +101,16 @@ class GiveUp(Struct, frozen=True):
 
 
 Action = Grant | Queued | Changed | AskBack | Warn | Evict | GiveUp
+
+
+class PastUse(Struct, frozen=True):
+    """What one user's ended leases in one queue still count for."""
+
+    partition: str
+    opportunistic: bool
+    queue: str
+    user: str
+    seconds: float  # of the whole partition, faded to the moment at which the record was made
 
 
 class QueueUsage(Struct, frozen=True):
