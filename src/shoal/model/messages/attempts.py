@@ -1,7 +1,9 @@
-"""Between the head and the agents that run jobs.
+"""Between the agents that run jobs, and the head and foreground jobs' clients.
 
 An attempt of a job has one lease on each of its nodes, and the lease's id names that part of it everywhere.
 """
+
+from typing import Literal
 
 from msgspec import Struct
 
@@ -24,6 +26,7 @@ class JobCommand(Struct, frozen=True):
     umask: int
     snapshot: bytes = b""  # a zip from `shoal.client.bundles.pack`, to run in instead of `folder`
     terminal: Terminal | None = None  # for a foreground job on a pseudo-terminal
+    one_output: bool = False  # a foreground job's stdout and stderr lead to one file, so they must keep their order
 
 
 # From the head
@@ -62,6 +65,9 @@ class StopAttempt(Message):
     grace: float
 
 
+LOG_TAIL = 32 * 1024
+
+
 class ReadAttemptLog(Message):
     """Answer the asker with a `LogChunk` directly. The head has checked that they may read it."""
 
@@ -95,7 +101,7 @@ class AttemptEnded(Message):
     peak_memory: int
     cpu_time: float
     log_size: int
-    log_tail: bytes  # the last 32 KiB. If that is all, the node keeps no log, and the head serves it
+    log_tail: bytes  # the last `LOG_TAIL` bytes. If that is all, the node keeps no log, and the head serves it
 
 
 class AttemptsHere(Struct):
@@ -106,3 +112,62 @@ class AttemptsHere(Struct):
     era: bytes = b""
     running: list[int] = []
     ended: list[int] = []
+
+
+# From an agent to a foreground job's client. Streams are numbered as descriptors are.
+
+WINDOW = 2**20  # the bytes of a stream that may be on their way, while the attempt runs
+
+
+class StreamsOpen(Message):
+    """Sent directly and also through the head, so that it comes before the output and before news of the job's end."""
+
+    lease: int
+    node: bytes
+    rank: int
+
+
+class JobOutput(Message):
+    lease: int
+    stream: int
+    data: bytes
+
+
+class InputTaken(Message):
+    size: int
+
+
+class StreamsClosed(Message):
+    """Follows the last output."""
+
+    lease: int
+
+
+# From a foreground job's client to an agent
+
+
+class ToStreams(Message):
+    lease: int
+
+
+class JobInput(ToStreams):
+    data: bytes  # empty at the end
+
+
+class OutputTaken(ToStreams):
+    stream: int
+    size: int
+
+
+class OutputRefused(ToStreams):
+    """Its reader has gone."""
+
+    stream: int
+
+
+class SignalJob(ToStreams):
+    name: Literal["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"]
+
+
+class Resize(ToStreams):
+    terminal: Terminal

@@ -1,0 +1,207 @@
+"""Joins this process's standard streams, terminal and signals to a foreground job."""
+
+import contextlib
+import os
+import select
+import signal
+import termios
+import threading
+import tty
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any
+
+from msgspec.structs import replace
+
+from shoal.client.session import Session
+from shoal.model.messages.attempts import (
+    WINDOW,
+    InputTaken,
+    JobCommand,
+    JobInput,
+    JobOutput,
+    OutputRefused,
+    OutputTaken,
+    Resize,
+    SignalJob,
+    StreamsClosed,
+    StreamsOpen,
+    Terminal,
+    ToStreams,
+)
+
+_FORWARDED = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2
+_CHUNK = 65536
+_LOOK_AGAIN = 0.2
+
+
+class Foreground:
+    """Make it before `session.start`. Submit what `prepare` gives, and wait for the job's end, inside `attached`."""
+
+    def __init__(self, session: Session, *, pty: bool = False) -> None:
+        self._session = session
+        self._pty = pty
+        self._changed = threading.Condition()
+        self._nodes: dict[int, bytes] = {}  # of the leases whose streams are open
+        self._seen: set[int] = set()
+        self._first: int | None = None  # the lease of rank 0
+        self._room = WINDOW  # for input
+        self._over = False
+        self._outputs: dict[int, SimpleQueue[JobOutput | None]] = {1: SimpleQueue(), 2: SimpleQueue()}
+        self._modes: list[Any] | None = None  # of the terminal, before it was made raw
+        self.failure: OSError | None = None  # why output could not be written, unless its reader had simply gone
+        session.listen(
+            {
+                StreamsOpen: self._on_open,
+                JobOutput: lambda message: self._outputs[message.stream].put(message),
+                InputTaken: self._on_input_taken,
+                StreamsClosed: lambda message: self._close([message.lease]),
+            }
+        )
+        session.watch_nodes(self._on_node_lost)
+
+    def prepare(self, command: JobCommand) -> JobCommand:
+        return replace(command, terminal=_terminal() if self._pty else None, one_output=os.path.sameopenfile(1, 2))
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """Leaving it in good order waits until all output has been written.
+
+        A signal that comes while no part of the job runs raises `KeyboardInterrupt` or `SystemExit`.
+        """
+        with contextlib.ExitStack() as cleanup:
+            if threading.current_thread() is threading.main_thread():
+                for signum in (*_FORWARDED, *([signal.SIGWINCH] if self._pty else [])):
+                    if signal.getsignal(signum) is not signal.SIG_IGN:  # as under nohup
+                        cleanup.callback(signal.signal, signum, signal.signal(signum, self._on_signal))
+            cleanup.callback(self._detach)
+            writers = [_thread(self._write, stream) for stream in self._outputs]
+            _thread(self._read)
+            yield
+            with self._changed:
+                while self._nodes and not self._session.lost:
+                    self._changed.wait(_LOOK_AGAIN)
+            for output in self._outputs.values():
+                output.put(None)
+            for writer in writers:
+                writer.join()
+
+    def _detach(self) -> None:
+        with self._changed:
+            self._over = True
+            self._changed.notify_all()
+            if self._modes:
+                with contextlib.suppress(termios.error):  # it has hung up
+                    termios.tcsetattr(0, termios.TCSADRAIN, self._modes)
+        for output in self._outputs.values():
+            output.put(None)
+
+    def _tell(self, message: ToStreams) -> None:
+        if node := self._nodes.get(message.lease):
+            self._session.tell_agent(node, message)
+
+    # From agents
+
+    def _on_open(self, message: StreamsOpen) -> None:
+        if message.lease in self._seen:
+            return
+        self._seen.add(message.lease)
+        with self._changed:
+            self._nodes[message.lease] = message.node
+            if message.rank == 0:
+                self._first = message.lease
+                if self._pty and os.isatty(0) and not (self._modes or self._over):
+                    self._modes = termios.tcgetattr(0)
+                    tty.setraw(0, termios.TCSADRAIN)  # only now, so that Ctrl-C works while the job waits
+            self._changed.notify_all()
+        if self._pty:
+            self._tell(Resize(message.lease, _terminal()))
+
+    def _on_input_taken(self, message: InputTaken) -> None:
+        with self._changed:
+            self._room += message.size
+            self._changed.notify_all()
+
+    def _on_node_lost(self, node: bytes) -> None:
+        self._close([lease for lease, its in self._nodes.items() if its == node])
+
+    def _close(self, leases: list[int]) -> None:
+        with self._changed:
+            for lease in leases:
+                self._nodes.pop(lease, None)
+            self._changed.notify_all()
+
+    # From this process's side
+
+    def _on_signal(self, signum: int, frame: object) -> None:
+        leases = list(self._nodes)
+        if signum == signal.SIGWINCH:
+            for lease in leases:
+                self._tell(Resize(lease, _terminal()))
+        elif not leases:
+            raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(128 + signum)
+        else:
+            name: Any = signal.Signals(signum).name
+            for lease in leases:
+                self._tell(SignalJob(lease, name))
+
+    def _read(self) -> None:
+        # In the background, reading the terminal then fails instead of stopping this process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._over or (self._first is not None and self._room >= _CHUNK))
+            if self._over or self._first is None:
+                return
+            try:
+                if not select.select([0], [], [], _LOOK_AGAIN)[0] or self._over:
+                    continue
+                data = os.read(0, _CHUNK)
+            except OSError as error:
+                if os.isatty(0) or isinstance(error, BlockingIOError):
+                    select.select([], [], [], _LOOK_AGAIN)
+                    continue
+                data = b""
+            with self._changed:
+                self._room -= len(data)
+            self._tell(JobInput(self._first, data))
+            if not data:
+                return
+
+    def _write(self, stream: int) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        while message := self._outputs[stream].get():
+            try:
+                _write_all(stream, message.data)
+            except OSError as error:
+                if not isinstance(error, BrokenPipeError):
+                    self.failure = error
+                self._tell(OutputRefused(message.lease, stream))
+            else:
+                self._tell(OutputTaken(message.lease, stream, len(message.data)))
+
+
+def _thread(body: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=body, args=args, name="shoal-foreground", daemon=True)
+    # A signal that this thread took would not interrupt the main thread's wait, so its handler would not run.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [*_FORWARDED, signal.SIGWINCH])
+    thread.start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return thread
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+def _terminal() -> Terminal:
+    for fd in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            size = os.get_terminal_size(fd)
+            return Terminal(size.lines, size.columns)
+    return Terminal(24, 80)
