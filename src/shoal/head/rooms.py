@@ -47,7 +47,7 @@ class Room:
         self.scheduler.add_node(NodeSpec(name, whole, cards, labels=spec.labels), now)
         if rest := whole.gpus - size.gpus:
             self.admit(_FILLER, now)
-            filler = Request(lease.id, _FILLER, Resources(gpus=rest), Kind.ACTOR)
+            filler = Request((_FILLER, name), _FILLER, Resources(gpus=rest), Kind.ACTOR)
             self.scheduler.adopt([Lease(-lease.id, filler, name, filler.resources, (0,), now)], now)
 
     def bar_cards(self, unavailable: dict[str, Collection[int]], now: float) -> None:
@@ -119,7 +119,7 @@ class Rooms:
         inside = self.inside(group, index)
         del self._groups[group][1][index]
         if room := self._rooms.get(group):
-            room.scheduler.withdraw(room.outer.pop(_bundle_name(index)).id)
+            del room.outer[_bundle_name(index)]
             room.scheduler.lose_node(_bundle_name(index), now)  # it may come back
         return inside
 
