@@ -128,12 +128,19 @@ class ReadOnlyMapping:
     """A file's pages, mapped for as long as this object lives. Unlike `mmap.mmap`, it keeps no descriptor open."""
 
     address = 0
+    _mode = mmap.PROT_READ, mmap.MAP_SHARED
 
-    def __init__(self, fd: int, size: int) -> None:
+    def __init__(self, fd: int, size: int, offset: int = 0) -> None:
         self._size = size
         self._unmap = _libc.munmap
-        self.address = _checked(_libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0))
+        self.address = _checked(_libc.mmap(None, size, *self._mode, fd, offset))
 
     def __del__(self) -> None:
         if self.address:
             self._unmap(self.address, self._size)
+
+
+class PrivateMapping(ReadOnlyMapping):
+    """The file is only read: a page that is written to becomes this mapping's own copy."""
+
+    _mode = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE
