@@ -23,10 +23,11 @@ import cloudpickle
 from shoal.client.session import Session
 from shoal.model import ids
 from shoal.model.messages.objects import Allocate, Localize, Replica
-from shoal.runtime import current
+from shoal.runtime import current, tensors
 from shoal.runtime.failures import Failure, revive
 from shoal.runtime.objects import Objects, Ref
 from shoal.runtime.refs import ObjectRef
+from shoal.runtime.writable import Private, Writable
 from shoal.store.views import Views, blob_size
 
 LARGE = 100 * 1024
@@ -102,6 +103,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.pieces: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
         self.refs: list[Ref] = []
+        self.private = False  # whether each reader must get buffers of its own
+        self.reducer: Coder | None = None
         super().__init__(SimpleNamespace(write=self.pieces.append), 5, self.buffers.append)
 
     def reducer_override(self, value: Any) -> Any:
@@ -110,6 +113,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             current.of(value)
             self.refs.append(value)
             return _ref_at, (len(self.refs) - 1,)
+        if self.reducer and (reduced := self.reducer(value)) is not NotImplemented:
+            return reduced
         if kind in coders:
             return _restore, (kind, coders[kind], coders[kind][0](value))
         if kind is CodeType:
@@ -117,6 +122,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if (arrow := sys.modules.get("pyarrow")) and issubclass(kind, getattr(arrow, "Array", ())):
             return _reduce_arrow(arrow, value)
+        if (torch := sys.modules.get("torch")) and issubclass(kind, getattr(torch, "Tensor", ())):
+            self.private = True
+            return tensors.reduce(value)
         if value is _ref_at:
             return NotImplemented
         reduced = cloudpickle.Pickler.reducer_override(self, value)
@@ -124,6 +132,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reset(self) -> None:
         self.clear_memo()
+        self.private, self.reducer = False, None
         for part in (self.pieces, self.buffers, self.refs, self.globals_ref):
             part.clear()
 
@@ -156,6 +165,8 @@ class Values:
             pickler = self._picklers.pop()
         except IndexError:
             pickler = _Pickler()
+        if kind is Writable:
+            pickler.private, pickler.reducer, value = True, value.reducer, value.value
         pickler.dump(value)
         pieces, refs = pickler.pieces, tuple(pickler.refs)
         length = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
@@ -164,6 +175,8 @@ class Values:
             encoded: Any = b"".join(pieces), tuple(map(bytes, buffers)), refs, None
         else:
             encoded = self._store([pieces, *([buffer] for buffer in buffers)], refs)
+        if buffers and pickler.private:
+            encoded = encoded[0], Private(encoded[1]), *encoded[2:]
         pickler.reset()
         if length < 4096:  # a pickler's memo never shrinks, and a large one is slow to clear
             self._picklers.append(pickler)
@@ -181,11 +194,14 @@ class Values:
         if type(encoded) is not tuple:
             return encoded
         data, buffers, refs, place = encoded
+        if private := type(buffers) is Private:
+            buffers = [memoryview(bytearray(buffer)) for buffer in buffers]
         if not refs:
             return pickle.loads(data, buffers=buffers)
         if place:
             blob, offset = self._localize(refs[-1], *place)
-            data, *buffers = self.views.read(blob.binary(), offset, place[1], keep=blob)
+            read = self.views.read_private if private else self.views.read
+            data, *buffers = read(blob.binary(), offset, place[1], keep=blob)
         outer, _loading.refs = _loading.refs, refs
         try:
             return pickle.loads(data, buffers=buffers)

@@ -7,12 +7,14 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from shoal import linux
 from shoal.linux import ReadOnlyMapping
 from shoal.model.errors import OutOfDiskError
 from shoal.store.arenas import is_disk_full, spill_path
 from shoal.store.copying import copy
 
 _ALIGNMENT = 64
+_WORTH_MAPPING = 2**20  # less is copied sooner, and a process may have only 65,530 mappings
 
 
 def _starts(sizes: Sequence[int]) -> Iterator[int]:
@@ -32,6 +34,7 @@ class Views:
     def __init__(self, arena: int, spill_dir: bytes) -> None:
         size = os.fstat(arena).st_size
         self._spill_dir = spill_dir
+        self._arena = os.dup(arena)
         self._writable = memoryview(mmap.mmap(arena, size))
         self._readable = ReadOnlyMapping(arena, size)
         # What exports each blob's buffer. It lives as long as any array or view that was made from it.
@@ -78,10 +81,27 @@ class Views:
         whole = memoryview(exporter).cast("B").toreadonly()
         return [whole[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)]
 
+    def read_private(self, blob: bytes, offset: int | None, sizes: Sequence[int], keep: object) -> list[memoryview]:
+        """Like `read`, but the parts can be written to, and no other reader sees that."""
+        shared, size = self.read(blob, offset, sizes, keep), blob_size(sizes)
+        if size < _WORTH_MAPPING:
+            return [memoryview(bytearray(part)) for part in shared]
+        lead = (offset or 0) % mmap.PAGESIZE
+        if offset is None:
+            with open(spill_path(self._spill_dir, blob), "rb") as file:
+                mapping = linux.PrivateMapping(file.fileno(), size)
+        else:
+            mapping = linux.PrivateMapping(self._arena, lead + size, offset - lead)
+        exporter = (ctypes.c_ubyte * size).from_address(mapping.address + lead)
+        vars(exporter).update(mapping=mapping, keep=shared)  # pages that were never written to are still the blob's
+        whole = memoryview(exporter).cast("B")
+        return [whole[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)]
+
     def kept(self) -> list[Any]:
         """The `keep` of every blob that something can still see."""
         return [exporter.keep for exporter in list(self._live.values())]
 
     def close(self) -> None:
         """Views that users still hold keep their own mapping."""
-        del self._writable, self._readable
+        os.close(self._arena)
+        del self._writable, self._readable, self._arena
