@@ -1,0 +1,71 @@
+"""A real Slurm on this machine, from Debian's `slurmctld slurmd slurm-client munge`."""
+
+import os
+import stat
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tests.engines.daemons import daemon, until
+
+_CONF = """\
+ClusterName=test
+SlurmctldHost=localhost
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}/state
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdSpoolDir={folder}/spool-%n
+SlurmdPidFile={folder}/slurmd-%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
+SchedulerType=sched/builtin
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+SlurmdParameters=config_overrides
+MaxArraySize=100001
+KillWait=5
+GresTypes=gpu
+NodeName=n[1-{nodes}] NodeHostname=localhost Port=[17001-{last_port}] CPUs={cpus} RealMemory=64000 Gres=gpu:2
+PartitionName=main Nodes=ALL Default=YES State=UP
+PartitionName=closed Nodes=ALL State=DOWN Hidden=YES
+"""
+
+
+@contextmanager
+def slurm(nodes=2, cpus=16):
+    """Gives the environment in which Slurm's commands reach it. Each node declares `cpus` and two GPUs."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/run")))
+        folder.chmod(0o755)
+        (folder / "slurm.conf").write_text(_CONF.format(folder=folder, nodes=nodes, cpus=cpus, last_port=17000 + nodes))
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+        for card in range(2):
+            os.mknod(folder / f"gpu{card}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        (key := folder / "munge.key").touch(0o400)
+        key.write_bytes(os.urandom(128))
+        env = {**os.environ, "SLURM_CONF": str(folder / "slurm.conf")}
+
+        def start(*command):
+            stack.enter_context(daemon(folder / "daemons.log", *command, env=env))
+
+        def all_idle():
+            states = subprocess.run(["sinfo", "-hN", "-p", "main", "-o", "%t"], env=env, capture_output=True, text=True)
+            return states.stdout.split() == ["idle"] * nodes
+
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        start("/usr/sbin/munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
+        until((folder / "munge.socket").exists)
+        start("/usr/sbin/slurmctld", "-D")
+        for number in range(1, nodes + 1):
+            start("/usr/sbin/slurmd", "-D", "-N", f"n{number}")
+        try:
+            until(all_idle, 30)
+        except TimeoutError:
+            raise RuntimeError((folder / "daemons.log").read_text()) from None
+        yield env
