@@ -47,7 +47,7 @@ class World:
 
     def join(self, name, spec):
         member = Member(ids.new_node(), name, spec, None, None, 0)
-        self.head.on_join(member, self.now)
+        self.head.join(member, None)
         return member
 
     def send(self, node, message):

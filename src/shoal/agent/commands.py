@@ -1,6 +1,7 @@
 """Leases that a framework holds on this node, and the one command that it may run in each."""
 
 import asyncio
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -42,11 +43,12 @@ class Commands:
         self._binding = binding
         self._keys: deque[NodeKey] = deque(maxlen=2)
         self._slots: dict[int, _Slot] = {}
-        self._doubts: deque[Callable[[], None]] = deque()  # one for each `CatchUp` on its way
+        self._doubts: deque[tuple[int, Callable[[], None]]] = deque()  # each with the serial of its `CatchUp`
+        self._serials = itertools.count()
         self.head_handlers = {
-            NodeKey: self._keys.append,
+            NodeKey: lambda key: None if key in self._keys else self._keys.append(key),
             OpenLease: self._on_open,
-            CatchUp: lambda message: self._doubts.popleft()(),
+            CatchUp: self._on_caught_up,
         }
         self.open_handlers = dict.fromkeys((Launch, StopCommand), self._on_request)
 
@@ -57,8 +59,8 @@ class Commands:
             self._serve(sender, message)
         except ShoalError:
             # A framework on another node can be quicker to use a lease or a key than the head is to announce it here.
-            self._doubts.append(partial(respond, sender, self._serve, message, self._post.tell))
-            self._post.head.send(CatchUp())
+            self._doubts.append((next(self._serials), partial(respond, sender, self._serve, message, self._post.tell)))
+            self.catch_up()
             return LATER
         return None
 
@@ -80,7 +82,18 @@ class Commands:
             slot.launch = message
             self._start_if_ready(slot)
 
+    def catch_up(self) -> None:
+        if self._doubts:
+            self._post.head.send(CatchUp(self._doubts[-1][0]))
+
     # From the head
+
+    def _on_caught_up(self, message: CatchUp) -> None:
+        while self._doubts and self._doubts[0][0] <= message.serial:
+            self._doubts.popleft()[1]()
+
+    def open(self) -> list[OpenLease]:
+        return [slot.lease for slot in self._slots.values()]
 
     def _on_open(self, lease: OpenLease) -> None:
         if lease.again and lease.lease not in self._slots:

@@ -6,6 +6,8 @@ import socket
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from shoal.agent.apps import LocalApp
 from shoal.agent.binding import Binding
 from shoal.agent.cards import Cards
@@ -84,6 +86,13 @@ class Leases:
         self.commands.close_app(app)
         self.apps[app].close(closed)
 
+    def running(self) -> list[tuple[StartLease, LeaseStarted]]:
+        return [
+            (replace(worker.lease, actor=None), LeaseStarted(id, worker.id, worker.address))
+            for id, worker in self._running.items()
+            if worker.lease
+        ]
+
     def _on_start(self, lease: StartLease) -> None:
         if not self._host.cards.claim(lease.lease, lease.gpus):
             return self._report(lease, 0, Ending(Cause.CARD_TAKEN, "found its GPU in use"))
@@ -131,14 +140,14 @@ class Leases:
 
     def _announce(self, lease: StartLease, worker: bytes, address: Address) -> None:
         if lease.holder:
-            self._post.tell_holder(lease.holder, Granted(lease.need, lease.lease, worker, address))
+            self._post.tell(lease.holder, Granted(lease.need, lease.lease, worker, address))
         self._post.head.send(LeaseStarted(lease.lease, worker, address))
 
     def _report(self, lease: StartLease, reached: int, ending: Ending) -> None:
         self._host.cards.release(lease.lease)
         self._post.head.send(LeaseEnded(lease.lease, ending, used=reached > 0))
         if lease.holder and ending.cause is not Cause.RELEASED:
-            self._post.tell_holder(lease.holder, Ended(lease.lease, reached, ending))
+            self._post.tell(lease.holder, Ended(lease.lease, reached, ending))
 
     def _end_lease(self, worker: Worker, ending: Ending) -> None:
         if lease := worker.lease:
@@ -155,7 +164,7 @@ class Leases:
 
     def _on_revoke(self, sender: Sender, message: Revoke) -> None:
         if worker := self._held_by(sender, message.lease):
-            self._post.tell_holder(sender.process, Revoked(message.lease, cursor.revoke(worker.cursor)))
+            self._post.tell(sender.process, Revoked(message.lease, cursor.revoke(worker.cursor)))
 
     def _on_kill(self, sender: Sender, message: Kill) -> None:
         if worker := self._held_by(sender, message.lease):

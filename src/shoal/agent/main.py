@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 import socket
+from collections.abc import Coroutine
+from typing import Any
 
 import msgspec
 
@@ -13,15 +16,14 @@ from shoal.agent.service import Agent
 from shoal.model.errors import ClusterError, ConfigError
 from shoal.model.homes import Home
 from shoal.model.messages.cluster import Credentials, Shutdown
-from shoal.model.messages.membership import Joined
 from shoal.model.messages.services import AgentOptions, Membership
 from shoal.wire import tcp, tls
 from shoal.wire.enrolment import reach
 from shoal.wire.interpreter import own_command
 from shoal.wire.service import STOP_SIGNALS, Life, log, serve_as_child
 
-_RETRY = 1.0
-_JOIN_TIMEOUT = 30.0
+_RETRIES = 0.05, 0.1, 0.2, 0.4, 0.8  # the pauses between attempts to reach the head; the last repeats
+_AFTER_REFUSAL = 5.0
 
 
 async def start(options: AgentOptions, life: Life) -> bytes:
@@ -35,49 +37,67 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     agent = Agent(membership.name, membership.node, life.cleanup, shared=not os.geteuid())
     agent.residents.address = home.agent
 
-    def on_leave(reason: Shutdown | None) -> None:
-        log(reason.reason if reason else "The head has gone. Ending this node's work, and waiting for it to return.")
-        if reason is None and not life.over.is_set():
+    def join(sock: socket.socket) -> Coroutine[Any, Any, "asyncio.Future[Shutdown | None] | Shutdown | None"]:
+        context = tls.context(credentials, server=False)
+        return agent.join(tls.TlsChannel(sock, context, lambda peer: peer.role == "head", blocking=False))
+
+    def leave(reason: Shutdown) -> None:
+        log(reason.reason)
+        if reason.again and not life.over.is_set():
             again.callback(_begin_again, options, life)
         life.over.set()
 
-    sock = await _reach(membership.head, options.patient, life)
+    async def stay(parted: "asyncio.Future[Shutdown | None]") -> None:
+        while not (reason := await parted):
+            log("The head is away. Work here goes on.")
+            outcome = None
+            while outcome is None:
+                if not (sock := await _reach(membership.head, life)):
+                    return
+                outcome = await join(sock)
+            if isinstance(outcome, Shutdown):
+                return leave(outcome)
+            log("The head is back.")
+            parted = outcome
+        leave(reason)
+
+    life.on_signal(linux.STOP_CLUSTER, lambda: leave(Shutdown("This node has been told to stop.")))
+    sock = await _reach(membership.head, life) if options.patient else reach(membership.head)
     if sock is None:
         return b""
-    if sock.family != socket.AF_UNIX:
-        own = sock.getsockname()[0]
+    _open_to_nodes(agent, membership, credentials, sock)
+    outcome = await join(sock)
+    if isinstance(outcome, asyncio.Future):
+        life.cleanup.callback(os.unlink, home.agent)
+        life.run(stay(outcome))
+        log(f"Joined {membership.head} as {membership.name}.")
+        return agent.node
+    text = f"What answers at {membership.head} is not the cluster that this machine joined. Run `shoal join` again."
+    if not options.patient or (outcome and not outcome.again):
+        raise ClusterError(outcome.reason if outcome else text)
+    await life.pause(_AFTER_REFUSAL if outcome else _RETRIES[-1])
+    leave(outcome or Shutdown(f"The head at {membership.head} closed the connection.", again=True))
+    return b""
+
+
+def _open_to_nodes(agent: Agent, membership: Membership, credentials: Credentials, head: socket.socket) -> None:
+    if head.family != socket.AF_UNIX:
+        own = head.getsockname()[0]
         public = socket.gethostbyname(membership.host) if membership.host else own
-        agent.open_to_nodes(credentials, "0.0.0.0" if membership.host else own, public, sock.getpeername()[0])
+        agent.open_to_nodes(credentials, "0.0.0.0" if membership.host else own, public, head.getpeername()[0])
     elif membership.listen:
         host, _ = tcp.split_address(membership.listen)
         everywhere = tcp.is_wildcard(host)
         agent.open_to_nodes(credentials, host, "" if everywhere else host, "127.0.0.1" if everywhere else host)
-    agent.on_leave = on_leave
-    context = tls.context(credentials, server=False)
-    agent.join(tls.TlsChannel(sock, context, lambda peer: peer.role == "head", blocking=False))
-    await asyncio.wait([agent.joined], timeout=_JOIN_TIMEOUT)
-    reply = agent.joined.result() if agent.joined.done() else None
-    if isinstance(reply, Joined):
-        life.cleanup.callback(os.unlink, home.agent)
-        log(f"Joined {membership.head} as {membership.name}.")
-    elif reply or not options.patient:
-        text = f"What answers at {membership.head} is not the cluster that this machine joined. Run `shoal join` again."
-        raise ClusterError(reply.reason if reply else text)
-    else:
-        await asyncio.sleep(_RETRY)
-        on_leave(None)
-    return agent.node
 
 
-async def _reach(head: str, patient: bool, life: Life) -> socket.socket | None:
-    while not life.over.is_set():
-        try:
-            return reach(head)
-        except ClusterError:
-            if not patient:
-                raise
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(life.over.wait(), _RETRY)
+async def _reach(head: str, life: Life) -> socket.socket | None:
+    """Gives None only if the agent is told to stop."""
+    for pause in itertools.chain(_RETRIES, itertools.repeat(_RETRIES[-1])):
+        if await life.pause(pause):
+            break
+        with contextlib.suppress(ClusterError):
+            return await asyncio.to_thread(reach, head)
     return None
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from shoal.agent.uplink import Uplink
 from shoal.model import ids
 from shoal.model.messages import ForProcess, Message
 from shoal.model.messages.cluster import Gone, NodeLost, Watch
@@ -11,15 +12,16 @@ from shoal.wire.connection import Connection
 
 
 class Post:
-    head: Connection
     deliver: Callable[[Message], None]  # takes a message as if another agent had sent it
 
     def __init__(self) -> None:
         self.node = ids.new_node()
+        self.head = Uplink()
         self.processes: dict[bytes, Connection] = {}  # the living, oldest first
         self.to_peer: Callable[[bytes, Message], None] = lambda node, message: self.lose(node)
         self.lost: set[bytes] = set()  # a node that comes back has a new id
         self.on_gone: list[Callable[[bytes, bool], None]] = []  # given the id, and whether its whole node was lost
+        self.on_node_lost: list[Callable[[bytes], None]] = []
         self._watched: dict[bytes, set[bytes]] = {}  # by node
         self._watchers: dict[bytes, set[bytes]] = {}  # by id: nodes
 
@@ -35,15 +37,9 @@ class Post:
         elif not self.is_local(process):
             self.to_node(process[ids.NODE], ForProcess(process, payload))
 
-    def tell_holder(self, process: bytes, message: Message) -> None:
-        self.forward_to_holder(process, encode(message))
-
-    def forward_to_holder(self, process: bytes, payload: bytes) -> None:
-        """Through the head if it is on another node, so that news of a lease keeps its order up to this node's loss."""
-        if self.is_local(process):
-            self.forward(process, payload)
-        else:
-            self.head.send(ForProcess(process, payload))
+    def tell_all(self, message: Message) -> None:
+        for connection in self.processes.values():
+            connection.send(message)
 
     def to_node(self, node: bytes, message: Message) -> None:
         if node == self.node:
@@ -81,11 +77,12 @@ class Post:
     def lose(self, node: bytes) -> None:
         if node != self.node and node not in self.lost:
             self.lost.add(node)
+            for callback in self.on_node_lost:
+                callback(node)
             asyncio.get_running_loop().call_soon(self._announce_loss, node)
 
     def _announce_loss(self, node: bytes) -> None:
         for id in self._watched.pop(node, ()):
             for callback in self.on_gone:
                 callback(id, True)
-        for connection in self.processes.values():
-            connection.send(NodeLost(node))
+        self.tell_all(NodeLost(node))

@@ -31,6 +31,7 @@ from shoal.model.messages.cluster import (
     ReadLogs,
     Welcome,
 )
+from shoal.model.messages.membership import Holdings
 from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec
 from shoal.model.version import SHOAL_VERSION
@@ -68,6 +69,7 @@ class Residents:
         self.address = os.path.join(self.folder, "agent")
         self._serials = itertools.count()
         self._apps: dict[bytes, LocalApp] = {}
+        self._users: dict[str, Introduce] = {}
 
         # What the agent learns as it joins.
         self.accounts: tuple[str, ...] | None = ()
@@ -104,7 +106,8 @@ class Residents:
 
     def welcome(self, app: bytes) -> Welcome:
         folder = os.fsencode(self._apps[app].folder)
-        return Welcome(self._new_process(app), os.fsencode(self.address), folder, self.head_host, list(self.revoked))
+        address, away = os.fsencode(self.address), self._post.head.away
+        return Welcome(self._new_process(app), address, folder, self.head_host, list(self.revoked), away)
 
     def adopt(self, process: bytes, sock: socket.socket) -> None:
         """A worker's holds last until it has exited, since it can read shared memory until then."""
@@ -127,7 +130,8 @@ class Residents:
         process = welcome.process
         if greeting.app is None:
             local.driver = process
-            self._post.head.send(Introduce(user, groups))
+            self._users[user] = Introduce(user, groups)
+            self._post.head.send(self._users[user])
         self._post.processes[process] = connection
         connection.trust(partial(self._on_request, process), partial(self.on_process_gone, process))
         try:
@@ -185,7 +189,14 @@ class Residents:
         self.leases.open_app(message, local, self.arenas.descriptor(app))
 
     def on_close_app(self, message: CloseApp) -> None:
-        self.leases.close_app(message.app, partial(self._forget_app, message.app))
+        if message.app in self.leases.apps:
+            self.leases.close_app(message.app, partial(self._forget_app, message.app))
+        else:  # a restarted head has said it again
+            self._post.head.send(AppClosed(message.app))
+
+    def holdings(self) -> Holdings:
+        leases, users = self.leases, list(self._users.values())
+        return Holdings(users, list(self._post.processes), list(leases.apps), leases.running(), leases.commands.open())
 
     def _print_elsewhere(self, audience: bytes, output: Output) -> Connection | None:
         if not self._post.is_local(audience):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 from shoal import linux
@@ -22,6 +21,7 @@ from shoal.model.messages.cluster import (
     Credentials,
     Endpoint,
     Gone,
+    HeadAway,
     Heartbeat,
     Located,
     NodeLost,
@@ -33,19 +33,23 @@ from shoal.model.messages.cluster import (
     Watch,
 )
 from shoal.model.messages.devices import CardsUnavailable, LocalDevices
-from shoal.model.messages.membership import Join, Joined
+from shoal.model.messages.membership import Join, Joined, Received, Relay
 from shoal.model.messages.objects import Count
 from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec
 from shoal.model.resources import Resources
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.channel import Channel
-from shoal.wire.codec import Router, Sender, respond
+from shoal.wire.codec import Router, Sender, decoder, respond
 from shoal.wire.connection import Connection, serve
 
 if TYPE_CHECKING:
     from shoal.agent.bulk import Bulk
     from shoal.agent.peers import Peers
+
+_decode_answer = decoder(Joined, Shutdown)
+_JOIN_TIMEOUT = 30.0
+_SILENT_BEATS = 20  # that do not reach the head's machine, before its connection is given up: twice the head's patience
 
 
 class Agent:
@@ -53,6 +57,8 @@ class Agent:
 
     `program` is the id of the process that embeds it, if any.
     """
+
+    _parted: "asyncio.Future[Shutdown | None]"
 
     def __init__(
         self,
@@ -65,8 +71,8 @@ class Agent:
     ) -> None:
         self._spec = _describe(name, options) if options else None
         self._shared = shared  # whether other accounts may use it
-        self.joined: asyncio.Future[Joined | Shutdown | None] = asyncio.get_running_loop().create_future()
-        self.on_leave: Callable[[Shutdown | None], None] = lambda reason: None  # None if the head just went
+        self.on_joined: list[Callable[[], None]] = []  # called at each join
+        self._joins = 0
         self._endpoint: Endpoint | None = None
         self._peers: Peers | None = None
         self._bulk: Bulk | None = None
@@ -84,26 +90,25 @@ class Agent:
         """Who may say what."""
         post, residents = self._post, self.residents
         objects, orphans, leases = residents.objects, residents.orphans, residents.leases
-        from_others = {FromProcess: lambda message: self._on_request(self._from_afar, message.process, message.payload)}
         self._from_head = Router(
-            from_others,
             {
-                ForProcess: lambda message: post.forward_to_holder(message.process, message.payload),
-                Joined: self._on_joined,
-                Shutdown: self._on_leave,
+                ForProcess: lambda message: post.forward(message.process, message.payload),
+                Received: post.head.on_received,
                 OpenApp: residents.on_open_app,
                 CloseApp: residents.on_close_app,
                 ActorOver: objects.on_actor_over,
                 Located: lambda message: self._peers.on_located(message) if self._peers else None,
                 Revocation: self._on_revocation,
-                NodeLost: self._on_node_lost,
+                NodeLost: lambda message: post.lose(message.node),
+                Relay: lambda message: self._peers.on_relay(message) if self._peers else None,
+                Shutdown: lambda message: self._parted.set_result(message),
             },
             leases.head_handlers,
             leases.commands.head_handlers,
         )
         self._from_peers = Router(
-            from_others,
             {
+                FromProcess: lambda message: self._on_request(self._from_afar, message.process, message.payload),
                 ForProcess: lambda message: post.forward(message.process, message.payload),
                 Count: lambda message: objects.count(message.holder, message.changes),
                 Launching: objects.on_launching,
@@ -147,50 +152,74 @@ class Agent:
         self._peers = Peers(self._post, self._from_peers, credentials, head_host, residents.revoked)
         self._bulk = Bulk(self._peers, residents.arenas)
         residents.replicas.pull, residents.connection_to = self._bulk.pull, self._peers.connection
+        self._post.on_node_lost += [self._peers.on_node_lost, self._bulk.on_node_lost]
         control, bulk = tcp.listen(bind_host), tcp.listen(bind_host)
         serve(control, self._peers.accept)
         serve(bulk, self._bulk.accept)
         self._endpoint = Endpoint(public_host, control.getsockname()[1], bulk.getsockname()[1])
 
-    def join(self, head: Channel) -> None:
-        """`joined` then gives the head's reply."""
-        self._post.head = Connection(head, self._from_head.notify, partial(self._on_leave, None))
-        accounts = None if self._shared else (linux.account(os.geteuid())[0],)
-        self._post.head.send(Join(SHOAL_VERSION, self._post.node, self._spec, self._endpoint, accounts))
+    async def join(self, head: Channel) -> "asyncio.Future[Shutdown | None] | Shutdown | None":
+        """Gives the head's refusal, None if it gave no answer, or else a future of why the two part again."""
+        loop = asyncio.get_running_loop()
+        answered: asyncio.Future[Joined | Shutdown | None] = loop.create_future()
+        parted = self._parted = loop.create_future()
 
-    def _on_joined(self, message: Joined) -> None:
-        self.residents.accounts = message.accounts
-        if self._spec and message.task is not None:
-            self._devices = NodeDevices(message.task, self.node, self._spec)
-        self._cards.watch()
+        def on_answer(payload: bytes) -> None:
+            reply = _decode_answer(payload)[1]
+            connection.trust(self._from_head.notify, on_close)
+            answered.set_result(reply)
+            if isinstance(reply, Joined):
+                self._on_joined(connection, reply)
+
+        def on_close() -> None:
+            self._post.head.close()
+            for future in (answered, parted):
+                if not future.done():
+                    future.set_result(None)
+                    if future is parted and answered.result():
+                        self._post.tell_all(HeadAway(True))
+
+        connection = Connection(head, on_answer, on_close)
+        connection.timeout = loop.call_later(_JOIN_TIMEOUT, connection.close)
+        accounts = None if self._shared else (linux.account(os.geteuid())[0],)
+        connection.send(Join(SHOAL_VERSION, self.node, self._spec, self._endpoint, accounts, again=self._joins > 0))
+        reply = await answered
+        return parted if isinstance(reply, Joined) else reply
+
+    def _on_joined(self, connection: Connection, message: Joined) -> None:
+        post, residents = self._post, self.residents
+        self._joins += 1
+        residents.accounts = message.accounts
+        post.head.open(connection.forward, residents.holdings(), lasting=bool(message.heartbeat))
         self._on_revocation(Revocation(message.revoked))
         if message.heartbeat:
-            self._beat(message.heartbeat)
-        self.residents.open_door()
-        self.joined.set_result(message)
+            from shoal.wire import tcp
+
+            tcp.give_up_after(connection.channel.sock, _SILENT_BEATS * message.heartbeat)
+            _beat(connection, message.heartbeat)
+        if self._joins == 1:
+            if self._spec and message.task is not None:
+                self._devices = NodeDevices(message.task, self.node, self._spec)
+            self._cards.watch()
+            residents.open_door()
+        else:
+            self._restate()
+        for callback in self.on_joined:
+            callback()
+
+    def _restate(self) -> None:
+        """Have all said again that a head keeps only in memory."""
+        self._post.head.send(CardsUnavailable(self._cards.unavailable))
+        self.residents.leases.commands.catch_up()
+        if self._peers:
+            self._peers.on_head_back()
+        self._post.tell_all(HeadAway(False))
 
     def _on_revocation(self, message: Revocation) -> None:
         self.residents.revoked.update(message.serials)
         if self._peers:
             self._peers.close_revoked()
-        for connection in self._post.processes.values():
-            connection.send(message)
-
-    def _beat(self, interval: float) -> None:
-        self._post.head.send(Heartbeat())
-        asyncio.get_running_loop().call_later(interval, self._beat, interval)
-
-    def _on_leave(self, reason: Shutdown | None) -> None:
-        self._post.head.on_close = lambda: None
-        if self.joined.done():
-            self.on_leave(reason)
-        else:
-            self.joined.set_result(reason)
-
-    def _on_node_lost(self, message: NodeLost) -> None:
-        if self._peers and self._bulk:
-            self._peers.lose(message.node)
-            self._bulk.on_node_lost(message.node)
+        self._post.tell_all(message)
 
     # Requests
 
@@ -210,6 +239,12 @@ class Agent:
         if message.node in self._post.lost:
             self._post.tell(sender.process, NodeLost(message.node))
         self._post.to_node(message.node, FromProcess(sender.process, message.payload))
+
+
+def _beat(connection: Connection, interval: float) -> None:
+    if not connection.closed:
+        connection.send(Heartbeat())
+        asyncio.get_running_loop().call_later(interval, _beat, connection, interval)
 
 
 def _describe(name: str, options: NodeOptions) -> NodeSpec:

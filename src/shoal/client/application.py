@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from shoal.client.discovery import find_or_start
 from shoal.client.logs import LogPrinter
-from shoal.client.programs import describe_program
+from shoal.client.programs import describe_program, home_lease
 from shoal.client.queries import NodeReport, list_nodes
 from shoal.client.request_table import RequestTable
 from shoal.client.token_cache import TokenCache
@@ -92,6 +92,7 @@ class Application:
             describe_program(wait_if_infeasible=infeasible == "wait"),
             None if queue is None else checked("queue", queue, str),
             whole_number("priority", priority),
+            home_lease(),
         )
         with contextlib.ExitStack() as cleanup:
             self.address = find_or_start(address, cleanup).agent

@@ -10,6 +10,12 @@ from shoal.model.messages.cluster import Env, Program
 from shoal.wire.interpreter import VERSION, search_path
 
 
+def home_lease() -> int | None:
+    """That of the job that this program runs in."""
+    text = os.environ.get("SHOAL_JOB_LEASE", "")
+    return int(text) if text.isdecimal() and len(text) < 19 else None
+
+
 def describe_program(
     namespace: str | None = None,
     env_vars: Env = (),

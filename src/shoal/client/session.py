@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from shoal.model import ids
 from shoal.model.errors import ClusterError
 from shoal.model.messages import Answer, ForAgent, ForHead, ForProcess, Message, Refusal
-from shoal.model.messages.cluster import Hello, NodeLost, Revocation, Welcome
+from shoal.model.messages.cluster import HeadAway, Hello, NodeLost, Revocation, Welcome
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.channel import Channel, connect
 from shoal.wire.codec import decode_reply, decoder, encode, outcome
@@ -39,7 +40,8 @@ def greet(address: str, app: bytes | None = None) -> tuple[socket.socket, Welcom
 
 
 class _Question(Waiter):
-    __slots__ = ("node", "reply")
+    __slots__ = ("for_head", "node", "reply")
+    for_head: Message | None
     node: bytes | None
     reply: Answer | Refusal
 
@@ -56,7 +58,11 @@ class Session:
         self.head_host = welcome.head_host
         self._node_watchers: set[weakref.WeakMethod[Callable[[bytes], None]]] = set()
         self.lost = ""  # why it can no longer be used
+        self.head_away_since = time.monotonic() if welcome.head_away else None
+        self.patience: float | None = None  # seconds for which a question waits for a head that is away
+        self.on_head_away: list[Callable[[bool], None]] = []  # given False, these must say again what they want
         self.handlers: dict[type[Message], Callable[[Any], None]] = {
+            HeadAway: self._on_head_away,
             NodeLost: self._on_node_lost,
             Revocation: lambda message: self.revoked.update(message.serials),
         }
@@ -112,12 +118,13 @@ class Session:
     def ask(self, message: Message, kind: type[T], *, head: bool = False, node: bytes | None = None) -> T:
         """Ask the head, or a node's agent, by default this one's. Raises `NodeDiedError` if that node is lost."""
         ticket, question = next(self._tickets), _Question()
-        question.node = node
+        question.node, question.for_head = node, None
         self._questions[ticket] = question
         try:
             if not self.lost:
                 if head:
-                    self.tell_head(message, ticket)
+                    self.reactor.run(self._put_to_head, question, message, ticket)
+                    self._bear_with_head(question)
                 else:
                     self.tell_agent(node or self.node, message, ticket)
                 self.reactor.wait(question)
@@ -126,6 +133,28 @@ class Session:
         if self.lost:
             raise ClusterError(self.lost)
         return outcome(question.reply, kind)
+
+    def _put_to_head(self, question: _Question, message: Message, ticket: int) -> None:
+        question.for_head = message
+        self.tell_head(message, ticket)
+
+    def _bear_with_head(self, question: _Question) -> None:
+        while self.patience is not None and question.remaining and not self.lost:
+            self.reactor.wait(question, 0.25)
+            since = self.head_away_since
+            if question.remaining and since is not None and time.monotonic() - since >= self.patience:
+                raise ClusterError(
+                    "The cluster's head is away, so it may or may not act on this once it is back. Running work goes "
+                    "on. `shoal up` on the head's machine starts it again."
+                )
+
+    def _on_head_away(self, message: HeadAway) -> None:
+        self.head_away_since = time.monotonic() if message.away else None
+        for callback in self.on_head_away:
+            callback(message.away)
+        for ticket, question in [] if message.away else list(self._questions.items()):
+            if question.for_head and question.remaining:
+                self.tell_head(question.for_head, ticket)
 
     def _on_read(self, payloads: list[bytes] | None) -> None:
         if payloads is None:

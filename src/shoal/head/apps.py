@@ -1,37 +1,84 @@
 """Applications beginning and ending."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 
-from shoal.head.cluster import App, Cluster
+from msgspec.structs import replace
+
+from shoal.head.cluster import App, AppRequest, Cluster
+from shoal.head.part import Part
 from shoal.model import ids
-from shoal.model.errors import AccessError, ShoalError
-from shoal.model.messages.cluster import Admitted, AppClosed, CloseApp, Register
+from shoal.model.errors import AccessError, AdmissionError, ShoalError
+from shoal.model.messages.cluster import Admitted, AppClosed, CloseApp, Introduce, Register
 from shoal.wire.codec import Sender
 
 
-class Apps:
+class Apps(Part):
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._closing: dict[bytes, App] = {}
         self._due: list[bytes] = []
-        self.handlers = {Register: self._on_register}
+        self.open_handlers = {Register: self._on_register}
+        self.agent_handlers = {AppClosed: lambda member, message: self._on_closed(member.id, message)}
 
     def _on_register(self, sender: Sender, message: Register) -> Admitted:
         process, cluster = sender.process, self._cluster
-        person = cluster.users[process[ids.USER]]
-        app = App(person.user, person.groups, "", message.priority, message.program, process, process)
-        self._admit(process[ids.APP], app, message.queue)
+        app = cluster.apps.get(process[ids.APP])
+        if app is None or app.driver != process:  # or else the question has been asked again
+            person = cluster.person(sender)
+            app = App(person.user, person.groups, "", message.priority, message.program, process, process)
+            self._admit(process[ids.APP], app, message.queue, message.home)
         cluster.open_app(process[ids.APP], process[ids.NODE])
         return Admitted(app.queue, cluster.credentials(process[ids.USER], cluster.members[process[ids.NODE]].serial))
 
-    def _admit(self, id: bytes, app: App, queue: str | None) -> None:
-        cluster = self._cluster
+    def _admit(self, id: bytes, app: App, queue: str | None, home: int | None = None) -> None:
+        cluster, scheduler = self._cluster, self._cluster.scheduler
         if id in cluster.apps or id in self._closing:
             raise AccessError("This application has already begun.")
-        app.queue = cluster.scheduler.add_application(id.hex(), app.user, app.groups, queue, app.priority, cluster.now)
+        if not self._move_in(app, queue, home):
+            app.account, app.home = id.hex(), None
+            app.queue = scheduler.add_application(app.account, app.user, app.groups, queue, app.priority, cluster.now)
+        app.began = cluster.now
         cluster.apps[id] = app
+        cluster.journal.save("app", id, lambda: replace(app, nodes=set(), heir=None))
+
+    def _move_in(self, app: App, queue: str | None, home: int | None) -> bool:
+        """Into the application of the job with this lease, if that is the user's and no other queue is named."""
+        scheduler, lease = self._cluster.scheduler, self._cluster.rooms.leases.get(home or 0)
+        if lease is None or isinstance(lease.request.id, AppRequest):
+            return False
+        job = scheduler._state.admission.apps.get(lease.request.app)
+        payer = (job.user, job.queue) if job else ("", "")
+        if payer[0] != app.user or (queue and scheduler.config.leaf(queue).name != payer[1]):
+            return False
+        app.account, app.queue, app.home = lease.request.app, payer[1], home
+        return True
+
+    def restore(self, open_on: Mapping[bytes, list[bytes]]) -> None:
+        """`open_on` has the applications of each node. One whose job or queue has gone meanwhile is ended."""
+        cluster = self._cluster
+        for id, app in cluster.journal.load("app", App).items():
+            with contextlib.suppress(AdmissionError):
+                if app.home is None:
+                    cluster.scheduler.add_application(
+                        app.account, app.user, app.groups, app.queue, app.priority, cluster.now, restored=True
+                    )
+                if app.home is None or self._move_in(app, None, app.home):
+                    cluster.apps[id] = app
+                    cluster.users.setdefault(ids.user_of_app(id), Introduce(app.user, app.groups))
+            if id not in cluster.apps:
+                cluster.journal.forget("app", id)
+        for node, apps in open_on.items():
+            for id in apps:
+                if id in cluster.apps:
+                    cluster.apps[id].nodes.add(node)
+                else:
+                    cluster.outbox.append((node, CloseApp(id)))
+
+    def on_home_ended(self, lease: int) -> None:
+        """The programs in a job end with it."""
+        for id in [id for id, app in self._cluster.apps.items() if app.home == lease]:
+            self.close(id)
 
     @contextlib.contextmanager
     def home_of(self, id: bytes, creator: Sender) -> Iterator[None]:
@@ -53,7 +100,7 @@ class Apps:
         """For an owner, which closing would call back into."""
         self._due.append(id)
 
-    def tick(self) -> None:
+    def before_pass(self) -> None:
         while self._due:
             self.close(self._due.pop())
 
@@ -65,8 +112,10 @@ class Apps:
             cluster.outbox += [(node, CloseApp(id)) for node in app.nodes - home]
             for owner in cluster.owners.values():
                 owner.on_app_closed(id)
-            cluster.scheduler.remove_application(id.hex(), cluster.now)
-            cluster.rooms.forget_app(id.hex(), cluster.now)
+            cluster.journal.forget("app", id)
+            if app.home is None:
+                cluster.scheduler.remove_application(app.account, cluster.now)
+                cluster.rooms.forget_app(app.account, cluster.now)
             self._close_last(id)
 
     def _close_last(self, id: bytes) -> None:
@@ -76,16 +125,16 @@ class Apps:
             self._cluster.outbox += [(node, CloseApp(id)) for node in app.nodes]
             del self._closing[id]
 
-    def on_closed(self, node: bytes, message: AppClosed) -> None:
+    def _on_closed(self, node: bytes, message: AppClosed) -> None:
         if app := self._closing.get(message.app):
             app.nodes.discard(node)
             self._close_last(message.app)
 
-    def on_node_lost(self, node: bytes) -> None:
+    def forget_node(self, node: bytes) -> None:
         for app in self._cluster.apps.values():
             app.nodes.discard(node)
         for id in list(self._closing):
-            self.on_closed(node, AppClosed(id))
+            self._on_closed(node, AppClosed(id))
 
     def on_process_gone(self, process: bytes) -> None:
         for owner in self._cluster.owners.values():

@@ -4,8 +4,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from shoal.head.journal import Journal
 from shoal.head.rooms import Rooms
 from shoal.model import ids
 from shoal.model.config import Config
@@ -15,8 +17,11 @@ from shoal.model.messages.cluster import Credentials, Endpoint, Introduce, OpenA
 from shoal.model.messages.leases import ActorLaunch, Ending, LeaseEnded, LeaseStarted, Need, StartLease
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Placement
+from shoal.model.resources import Resources
 from shoal.scheduler import Kind, Lease, Request, Scheduler
-from shoal.wire.codec import encode
+from shoal.wire.codec import Sender, encode
+
+_EPOCH_SHIFT = 40
 
 
 @dataclass
@@ -35,8 +40,7 @@ class Member:
     unavailable: dict[int, str] = field(default_factory=dict)  # why, by card
 
 
-@dataclass
-class App:
+class App(Struct):
     user: str
     groups: list[str]
     queue: str
@@ -44,8 +48,42 @@ class App:
     program: Program
     driver: bytes | None  # the process that it ends with; None if it is a detached actor or group
     audience: bytes  # the process that prints its output
-    nodes: set[bytes] = field(default_factory=set)  # those that have been sent `OpenApp`
+    account: str = ""  # the scheduler's application that it runs under: its own id, or that of its job
+    home: int | None = None  # the lease of the job that it runs in
+    began: float = 0.0
+    nodes: set[bytes] = set()  # those that have been sent `OpenApp`
     heir: bytes | None = None  # if it is a detached actor, its worker, which inherits calls as a program does
+
+
+class AppRequest:
+    """The id of a request that an `App` has made."""
+
+    __slots__ = ()
+
+    @property
+    def app(self) -> bytes:
+        raise NotImplementedError
+
+
+class Placed(Struct, frozen=True):
+    """A lease, as the journal keeps it."""
+
+    id: int
+    node: str
+    resources: Resources
+    gpus: tuple[int, ...]
+    start: float
+    bundle: int = 0
+    opportunistic: bool = False
+
+    @classmethod
+    def of(cls, lease: Lease) -> "Placed":
+        return cls(lease.id, lease.node, lease.resources, lease.gpus, lease.start, lease.bundle, lease.opportunistic)
+
+    def lease(self, request: Request) -> Lease:
+        return Lease(
+            self.id, request, self.node, self.resources, self.gpus, self.start, self.bundle, self.opportunistic
+        )
 
 
 class Owner(Protocol):
@@ -64,11 +102,23 @@ class Owner(Protocol):
 
 
 class Cluster:
-    def __init__(self, config: Config, credentials: Callable[[bytes, int], Credentials | None]) -> None:
-        self.scheduler = Scheduler(config)
+    def __init__(
+        self, config: Config, credentials: Callable[[bytes, int], Credentials | None], journal: Journal, owner: str
+    ) -> None:
+        self.journal = journal
+        epoch = journal.load("head", int).get(b"epoch", -1) + 1  # so that the ids of leases never repeat
+        journal.save("head", b"epoch", lambda: epoch)
+        self.scheduler = Scheduler(config, (epoch << _EPOCH_SHIFT) + 1)
         self.rooms = Rooms(self.scheduler)
         self.credentials = credentials  # of the user with this tag, for the node with this certificate
-        self.now = 0.0
+        self.now = 0.0  # Unix time
+        self.recovering = False  # if so, nothing may be changed: the nodes have yet to say what they hold
+        self.vital = False  # whether the next commit should outlast a loss of power
+        self.on_saved: list[Callable[[], None]] = []
+        # Given each lease of an `App` that has ended, with its user and queue.
+        self.on_lease_over: Callable[[Lease, str, str, Ending], None] | None = None
+        self.payers: dict[int, App] = {}  # by lease
+        self._owner = owner
         self.members: dict[bytes, Member] = {}  # those that are connected
         self.nodes: dict[str, Member] = {}  # by name: the last life of each that runs work, until it is removed
         self.users: dict[bytes, Introduce] = {}  # by tag
@@ -78,6 +128,38 @@ class Cluster:
 
     def owner(self, request: Request) -> Owner:
         return self.owners[type(request.id)]  # type: ignore[no-any-return]
+
+    def person(self, sender: Sender) -> Introduce:
+        return self.users[sender.process[ids.USER]]
+
+    def is_administrator(self, sender: Sender) -> bool:
+        person = self.person(sender)
+        return person.user == self._owner or self.scheduler.config.scheduler.lists_administrator(
+            person.user, person.groups
+        )
+
+    def speaks_for(self, member: Member, process: bytes) -> bool:
+        person = self.users.get(process[ids.USER])
+        return person is not None and (member.accounts is None or person.user in member.accounts)
+
+    def when_saved(self, callback: Callable[[], None]) -> None:
+        """For what must not be sent unless the journal has all that led to it. While the disk is full, it waits."""
+        self.on_saved.append(callback)
+
+    def charge(self, lease: Lease) -> None:
+        """Note who pays for a new lease, unless it lies inside another."""
+        id = lease.request.id
+        if isinstance(id, AppRequest) and lease.id in self.scheduler.leases and id.app in self.apps:
+            self.payers[lease.id] = self.apps[id.app]
+
+    def release(self, lease: Lease, ending: Ending) -> None:
+        self.rooms.release(lease.id, self.now)
+        if (payer := self.payers.pop(lease.id, None)) and self.on_lease_over:
+            self.on_lease_over(lease, payer.user, payer.queue, ending)
+
+    def end(self, lease: Lease, message: LeaseEnded) -> None:
+        self.release(lease, message.ending)
+        self.owner(lease.request).on_ended(lease, message)
 
     def tell(self, process: bytes, message: Message, ticket: int = 0) -> None:
         self.outbox.append((process[ids.NODE], ForProcess(process, encode(message, ticket))))
@@ -94,16 +176,21 @@ class Cluster:
             self.outbox.append((node, OpenApp(id, app.user, app.program, credentials, app.driver, app.audience)))
 
     def start(self, lease: Lease, need: Need, holder: bytes | None = None, actor: ActorLaunch | None = None) -> None:
-        app = bytes.fromhex(lease.request.app)
+        assert isinstance(lease.request.id, AppRequest)
+        app = lease.request.id.app
         self.open_app(app, self.nodes[lease.node].id)
-        heir = self.apps[app].heir
-        self.tell_agent(lease, StartLease(lease.id, app, need, lease.resources, lease.gpus, holder, actor, heir=heir))
+        heir, marks = self.apps[app].heir, (lease.bundle, lease.opportunistic)
+        self.tell_agent(
+            lease, StartLease(lease.id, app, need, lease.resources, lease.gpus, holder, actor, heir, *marks)
+        )
 
-    def submit(self, id: Hashable, asker: bytes, need: Need, kind: Kind, title: str, count: int | None) -> None:
-        """Ask for `count` leases, or with None book one, in the application of `asker`. Raises `InfeasibleError`."""
-        request = Request(
+    def request(self, id: Hashable, asker: bytes, need: Need, kind: Kind, title: str) -> Request:
+        """In the application of `asker`. Raises `InfeasibleError`."""
+        if need.group and need.group.id[ids.USER] != asker[ids.USER]:
+            raise InfeasibleError(f"{title} cannot use another user's placement group.")
+        return Request(
             id,
-            asker[ids.APP].hex(),
+            self.apps[asker[ids.APP]].account,
             need.resources,
             kind,
             priority=need.priority,
@@ -115,10 +202,11 @@ class Cluster:
             name=title,
             opportunistic=need.opportunistic and not need.group,
         )
+
+    def submit(self, id: Hashable, asker: bytes, need: Need, kind: Kind, title: str, count: int | None) -> None:
+        """Ask for `count` leases, or with None book one. Raises `InfeasibleError`."""
         patient = self.apps[asker[ids.APP]].program.wait_if_infeasible
-        if need.group and need.group.id[ids.USER] != asker[ids.USER]:
-            raise InfeasibleError(f"{title} cannot use another user's placement group.")
-        self.rooms.submit(request, need.group, count, self.now, patient)
+        self.rooms.submit(self.request(id, asker, need, kind, title), need.group, count, self.now, patient)
 
     def _placement(self, need: Need, title: str, caller: bytes | None) -> Placement:
         """With its node, which processes know only by id, by name."""

@@ -4,6 +4,7 @@ An agent is believed about its own node, and about the users that its certificat
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from shoal.head.actors import Actors
@@ -13,18 +14,31 @@ from shoal.head.deadlocks import Deadlocks
 from shoal.head.devices import Devices
 from shoal.head.frameworks import Wish
 from shoal.head.groups import Groups
+from shoal.head.journal import Journal
 from shoal.head.lease_api import Applications
 from shoal.head.members import Members
+from shoal.head.part import Part
+from shoal.head.past_use import PastUses
 from shoal.head.pools import Pools
+from shoal.head.receipts import Receipts
+from shoal.head.recovery import Recovery
 from shoal.model import ids
 from shoal.model.config import Config
-from shoal.model.messages import ForProcess, FromProcess, Message, Refusal
-from shoal.model.messages.actors import ActorUnused
+from shoal.model.messages import FromProcess, Message, Refusal
 from shoal.model.messages.applications import CatchUp
-from shoal.model.messages.cluster import AppClosed, Credentials, ListQueues, ProcessGone, QueueInfo
+from shoal.model.messages.cluster import Credentials, ListQueues, ProcessGone, QueueInfo, Shutdown
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
+from shoal.model.messages.membership import Join, Report
 from shoal.scheduler import Action, AskBack, Changed, Evict, GiveUp, Grant, Lease, Queued, Warn
-from shoal.wire.codec import Router, Sender, respond
+from shoal.wire.codec import Router, Sender, decoder, respond
+
+_decode_report = decoder(Report)
+_REPEATS = 60.0  # after a restart, for this long a question can come both from an agent's store and from its asker
+STALE = Shutdown("The head has given this node up. Its tasks and actors end, and it joins anew.", again=True)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class Head:
@@ -33,80 +47,174 @@ class Head:
         config: Config,
         credentials: Callable[[bytes, int], Credentials | None] = lambda user, node: None,
         requests: Mapping[Any, Any] | None = None,
+        *,
+        journal: Journal | None = None,
+        owner: str = "",
     ) -> None:
-        """`requests` has handlers for what a person may ask without an application."""
-        self.cluster = cluster = Cluster(config, credentials)
-        self._apps = Apps(cluster)
-        self._pools = Pools(cluster)
-        self._actors = Actors(cluster, self._apps)
-        self._groups = Groups(cluster, self._apps)
-        self._applications = Applications(cluster, self._apps.close)
-        self._deadlocks = Deadlocks(cluster, self._pools, self._actors)
-        self.members = Members(cluster, self._apps, self._pools)
-        self._devices = Devices(cluster, self.members)
-        self._open_to_all = {
-            ListQueues: self._on_list_queues,
-            **self._apps.handlers,
-            **self.members.handlers,
-            **self._applications.handlers,
-            **self._devices.handlers,
-            **(requests or {}),
-        }
+        """`requests` has handlers for what a person may ask without an application. `owner` is an administrator."""
+        self.cluster = cluster = Cluster(config, credentials, journal or Journal(), owner)
+        self.on_fault: Callable[[Exception], None] = _raise  # given what a message that was put aside has raised
+        self.apps = Apps(cluster)
+        self.pools = Pools(cluster)
+        self.actors = Actors(cluster, self.apps)
+        self.groups = Groups(cluster, self.apps)
+        self.applications = Applications(cluster, self.apps.close)
+        self.members = Members(cluster, self.apps, self.pools)
+        self.usage = PastUses(cluster)
+        self._deadlocks = Deadlocks(cluster, self.pools, self.actors)
+        self._receipts = Receipts(cluster)
+        self._recovery: Recovery | None = None
+        self._asked: set[Sender] = set()
+        self._asked_until = 0.0
+        self._requests = {ListQueues: self._on_list_queues, **(requests or {})}
+        self.parts: list[Part] = []
+        self.add(
+            self.applications,
+            self.pools,
+            self.actors,
+            self.apps,
+            self.groups,
+            self.members,
+            Devices(cluster, self.members),
+            self.usage,
+        )
+
+    def add(self, *parts: Part) -> None:
+        """Before `start`."""
+        self.parts += parts
+        self._open_to_all = {**self._requests, **{k: v for part in self.parts for k, v in part.open_handlers.items()}}
         self._from_processes = Router(
-            self._open_to_all,
-            self._pools.handlers,
-            self._actors.handlers,
-            self._groups.handlers,
-            self._deadlocks.handlers,
+            self._open_to_all, self._deadlocks.handlers, *(part.handlers for part in self.parts)
         )
         self._from_agents = Router(
             {
+                Report: self.on_report,
                 FromProcess: self._on_from_process,
-                ForProcess: self._on_for_process,
                 ProcessGone: self._on_process_gone,
-                LeaseStarted: self._on_lease_started,
+                LeaseStarted: self.on_lease_started,
                 LeaseEnded: self._on_lease_ended,
-                ActorUnused: self._on_actor_unused,
-                CatchUp: lambda member, message: cluster.outbox.append((member.id, message)),
-                AppClosed: lambda member, message: self._apps.on_closed(member.id, message),
+                CatchUp: lambda member, message: self.cluster.outbox.append((member.id, message)),
             },
-            self.members.agent_handlers,
-            self._devices.agent_handlers,
+            *(part.agent_handlers for part in self.parts),
         )
 
-    def on_join(self, member: Member, now: float) -> None:
+    def start(self, now: float) -> None:
+        """Call this first, and then `step`."""
+        cluster = self.cluster
+        cluster.now, cluster.recovering, cluster.vital = now, True, True
+        self._recovery = Recovery(self, now + cluster.scheduler.config.scheduler.node_timeout)
+
+    def shut_down(self) -> None:
+        """The nodes are being told to stop, so the next head must wait for none of them, and revive no actor."""
+        cluster = self.cluster
+        if self._recovery:
+            self._recover(self._recovery)
+        for id in list(cluster.apps):
+            self.apps.close(id)
+        for member in list(cluster.members.values()):
+            self.members.save(member, present=False)
+            self._receipts.forget(member.id)
+        self.usage.save()
+        cluster.journal.commit(sync=True)
+
+    # Events
+
+    def expects(self, join: Join) -> bool:
+        """A life of an agent that has been given up is never taken back: its work may already run elsewhere."""
+        return not join.again or (self._recovery is not None and join.node in self._recovery.awaited)
+
+    def on_join(self, member: Member, join: Join, now: float) -> None:
         self.cluster.now = now
+        if self._recovery is None:
+            self.join(member, join)
+        elif not self._recovery.on_join(member, join):
+            self._recovery.later.append(partial(self.join, member, join))
+
+    def join(self, member: Member, join: Join) -> None:
         self.members.join(member)
-        self._devices.on_join(member)
-        self._groups.on_nodes_changed()
+        for part in self.parts:
+            part.on_join(member, join)
 
     def on_lost(self, member: Member, now: float) -> None:
         self.cluster.now = now
-        self.members.lose(member)
-        self._pools.on_node_lost(member.id)
-        self._actors.on_node_lost(member.id)
-        self._applications.keys.forget(member.id)
+        if self._recovery is None:
+            self.lose(member)
+        elif not self._recovery.on_lost(member.id):
+            self._recovery.later.append(partial(self.lose, member))
+
+    def lose(self, member: Member) -> None:
+        if self.cluster.members.get(member.id) is member:
+            self._receipts.forget(member.id)
+            self.members.lose(member)
+            for part in self.parts:
+                part.on_node_lost(member)
+            self.members.announce_loss(member)
+
+    def abandon(self, name: str) -> None:
+        """Stop waiting for the jobs of a node that is away."""
+        for part in self.parts:
+            part.on_node_abandoned(name)
 
     def on_payload(self, node: bytes, payload: bytes, now: float) -> None:
         self.cluster.now = now
-        self._from_agents.notify(payload, self.cluster.members[node])
+        if self._recovery is None:
+            self._take(node, payload)
+        elif self._recovery.has_reported(node):
+            self._recovery.later.append(partial(self._take, node, payload))
+        else:
+            self._recovery.on_report(node, _decode_report(payload)[1])
+
+    def _take(self, node: bytes, payload: bytes) -> None:
+        if member := self.cluster.members.get(node):
+            _, message = self._from_agents.decode(payload)
+            try:
+                self._from_agents.handlers[type(message)](member, message)
+            finally:
+                if type(message) is not Report:
+                    self._receipts.note(node)
+
+    def on_report(self, member: Member, report: Report) -> None:
+        for payload in self._receipts.resume(member.id, report.first, report.unsaved):
+            self._attempt(partial(self._take, member.id, payload))
+
+    def _attempt(self, event: Callable[[], None]) -> None:
+        try:
+            event()
+        except Exception as error:
+            self.on_fault(error)
+
+    def _recover(self, recovery: Recovery) -> None:
+        cluster = self.cluster
+        self._recovery, cluster.recovering = None, False
+        self._asked_until = cluster.now + _REPEATS * bool(cluster.journal.path)
+        cluster.outbox += [(node, STALE) for node in recovery.finish()]
+        for part in self.parts:
+            part.on_recovered()
+        for event in recovery.later:
+            self._attempt(event)
+
+    # Decisions
 
     def step(self, now: float) -> list[tuple[bytes, Message]]:
         """Schedule, and give all that is to be sent to agents. Call it after any batch of events, and at `deadline`."""
         cluster = self.cluster
         cluster.now = now
-        self._applications.before_pass()
-        self._pools.lending.tick()
+        if recovery := self._recovery:
+            if recovery.awaited and now < recovery.deadline:
+                return []
+            self._recover(recovery)
         again = True
         while again:
-            self._apps.tick()
-            self._groups.tick()
-            actions = cluster.rooms.schedule(now)
-            for action in actions:
+            for part in self.parts:
+                part.before_pass()
+            again = False
+            for action in cluster.rooms.schedule(now):
                 self._act(action)
-            again = any(isinstance(action, Evict | GiveUp) for action in actions)  # these can free room at once
+                again = again or isinstance(action, Evict | GiveUp)  # these can free room at once
         self._deadlocks.tick()
-        self._applications.after_pass()
+        for part in self.parts:
+            part.after_pass()
+        self._receipts.commit()
         outbox, cluster.outbox = cluster.outbox, []
         return outbox
 
@@ -114,43 +222,51 @@ class Head:
         cluster = self.cluster
         match action:
             case Grant(lease):
+                cluster.charge(lease)
                 cluster.owner(lease.request).on_grant(lease)
             case Queued(lease) if isinstance(lease.request.id, Wish):
-                self._applications.holdings.on_grant(lease, queued=True)
+                self.applications.holdings.on_grant(lease, queued=True)
             case Changed(lease) if isinstance(lease.request.id, Wish):
-                self._applications.holdings.on_changed(lease)
+                self.applications.holdings.on_changed(lease)
             case AskBack(lease, when_idle):
-                self._pools.on_ask_back(lease, when_idle)
+                self.pools.on_ask_back(lease, when_idle)
             case Warn(lease, deadline):
                 cluster.owner(lease.request).on_warn(lease, deadline)
             case Evict(lease, reason, preempted):
-                cause, verb = (Cause.PREEMPTED, "preempted") if preempted else (Cause.KILLED, "stopped")
+                cause, verb = (Cause.PREEMPTED, "preempted") if preempted else (Cause.TIME_LIMIT, "stopped")
                 ending = Ending(cause, f"was {verb}. {reason.rstrip('.')}")
                 cluster.owner(lease.request).on_evict(lease, ending)
             case GiveUp(request, reason):
                 cluster.owner(request).on_give_up(request, reason)
 
     def deadline(self) -> float | None:
-        deadlines = (
-            self.cluster.rooms.next_deadline(),
-            self._pools.lending.deadline(),
-            self._deadlocks.deadline,
-            self._applications.deadline,
-        )
-        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+        if self._recovery:
+            return self._recovery.deadline
+        deadlines = [self.cluster.rooms.next_deadline(), self._deadlocks.deadline, self._receipts.deadline]
+        deadlines += [part.deadline() for part in self.parts]
+        return min([deadline for deadline in deadlines if deadline is not None], default=None)
 
-    def _speaks_for(self, member: Member, process: bytes) -> bool:
-        person = self.cluster.users.get(process[ids.USER])
-        return person is not None and (member.accounts is None or person.user in member.accounts)
+    # Messages
+
+    def _is_repeated(self, sender: Sender) -> bool:
+        if self.cluster.now >= self._asked_until:
+            self._asked.clear()
+        elif sender in self._asked:
+            return True
+        elif sender.ticket:
+            self._asked.add(sender)
+        return False
 
     def _on_from_process(self, member: Member, message: FromProcess) -> None:
         process, cluster = message.process, self.cluster
         if process[ids.NODE] != member.id:
             return
         ticket, request = self._from_processes.decode_or_refuse(message.payload)
+        if self._is_repeated(Sender(process, ticket)):
+            return
         if isinstance(request, Refusal):
             refusal = request
-        elif not self._speaks_for(member, process):
+        elif not cluster.speaks_for(member, process):
             refusal = Refusal("AccessError", f"The node {member.name} may not speak for this account.")
         elif process[ids.APP] not in cluster.apps and type(request) not in self._open_to_all:
             refusal = Refusal("ClusterError", "This application has ended.")
@@ -160,31 +276,22 @@ class Head:
         if ticket:
             cluster.tell(process, refusal, ticket)
 
-    def _on_for_process(self, member: Member, message: ForProcess) -> None:
-        if self._speaks_for(member, message.process):
-            self.cluster.outbox.append((message.process[ids.NODE], message))
-
     def _on_process_gone(self, member: Member, message: ProcessGone) -> None:
         if message.process in member.processes:
             member.processes.remove(message.process)
-            self._apps.on_process_gone(message.process)
-
-    def _on_actor_unused(self, member: Member, message: ActorUnused) -> None:
-        if message.actor[ids.NODE] == member.id and self._speaks_for(member, message.actor):
-            self._actors.on_unused(message.actor)
+            self.apps.on_process_gone(message.process)
 
     def _lease_on(self, member: Member, id: int) -> Lease | None:
         lease = self.cluster.rooms.leases.get(id)
         return lease if lease and lease.node == member.name else None
 
-    def _on_lease_started(self, member: Member, message: LeaseStarted) -> None:
+    def on_lease_started(self, member: Member, message: LeaseStarted) -> None:
         if lease := self._lease_on(member, message.lease):
             self.cluster.owner(lease.request).on_started(lease, message)
 
     def _on_lease_ended(self, member: Member, message: LeaseEnded) -> None:
         if lease := self._lease_on(member, message.lease):
-            self.cluster.rooms.release(lease.id, self.cluster.now)
-            self.cluster.owner(lease.request).on_ended(lease, message)
+            self.cluster.end(lease, message)
 
     def _on_list_queues(self, sender: Sender, message: ListQueues) -> list[QueueInfo]:
         return [

@@ -2,19 +2,21 @@
 
 from shoal.head.cluster import Cluster, Member
 from shoal.head.members import Members
+from shoal.head.part import Part
 from shoal.model.devices import NodeDevices
 from shoal.model.messages.devices import CardsUnavailable, ListDevices
+from shoal.model.messages.membership import Join
 from shoal.wire.codec import Sender
 
 
-class Devices:
+class Devices(Part):
     def __init__(self, cluster: Cluster, members: Members) -> None:
         self._cluster = cluster
         self._members = members
-        self.handlers = {ListDevices: self._on_list}
+        self.open_handlers = {ListDevices: self._on_list}
         self.agent_handlers = {CardsUnavailable: self._on_unavailable}
 
-    def on_join(self, member: Member) -> None:
+    def on_join(self, member: Member, join: Join) -> None:
         """What its last life reported no longer holds."""
         self._on_unavailable(member, CardsUnavailable({}))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from shoal.head.cluster import AppRequest, Placed
 from shoal.model.messages.applications import (
     Allocated,
     Allocation,
@@ -20,16 +22,21 @@ from shoal.model.resources import Resources
 from shoal.wire.codec import Sender
 
 
-class Wish(Struct, eq=False):
+class Wish(Struct, AppRequest, eq=False):
     """Also the id of its request. The scheduler knows it exactly while `unserved` is above 0."""
 
     framework: Framework
     request: LeaseRequest
     unserved: int = 0
 
+    @property
+    def app(self) -> bytes:
+        return self.framework.id
+
 
 class Holding(Struct, eq=False):
     lease: Lease
+    placed: Placed
     announced: bool = False  # whether the framework has been told of it
     status: ExitStatus | None = None  # set once it is being ended
     unwanted: bool = False  # its request was removed before it was announced, so it never will be
@@ -103,3 +110,23 @@ class Framework(Struct, eq=False):
             sum(wish.unserved for wish in self.wishes.values()),
             sum((lease.resources for lease in leases if not lease.queued), Resources()).amounts(),
         )
+
+
+class FrameworkRecord(Struct):
+    """A framework as the journal keeps it. Each of its holdings is a record of its own."""
+
+    framework: Framework
+    wishes: list[tuple[LeaseRequest, int]]
+    dropped: list[tuple[LeaseRequest, tuple[int, str]]]
+
+    @classmethod
+    def of(cls, framework: Framework) -> FrameworkRecord:
+        bare = replace(framework, wishes={}, holdings={}, serials={}, fresh={}, deadlines={}, dropped={}, mourners=[])
+        wishes = [(request, wish.unserved) for request, wish in framework.wishes.items()]
+        return cls(bare, wishes, list(framework.dropped.items()))
+
+
+class HoldingRecord(Struct):
+    framework: bytes
+    holding: Holding
+    fresh: bool

@@ -2,23 +2,27 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal.head.apps import Apps
-from shoal.head.cluster import Cluster
+from shoal.head.cluster import AppRequest, Cluster, Member, Placed
+from shoal.head.part import Part
 from shoal.model import ids
 from shoal.model.errors import InfeasibleError, NameTakenError, ShoalError
 from shoal.model.messages.groups import CreateGroup, GroupInfo, GroupSettled, ListGroups, RemoveGroup, WatchGroup
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, StopLease
+from shoal.model.messages.membership import Join
 from shoal.model.placement import ANYWHERE, Placement, Strategy
 from shoal.scheduler import Kind, Lease, Request
 from shoal.wire.codec import Sender
 
 _REMOVED = "The placement group has been removed."
+_RELEASED = Ending(Cause.RELEASED)
 
 
 @dataclass(eq=False)
-class Group:
+class Group(AppRequest):
     """Also the id of its request."""
 
     spec: CreateGroup
@@ -32,18 +36,28 @@ class Group:
         return self.spec.group
 
     @property
+    def app(self) -> bytes:
+        return self.id[ids.APP]
+
+    @property
     def ready(self) -> bool:
         return len(self.leases) == len(self.spec.bundles)
 
 
-class Groups:
+class _Record(Struct):
+    spec: CreateGroup
+    leases: list[Placed]
+    was_ready: bool
+
+
+class Groups(Part):
     def __init__(self, cluster: Cluster, apps: Apps) -> None:
         self._cluster = cluster
         self._apps = apps
         self._rooms = cluster.rooms
         self._groups: dict[bytes, Group] = {}
         self._names: dict[tuple[bytes, str, str], Group] = {}
-        self._emptying: dict[int, set[int]] = {}  # by a bundle's lease: the leases inside that have yet to end
+        self._emptying: dict[int, tuple[Lease, set[int]]] = {}  # bundles, with the leases inside that have yet to end
         self._incomplete: set[Group] = set()  # those that have lost bundles and not yet asked again
         self.handlers = {
             CreateGroup: self._on_create,
@@ -63,10 +77,47 @@ class Groups:
                 self._ask(group, self._cluster.apps[spec.group[ids.APP]].program.wait_if_infeasible)
         except ShoalError as error:
             return self._settle(group, str(error))
+        self._add(group)
+
+    def _add(self, group: Group) -> None:
+        spec = group.spec
         self._groups[group.id] = group
         if spec.name:
-            self._names[key] = group
+            self._names[spec.group[ids.USER], spec.namespace, spec.name] = group
         self._rooms.open_group(group.id, spec.bundles)
+        self._save(group)
+
+    def _save(self, group: Group) -> None:
+        def record() -> _Record:
+            return _Record(group.spec, [Placed.of(lease) for lease in group.leases.values()], group.was_ready)
+
+        if group.id in self._groups:
+            self._cluster.journal.save("group", group.id, record)
+
+    def restore(self) -> None:
+        cluster = self._cluster
+        for id, record in cluster.journal.load("group", _Record).items():
+            if id[ids.APP] not in cluster.apps:
+                cluster.journal.forget("group", id)
+                continue
+            self._add(group := Group(record.spec, was_ready=record.was_ready))
+            leases = [placed.lease(self._request(group, ANYWHERE)) for placed in record.leases]
+            refused = self._rooms.adopt(
+                [(lease, None) for lease in leases], cluster.now, (record.spec.bundles, record.spec.strategy)
+            )
+            for lease in leases:
+                if lease not in refused:
+                    cluster.charge(lease)
+                    self._place(group, lease)
+            if not group.ready:
+                self._incomplete.add(group)
+
+    def apps(self) -> set[bytes]:
+        return {group.app for group in self._groups.values()}
+
+    def _request(self, group: Group, placement: Placement) -> Request:
+        account = self._cluster.apps[group.app].account
+        return Request(group, account, kind=Kind.JOB, placement=placement, name="The placement group")
 
     def _ask(self, group: Group, patient: bool) -> None:
         cluster, spec, placement = self._cluster, group.spec, ANYWHERE
@@ -76,11 +127,8 @@ class Groups:
                 nodes=tuple(name for name in cluster.nodes if name not in taken) or ("",), strict=True
             )
         group.asked = [index for index in range(len(spec.bundles)) if index not in group.leases]
-        request = Request(
-            group, group.id[ids.APP].hex(), kind=Kind.JOB, placement=placement, name="The placement group"
-        )
         bundles = [spec.bundles[index] for index in group.asked]
-        cluster.scheduler.submit_gang(request, bundles, spec.strategy, cluster.now, patient)
+        cluster.scheduler.submit_gang(self._request(group, placement), bundles, spec.strategy, cluster.now, patient)
 
     def _find(self, sender: Sender, id: bytes) -> Group | None:
         return self._groups.get(id) if id[ids.USER] == sender.process[ids.USER] else None
@@ -91,6 +139,7 @@ class Groups:
 
     def _remove(self, group: Group, reason: str) -> None:
         del self._groups[group.id]
+        self._cluster.journal.forget("group", group.id)
         self._names.pop((group.id[ids.USER], group.spec.namespace, group.spec.name), None)
         self._cluster.scheduler.withdraw(group)
         for index in list(group.leases):
@@ -105,14 +154,15 @@ class Groups:
         """A bundle's room is free only once all that ran in it has gone."""
         bundle = group.leases.pop(index)
         self._incomplete.add(group)
+        self._save(group)
         inside = self._rooms.remove_bundle(group.id, index, self._cluster.now)
         for lease in inside:
             self._cluster.tell_agent(lease, StopLease(lease.id, ending))
         if inside:
-            self._emptying[bundle.id] = {lease.id for lease in inside}
+            self._emptying[bundle.id] = bundle, {lease.id for lease in inside}
             self._rooms.expect_release(bundle.id)
         else:
-            self._rooms.release(bundle.id, self._cluster.now)
+            self._cluster.release(bundle, _RELEASED)
 
     def _on_watch(self, sender: Sender, message: WatchGroup) -> None:
         group = self._find(sender, message.group)
@@ -142,12 +192,12 @@ class Groups:
             for group in filter(None, found)
         ]
 
-    def tick(self) -> None:
-        """Before a pass: free the bundles that have emptied, and ask again for those that were lost."""
-        for bundle, inside in list(self._emptying.items()):
+    def before_pass(self) -> None:
+        """Free the bundles that have emptied, and ask again for those that were lost."""
+        for bundle, inside in list(self._emptying.values()):
             if inside.isdisjoint(self._rooms.leases):
-                del self._emptying[bundle]
-                self._rooms.release(bundle, self._cluster.now)
+                del self._emptying[bundle.id]
+                self._cluster.release(bundle, _RELEASED)
         while self._incomplete:
             group = self._incomplete.pop()
             self._cluster.scheduler.withdraw(group)
@@ -156,13 +206,16 @@ class Groups:
             except InfeasibleError as error:
                 self._remove(group, str(error))
 
-    def on_nodes_changed(self) -> None:
+    def on_join(self, member: Member, join: Join) -> None:
         self._incomplete.update(group for group in self._groups.values() if group.leases and not group.ready)
 
     def on_grant(self, lease: Lease) -> None:
         group = _group(lease.request)
-        lease = replace(lease, bundle=group.asked[lease.bundle])
+        self._place(group, replace(lease, bundle=group.asked[lease.bundle]))
+
+    def _place(self, group: Group, lease: Lease) -> None:
         group.leases[lease.bundle] = lease
+        self._save(group)
         spec = self._cluster.nodes[lease.node].spec
         assert spec
         self._rooms.add_bundle(group.id, lease, spec, self._cluster.now)

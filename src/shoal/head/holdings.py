@@ -1,9 +1,10 @@
 """Turns frameworks' requests into the scheduler's, and follows each lease from its grant to its end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from shoal.head.cluster import Cluster
-from shoal.head.frameworks import Framework, Holding, Wish
+from shoal.head.cluster import Cluster, Placed
+from shoal.head.frameworks import Framework, FrameworkRecord, Holding, HoldingRecord, Wish
 from shoal.model.errors import ShoalError
 from shoal.model.messages import applications as api
 from shoal.model.messages.applications import EndedLease, ExitStatus, OpenLease, Refused
@@ -11,7 +12,12 @@ from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted,
 from shoal.model.requests import LeaseRequest
 from shoal.scheduler import Kind, Lease, Request
 
-_BY_CAUSE = {Cause.KILLED: ExitStatus.STOPPED, Cause.NO_WORKER: ExitStatus.NOT_STARTED}  # if the head did not end it
+# If the head did not end it.
+_BY_CAUSE = {
+    Cause.KILLED: ExitStatus.STOPPED,
+    Cause.NO_WORKER: ExitStatus.NOT_STARTED,
+    Cause.OUT_OF_MEMORY: ExitStatus.OUT_OF_MEMORY,
+}
 
 
 class Holdings:
@@ -23,6 +29,44 @@ class Holdings:
         self._on_emptied = on_emptied
         self.on_app_closed = on_app_closed
         cluster.owners[Wish] = self
+
+    # The journal
+
+    def save(self, framework: Framework, *holdings: Holding) -> None:
+        journal = self._cluster.journal
+        if framework.id in self._cluster.apps:
+            journal.save("framework", framework.id, partial(FrameworkRecord.of, framework))
+        for holding in holdings:
+            journal.save("holding", holding.lease.id.to_bytes(8), partial(_record, framework, holding))
+
+    def restore(self, frameworks: Mapping[bytes, Framework]) -> list[Lease]:
+        """Gives the leases for the scheduler to adopt. Those in a node's line are put back here."""
+        cluster, leases = self._cluster, []
+        for key, record in cluster.journal.load("holding", HoldingRecord).items():
+            if (framework := frameworks.get(record.framework)) is None:
+                cluster.journal.forget("holding", key)
+                continue
+            holding = framework.holdings[record.holding.lease.id] = record.holding
+            if record.fresh:
+                framework.fresh[holding.lease.id] = holding
+            request = holding.lease.request
+            lease = holding.placed.lease(
+                cluster.request(Wish(framework, request), framework.master, _need(request), Kind.JOB, _title(request))
+            )
+            if not (holding.lease.queued and cluster.rooms.adopt_queued(lease, cluster.now)):
+                leases.append(lease)
+        return leases
+
+    def resume(self, lease: Lease, slot: OpenLease | None) -> None:
+        """Say again what may have been lost with the last head. `slot` is what the agent has."""
+        framework = _wish(lease.request).framework
+        holding = framework.holdings[lease.id]
+        self._scheduler.withdraw(lease.request.id)
+        if slot is None or slot.queued != holding.lease.queued:
+            self._open(framework, lease, holding.lease.queued, again=slot is not None)
+        if (status := holding.status) is not None:
+            holding.status = None
+            self.stop(framework, holding, status, "was stopped")
 
     # From frameworks
 
@@ -38,15 +82,8 @@ class Holdings:
         if wish.unserved:
             self._scheduler.set_count(wish, count, now)
         else:
-            need = Need(
-                request.size,
-                priority=request.priority,
-                placement=request.placement,
-                opportunistic=request.opportunistic,
-            )
-            title = f"The request with id {request.request_id} and priority {request.priority}"
             try:
-                self._cluster.submit(wish, framework.master, need, Kind.JOB, title, count)
+                self._cluster.submit(wish, framework.master, _need(request), Kind.JOB, _title(request), count)
             except ShoalError as error:
                 framework.dropped[request] = count, str(error)
                 return None
@@ -59,7 +96,7 @@ class Holdings:
         for holding in unseen[-count:]:
             holding.unwanted = True
             framework.drop_news(holding.lease.id)
-            self.stop(holding, ExitStatus.RELEASED, "was released")
+            self.stop(framework, holding, ExitStatus.RELEASED, "was released")
 
     def _forget(self, wish: Wish) -> None:
         wish.unserved = 0
@@ -75,10 +112,11 @@ class Holdings:
                 verb = "demoted" if opportunistic else "promoted"
                 framework.refused.append(Refused(None, f"Lease {id} cannot be {verb}. {error}"))
 
-    def stop(self, holding: Holding, status: ExitStatus, text: str) -> None:
+    def stop(self, framework: Framework, holding: Holding, status: ExitStatus, text: str) -> None:
         """Its room stays taken until the agent says that all its processes have gone."""
         if holding.status is None:
             holding.status = status
+            self.save(framework, holding)
             self._scheduler.expect_release(holding.lease.id)
             self._cluster.outbox.append(
                 (holding.lease.node_id, StopLease(holding.lease.id, Ending(Cause.KILLED, text)))
@@ -88,7 +126,7 @@ class Holdings:
         for wish in list(framework.wishes.values()):
             self._forget(wish)
         for holding in framework.holdings.values():
-            self.stop(holding, ExitStatus.APPLICATION_ENDED, "ended with its application")
+            self.stop(framework, holding, ExitStatus.APPLICATION_ENDED, "ended with its application")
 
     # From the scheduler
 
@@ -97,23 +135,26 @@ class Holdings:
         framework, described = wish.framework, self._describe(lease, queued)
         again = lease.id in framework.holdings
         if holding := framework.holdings.get(lease.id):
-            holding.lease = described
+            holding.lease, holding.placed = described, Placed.of(lease)
         else:
-            holding = framework.holdings[lease.id] = Holding(described)
+            holding = framework.holdings[lease.id] = Holding(described, Placed.of(lease))
             wish.unserved -= 1
             if not wish.unserved:
                 self._forget(wish)
+        self.save(framework, holding)
         if holding.status is None:
             framework.fresh[lease.id] = holding
-            self._cluster.open_app(framework.id, described.node_id)
-            self._cluster.tell_agent(
-                lease, OpenLease(lease.id, framework.id, lease.resources, lease.gpus, queued, again)
-            )
+            self._open(framework, lease, queued, again=again)
+
+    def _open(self, framework: Framework, lease: Lease, queued: bool, *, again: bool) -> None:
+        self._cluster.open_app(framework.id, self._cluster.nodes[lease.node].id)
+        self._cluster.tell_agent(lease, OpenLease(lease.id, framework.id, lease.resources, lease.gpus, queued, again))
 
     def on_changed(self, lease: Lease) -> None:
         framework = _wish(lease.request).framework
         holding = framework.holdings[lease.id]
-        holding.lease = self._describe(lease, holding.lease.queued)
+        holding.lease, holding.placed = self._describe(lease, holding.lease.queued), Placed.of(lease)
+        self.save(framework, holding)
         if holding.status is None:
             framework.fresh[lease.id] = holding
 
@@ -136,11 +177,13 @@ class Holdings:
         status = ExitStatus.KILLED
         if ending.cause is Cause.PREEMPTED:
             status = ExitStatus.DISPLACED if lease.opportunistic else ExitStatus.PREEMPTED
-        self.stop(_wish(lease.request).framework.holdings[lease.id], status, ending.text)
+        framework = _wish(lease.request).framework
+        self.stop(framework, framework.holdings[lease.id], status, ending.text)
 
     def on_give_up(self, request: Request, reason: str) -> None:
         wish = _wish(request)
         wish.framework.dropped[wish.request] = wish.unserved, reason
+        self.save(wish.framework)
         self._forget(wish)
 
     # From agents
@@ -155,6 +198,8 @@ class Holdings:
         framework = _wish(lease.request).framework
         holding = framework.holdings.pop(lease.id)
         framework.fresh.pop(lease.id, None)
+        self.save(framework)
+        self._cluster.journal.forget("holding", lease.id.to_bytes(8))
         if holding.announced:
             status = _status(message.ending, holding.status)
             framework.ended.append(EndedLease(holding.lease, status, f"Lease {lease.id} {message.ending.text}."))
@@ -163,6 +208,20 @@ class Holdings:
         framework.deadlines.pop(lease.id, None)
         if not framework.holdings:
             self._on_emptied(framework)
+
+
+def _record(framework: Framework, holding: Holding) -> HoldingRecord:
+    return HoldingRecord(framework.id, holding, holding.lease.id in framework.fresh)
+
+
+def _need(request: LeaseRequest) -> Need:
+    return Need(
+        request.size, priority=request.priority, placement=request.placement, opportunistic=request.opportunistic
+    )
+
+
+def _title(request: LeaseRequest) -> str:
+    return f"The request with id {request.request_id} and priority {request.priority}"
 
 
 def _status(ending: Ending, intended: ExitStatus | None) -> int:

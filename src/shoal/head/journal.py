@@ -31,6 +31,7 @@ class Journal:
         self.path = path
         self.fault = ""  # why the last commit failed; its writes are kept, and tried again with the next
         self.synced = True  # whether all that has been committed is on the disk itself
+        self.before_commit: Callable[[], None] = lambda: None  # may add to a commit that has something to write
         self._pending: list[Statement] = []
         self._records: dict[tuple[str, bytes], Callable[[], object] | None] = {}
         self._schemas = [_RECORDS]
@@ -118,6 +119,7 @@ class Journal:
             self.fault = ""
             return True
         db = self._db or self._open()
+        self.before_commit()
         try:
             if sync:
                 db.execute("PRAGMA synchronous = FULL")

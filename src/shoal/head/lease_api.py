@@ -4,10 +4,11 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable
 
-from shoal.head.cluster import Cluster
-from shoal.head.frameworks import Framework
+from shoal.head.cluster import Cluster, Member
+from shoal.head.frameworks import Framework, FrameworkRecord
 from shoal.head.holdings import Holdings
 from shoal.head.node_keys import SECRET_SIZE, NodeKeys
+from shoal.head.part import Part
 from shoal.model import ids
 from shoal.model.config import SchedulerSettings
 from shoal.model.errors import AccessError, ApplicationEndedError, UnknownApplicationError
@@ -25,15 +26,17 @@ from shoal.model.messages.applications import (
     RegisterFramework,
     Unregister,
 )
+from shoal.model.messages.leases import InGroup
 from shoal.model.text import shown
 from shoal.model.units import format_duration
+from shoal.scheduler import Lease
 from shoal.wire import node_tokens
 from shoal.wire.codec import LATER, Sender, answer
 
 _HISTORY = 1000  # ended applications that their owners can still ask about
 
 
-class Applications:
+class Applications(Part):
     def __init__(
         self, cluster: Cluster, close_app: Callable[[bytes], None], random_bytes: Callable[[int], bytes] = os.urandom
     ) -> None:
@@ -45,7 +48,7 @@ class Applications:
         self._running: OrderedDict[bytes, Framework] = OrderedDict()  # the longest silent first
         self._ended: OrderedDict[bytes, Framework] = OrderedDict()
         self._callers: dict[Framework, tuple[Sender, float]] = {}  # unanswered, each with the end of its wait
-        self.handlers = {
+        self.open_handlers = {
             RegisterFramework: self._on_register,
             AllocateLeases: self._on_allocate,
             Unregister: self._on_unregister,
@@ -57,9 +60,27 @@ class Applications:
     def _settings(self) -> SchedulerSettings:
         return self._cluster.scheduler.config.scheduler
 
+    def restore(self) -> list[tuple[Lease, InGroup | None]]:
+        """Gives the leases that the journal knows of, for the scheduler to adopt."""
+        cluster = self._cluster
+        for id, record in cluster.journal.load("framework", FrameworkRecord).items():
+            if id not in cluster.apps:
+                cluster.journal.forget("framework", id)
+                continue
+            framework = self._running[id] = record.framework
+            framework.heard, framework.dropped = cluster.now, dict(record.dropped)
+            for request, count in record.wishes:
+                self.holdings.change(framework, request, count)
+        return [(lease, None) for lease in self.holdings.restore(self._running)]
+
+    def on_recovered(self) -> None:
+        self.keys.resend()
+
+    def on_node_lost(self, member: Member) -> None:
+        self.keys.forget(member.id)
+
     # The clock
 
-    @property
     def deadline(self) -> float | None:
         times = [until for _, until in self._callers.values()]
         if self._running:
@@ -80,6 +101,7 @@ class Applications:
         for framework, (sender, until) in list(self._callers.items()):
             if framework.has_news or until <= self._cluster.now:
                 del self._callers[framework]
+                self.holdings.save(framework, *framework.fresh.values())
                 framework.answer = self._compose(framework)
                 self._hear(framework)
                 self._cluster.tell(sender.process, answer(framework.answer), sender.ticket)
@@ -93,13 +115,16 @@ class Applications:
     def _on_register(self, sender: Sender, message: RegisterFramework) -> Registered:
         id, now = sender.process[ids.APP], self._cluster.now
         app = self._cluster.apps.get(id)
-        if app is None or app.driver != sender.process or id in self._running:
+        framework = self._running.get(id)  # if the question has been asked again
+        if app is None or app.driver != sender.process or (framework and framework.number):
             raise AccessError("Only the program that began an application can register it, and only once.")
-        credential = self._random_bytes(SECRET_SIZE)
-        self._running[id] = Framework(
-            id, sender.process, message.name, app.user, app.queue, credential, issued=now, heard=now
-        )
-        return Registered(credential, self._settings.application_timeout)
+        if framework is None:
+            credential = self._random_bytes(SECRET_SIZE)
+            framework = self._running[id] = Framework(
+                id, sender.process, message.name, app.user, app.queue, credential, issued=now, heard=now
+            )
+            self.holdings.save(framework)
+        return Registered(framework.credential, self._settings.application_timeout)
 
     def _caller(self, sender: Sender, credential: bytes, number: int | None) -> Framework:
         """A framework that missed an answer has only the credential of its last call, with which it may repeat that
@@ -131,10 +156,11 @@ class Applications:
 
     def _apply(self, framework: Framework, call: AllocateLeases) -> None:
         framework.number, framework.presented, framework.answer = call.number, call.credential, None
+        self.holdings.save(framework)
         framework.progress = min(1.0, max(0.0, call.progress))
         for id in call.releases:
             if holding := framework.holdings.get(id):
-                self.holdings.stop(holding, ExitStatus.RELEASED, "was released")
+                self.holdings.stop(framework, holding, ExitStatus.RELEASED, "was released")
         for change in call.changes:
             self.holdings.change(framework, change.request, change.more)
         for id, opportunistic in call.conversions.items():
@@ -168,9 +194,9 @@ class Applications:
     # An owner's calls
 
     def _owned(self, sender: Sender, id: str | None) -> list[Framework]:
-        user = self._cluster.users[sender.process[ids.USER]].user
+        user, sees_all = self._cluster.person(sender).user, self._cluster.is_administrator(sender)
         everyone = (*self._ended.values(), *self._running.values())
-        found = [framework for framework in everyone if framework.user == user and id in (None, framework.id.hex())]
+        found = [each for each in everyone if (sees_all or each.user == user) and id in (None, each.id.hex())]
         if id is not None and not found:
             raise UnknownApplicationError(f"{user!r} has no application {shown(id)}.")
         return found
@@ -181,7 +207,7 @@ class Applications:
     def _on_kill(self, sender: Sender, message: KillApplication) -> object:
         [framework] = self._owned(sender, message.id)
         if framework.id in self._running:
-            self._end(framework, ApplicationState.KILLED, f"It was killed by {framework.user!r}.")
+            self._end(framework, ApplicationState.KILLED, f"It was killed by {self._cluster.person(sender).user!r}.")
         return self._mourn(framework, sender)
 
     # Endings
@@ -200,6 +226,7 @@ class Applications:
         if len(self._ended) > _HISTORY:
             self._ended.popitem(last=False)
         self.holdings.close(framework)
+        self._cluster.journal.forget("framework", framework.id)
         if caller := self._callers.pop(framework, None):
             sender, error = caller[0], _ended_error(framework)
             self._cluster.tell(sender.process, Refusal(type(error).__name__, str(error)), sender.ticket)

@@ -53,7 +53,11 @@ class StandingHead:
             ChangeNode: self._on_change_node,
         }
         self._head = Head(
-            policy, lru_cache(4096)(self._user_credentials) if listen_at else lambda user, node: None, requests
+            policy,
+            lru_cache(4096)(self._user_credentials) if listen_at else lambda user, node: None,
+            requests,
+            journal=journal,
+            owner=self.owner,
         )
         self._head.members.groups_of = _groups_of
         self._cluster = self._head.cluster
@@ -176,7 +180,7 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
 
     def stop_cluster() -> None:
         """SIGTERM, in contrast, leaves the agents waiting for the head to come back."""
-        head.service.broadcast(Shutdown("The cluster has been shut down."))
+        head.service.shut_down("The cluster has been shut down.")
         life.over.set()
 
     life.on_signal(linux.STOP_CLUSTER, stop_cluster)

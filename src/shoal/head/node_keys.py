@@ -12,7 +12,10 @@ class NodeKeys:
     def __init__(self, cluster: Cluster, random_bytes: Callable[[int], bytes]) -> None:
         self._cluster = cluster
         self._random_bytes = random_bytes
-        self._keys: dict[bytes, tuple[NodeKey, float]] = {}  # by node, with the time it was made
+        self._keys = cluster.journal.load("node key", tuple[NodeKey, float])  # by node, with the time it was made
+
+    def resend(self) -> None:
+        self._cluster.outbox += [(node, key) for node, (key, _) in self._keys.items()]
 
     def current(self, node: bytes) -> NodeKey:
         """A new key is sent to the node's agent."""
@@ -20,9 +23,11 @@ class NodeKeys:
         key, made = self._keys.get(node, (None, 0.0))
         if key is None or cluster.now >= made + cluster.scheduler.config.scheduler.key_lifetime:
             key = NodeKey(key.serial + 1 if key else 1, self._random_bytes(SECRET_SIZE))
-            self._keys[node] = key, cluster.now
+            record = self._keys[node] = key, cluster.now
+            cluster.journal.save("node key", node, lambda: record)
             cluster.outbox.append((node, key))
         return key
 
     def forget(self, node: bytes) -> None:
-        self._keys.pop(node, None)
+        if self._keys.pop(node, None):
+            self._cluster.journal.forget("node key", node)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from shoal.head.cluster import Cluster
+from shoal.head.cluster import AppRequest, Cluster, Member, Placed
 from shoal.head.lending import Lending
+from shoal.head.part import Part
 from shoal.model import ids
 from shoal.model.errors import InfeasibleError
-from shoal.model.messages import ForProcess, FromProcess
+from shoal.model.messages import ForProcess
 from shoal.model.messages.leases import (
+    ALL_STARTED,
     Affinity,
     Blocked,
     Cause,
@@ -15,54 +17,63 @@ from shoal.model.messages.leases import (
     Ended,
     Ending,
     GiveBack,
-    Kill,
     LeaseEnded,
     LeaseStarted,
     Need,
     Release,
-    Revoke,
+    StartLease,
+    StillHeld,
     StopLease,
     Want,
 )
 from shoal.scheduler import Kind, Lease, Request
 from shoal.wire.codec import Sender, encode
 
-_ALL_STARTED = 2**62  # nobody can say any more how far a lost worker got
+
+def lost_with(node: str) -> Ending:
+    return Ending(Cause.NODE_LOST, f"was on {node}, which was lost")
 
 
 @dataclass(eq=False)
-class Pool:
+class Pool(AppRequest):
     """Also the id of its request."""
 
     holder: bytes
     need: Need
     # Granted and not yet released by the holder, even if they have ended. The holder counts the same leases,
     # so a `Want` that crosses a grant or an ending still asks for the right number.
-    held: set[int] = field(default_factory=set)
+    held: dict[int, str] = field(default_factory=dict)  # each with its node
     submitted: bool = False
 
+    @property
+    def app(self) -> bytes:
+        return self.holder[ids.APP]
 
-class Pools:
+
+class Pools(Part):
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._rooms = cluster.rooms
         self.by_holder: dict[bytes, dict[Need, Pool]] = {}
         self._pool_of: dict[int, Pool] = {}  # by held lease
         self.workers: dict[int, bytes] = {}  # by running lease
+        self._adopted: set[int] = set()  # leases that their holder may have released before the head restarted
         self.lending = Lending(cluster)
         self._released: dict[int, bytes] = {}  # the holder of each lease that has been released and has yet to end
         self.handlers = {
             Want: self._on_want,
             Release: self._on_release,
             Blocked: self._on_blocked,
-            Revoke: self._pass_on,
-            Kill: self._pass_on,
+            StillHeld: self._on_still_held,
         }
         cluster.owners[Pool] = self
 
+    def _pool(self, holder: bytes, need: Need) -> Pool:
+        pools = self.by_holder.setdefault(holder, {})
+        return pools.get(need) or pools.setdefault(need, Pool(holder, need))
+
     def _on_want(self, sender: Sender, message: Want) -> None:
-        pools = self.by_holder.setdefault(sender.process, {})
-        pool = pools.get(message.need) or pools.setdefault(message.need, Pool(sender.process, message.need))
+        pool = self._pool(sender.process, message.need)
         count = max(0, message.total - len(pool.held))
         if pool.submitted:
             self._rooms.set_count(pool, count, self._cluster.now)
@@ -74,13 +85,12 @@ class Pools:
                 self._cluster.tell(pool.holder, Denied(pool.need, str(error)))
         if not pool.held and not (count and pool.submitted):
             self._rooms.withdraw(pool)
-            del pools[pool.need]
+            del self.by_holder[pool.holder][pool.need]
 
     def _on_release(self, sender: Sender, message: Release) -> None:
         pool = self._pool_of.get(message.lease)
         if pool and pool.holder == sender.process:
-            pool.held.remove(message.lease)
-            del self._pool_of[message.lease]
+            del pool.held[message.lease], self._pool_of[message.lease]
             if message.lease in self._rooms.leases:
                 self._released[message.lease] = sender.process
 
@@ -92,20 +102,40 @@ class Pools:
         else:
             self.lending.unblock(message.lease)
 
-    def _pass_on(self, sender: Sender, message: Revoke | Kill) -> None:
-        if lease := self._rooms.leases.get(message.lease):
-            self._cluster.tell_agent(lease, FromProcess(sender.process, encode(message)))
+    def reclaim(self, node: str, start: StartLease) -> Lease:
+        """The lease that an agent reports, for the scheduler to adopt. `on_adopted` follows if it does."""
+        assert start.holder
+        cluster, pool = self._cluster, self._pool(start.holder, start.need)
+        placed = Placed(start.lease, node, start.resources, start.gpus, cluster.now, start.bundle, start.opportunistic)
+        return placed.lease(cluster.request(pool, pool.holder, pool.need, Kind.TASK, "A task"))
+
+    def on_adopted(self, lease: Lease) -> None:
+        self._rooms.withdraw(self._hold(lease))  # its next `Want` names it
+        self._adopted.add(lease.id)
+
+    def _on_still_held(self, sender: Sender, message: StillHeld) -> None:
+        """A lease that is not named has been released, or else its grant is still on the way."""
+        for pool in self.by_holder.get(sender.process, {}).values():
+            for id in sorted(self._adopted.intersection(pool.held).difference(message.leases)):
+                if lease := self._rooms.leases.get(id):
+                    self.on_ask_back(lease, when_idle=False)
+                self._on_release(sender, Release(id))
+            self._adopted.difference_update(pool.held)
 
     def leaving(self) -> list[Lease]:
         """Those outside placement groups that have been released and are about to end."""
         leases = self._cluster.scheduler.leases
         return [leases[id] for id in self.workers if id in leases and id not in self._pool_of]
 
-    def on_grant(self, lease: Lease) -> None:
+    def _hold(self, lease: Lease) -> Pool:
         pool = lease.request.id
         assert isinstance(pool, Pool)
-        pool.held.add(lease.id)
+        pool.held[lease.id] = lease.node
         self._pool_of[lease.id] = pool
+        return pool
+
+    def on_grant(self, lease: Lease) -> None:
+        pool = self._hold(lease)
         self._cluster.start(lease, pool.need, holder=pool.holder)
 
     def on_ask_back(self, lease: Lease, when_idle: bool) -> None:
@@ -131,10 +161,18 @@ class Pools:
         self.workers.pop(lease.id, None)
         self.lending.unblock(lease.id)
         self._released.pop(lease.id, None)
-        if message.ending.cause is Cause.NODE_LOST and (pool := self._pool_of.get(lease.id)):
-            self._cluster.tell(pool.holder, Ended(lease.id, _ALL_STARTED, message.ending))
 
-    def on_node_lost(self, node: bytes) -> None:
+    def before_pass(self) -> None:
+        self.lending.tick()
+
+    def deadline(self) -> float | None:
+        return self.lending.deadline()
+
+    def on_node_lost(self, member: Member) -> None:
+        node = member.id
+        for id, pool in self._pool_of.items():  # also those that had ended, since that news may not have left
+            if pool.held[id] == member.name:
+                self._cluster.tell(pool.holder, Ended(id, ALL_STARTED, lost_with(member.name)))
         for pools in self.by_holder.values():
             for pool in pools.values():
                 if pool.submitted and pool.need.affinity == Affinity(node, "hard"):

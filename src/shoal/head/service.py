@@ -1,6 +1,8 @@
 """The head's connections to its agents, and its clock."""
 
 import asyncio
+import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -8,10 +10,10 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from shoal.head.cluster import Member
-from shoal.head.core import Head
+from shoal.head.core import STALE, Head
 from shoal.model.messages import Message
 from shoal.model.messages.cluster import Heartbeat, Shutdown
-from shoal.model.messages.membership import Join, Joined
+from shoal.model.messages.membership import Join, Joined, JoinVersion
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.codec import decoder, encode
 from shoal.wire.connection import Connection
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from shoal.wire.tls import Identity
 
 _decode_join = decoder(Join)
+_decode_version = decoder(JoinVersion)
 _HEARTBEAT = encode(Heartbeat())
 _BEATS = 10  # that a node must miss in order to be lost
 
@@ -35,15 +38,25 @@ class HeadService:
         self._missed: dict[bytes, int] = {}  # counted, not timed, so that a pause of the head itself loses no node
         self._step_due = False
         self._timer: asyncio.TimerHandle | None = None
+        self._epoch = time.time() - self._loop.time()  # the head's time is Unix time, but never jumps
+        self._stopped = False
+        head.on_fault = traceback.print_exception
+        head.start(self.now())
+        self.step_soon()
         if self._interval:
             self._count_beats()
 
+    def now(self) -> float:
+        return self._loop.time() + self._epoch
+
     def join(self, connection: Connection, payload: bytes, peer: "Identity | None", revoked: list[int]) -> None:
         """Take the first message of an agent. `peer` is None for the head's own, in an embedded cluster."""
+        if (version := _decode_version(payload)[1].version) != SHOAL_VERSION:
+            text = f"The head has Shoal {SHOAL_VERSION}, and this node has {version}."
+            return _refuse(connection, Shutdown(text, again=True))  # its jobs go on while one of them is upgraded
         join: Join = _decode_join(payload)[1]
-        if join.version != SHOAL_VERSION or join.node in self._agents:
-            connection.send(Shutdown(f"The head has Shoal {SHOAL_VERSION}, and this node has {join.version}."))
-            return connection.close_when_flushed()
+        if join.node in self._agents or not self._head.expects(join):
+            return _refuse(connection, STALE)
         spec, name, accounts = join.spec, join.spec.name if join.spec else "", None
         if peer:
             name, accounts = peer.name, peer.accounts
@@ -54,13 +67,13 @@ class HeadService:
             earlier.close()
         spec = spec and replace(spec, name=name, accounts=accounts)
         member = Member(join.node, name, spec, accounts, join.endpoint, peer.serial if peer else 0)
-        self._head.on_join(member, self._loop.time())
+        self._head.on_join(member, join, self.now())
         self._agents[join.node] = self._by_name[name] = connection
         self._missed[join.node] = 0
         connection.trust(partial(self._on_payload, join.node), partial(self._on_close, member))
         connection.send(Joined(accounts, self._interval, revoked, self._head.members.index(name) if spec else None))
         self._log(f"{name} has joined.")
-        self._step_soon()
+        self.step_soon()
 
     def is_connected(self, name: str) -> bool:
         return name in self._by_name
@@ -69,28 +82,41 @@ class HeadService:
         for connection in self._agents.values():
             connection.send(message)
 
+    def shut_down(self, reason: str) -> None:
+        """Stop every node. A head that merely exits leaves them working, and waiting for the next."""
+        self._head.shut_down()
+        self.broadcast(Shutdown(reason))
+        self.stop()
+
+    def stop(self) -> None:
+        """Decide nothing more."""
+        self._stopped = True
+        for connection in self._agents.values():
+            connection.on_payload, connection.on_close = lambda payload: None, lambda: None
+
     def remove(self, name: str, reason: str) -> None:
         def remove() -> None:
             if connection := self._by_name.get(name):
                 connection.send(Shutdown(reason))
                 connection.close()
+            self._head.abandon(name)
             self._head.members.remove(name)
-            self._step_soon()
+            self.step_soon()
 
-        self._step_soon()  # the answer leaves first: it may go to that very node
+        self.step_soon()  # the answer leaves first: it may go to that very node
         self._loop.call_soon(remove)
 
     def _on_payload(self, node: bytes, payload: bytes) -> None:
         self._missed[node] = 0
         if payload != _HEARTBEAT:
-            self._step_soon()
-            self._head.on_payload(node, payload, self._loop.time())
+            self.step_soon()
+            self._head.on_payload(node, payload, self.now())
 
     def _on_close(self, member: Member) -> None:
         del self._agents[member.id], self._by_name[member.name], self._missed[member.id]
         self._log(f"{member.name} is away.")
-        self._step_soon()
-        self._head.on_lost(member, self._loop.time())
+        self.step_soon()
+        self._head.on_lost(member, self.now())
 
     def _count_beats(self) -> None:
         self._loop.call_later(self._interval, self._count_beats)
@@ -98,25 +124,32 @@ class HeadService:
         for node in [node for node, missed in self._missed.items() if missed > _BEATS]:
             self._agents[node].close()
 
-    def _step_soon(self) -> None:
+    def step_soon(self) -> None:
         if not self._step_due:  # many events share one pass
             self._step_due = True
             self._loop.call_soon(self._step)
 
     def _step(self) -> None:
         self._step_due = False
+        if self._stopped:
+            return
         batches: dict[bytes, list[bytes]] = {}
-        for node, message in self._head.step(self._loop.time()):
+        for node, message in self._head.step(self.now()):
             batches.setdefault(node, []).append(encode(message))
         for node, payloads in batches.items():
             if connection := self._agents.get(node):
                 connection.forward(*payloads)
         deadline = self._head.deadline()
-        if deadline is not None and (self._timer is None or deadline < self._timer.when()):
+        if deadline is not None and (self._timer is None or deadline - self._epoch < self._timer.when()):
             if self._timer:
                 self._timer.cancel()
-            self._timer = self._loop.call_at(deadline, self._on_timer)
+            self._timer = self._loop.call_at(deadline - self._epoch, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer = None
         self._step()
+
+
+def _refuse(connection: Connection, refusal: Shutdown) -> None:
+    connection.send(refusal)
+    connection.close_when_flushed()

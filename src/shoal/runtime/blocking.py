@@ -44,6 +44,7 @@ class Blocking:
         pools.on_demand = self._lend_if_blocked
         pools.on_release = self._resume_if_running
         self._session.listen({Explain: self._on_explain, Deadlocked: self._on_deadlocked})
+        self._session.on_head_away.append(self._on_head_away)
 
     def wait(self, refs: Collection[Ref], count: int, timeout: float | None, *, stop_at_failure: bool = False) -> None:
         """Return once `count` of these distinct refs are ready, or at the timeout."""
@@ -135,6 +136,11 @@ class Blocking:
         if self.lease and lent != self._lent:
             self._lent = lent
             self._session.tell_head(Blocked(self.lease, lent, self._has_waiting_children()))
+
+    def _on_head_away(self, away: bool) -> None:
+        if self._lent and not away:
+            self._lent = False
+            self._tell(True)
 
     def _lend_if_blocked(self) -> None:
         if self._is_blocked():

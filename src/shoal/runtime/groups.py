@@ -29,6 +29,11 @@ class GroupWatches:
         self._objects = objects
         self.pending: dict[bytes, tuple[Ref, object]] = {}  # each with the value that it will have
         session.listen({GroupSettled: self._on_settled})
+        session.on_head_away.append(self._on_head_away)
+
+    def _on_head_away(self, away: bool) -> None:
+        for group in [] if away else list(self.pending):
+            self._session.tell_head(WatchGroup(group))
 
     def expect(self, group: PlacementGroup) -> Ref:
         ref: Ref = ObjectRef(self._objects, next(self._objects.serials))

@@ -7,6 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from shoal.model import ids
 from shoal.model.messages.leases import (
     Cause,
     Ending,
@@ -45,8 +46,7 @@ class Lease:
         )
 
     def tell_agent(self, message: Revoke | Kill) -> None:
-        session = self.pool.calls.session
-        (session.tell_head if self.link.remote else session.send)(message)
+        self.pool.calls.session.tell_agent(self.link.worker[ids.NODE], message)
 
     def _on_broken(self, reason: str) -> None:
         self.tell_agent(Kill(self.id, Ending(Cause.CRASHED, reason)))

@@ -13,7 +13,7 @@ from typing import Any
 from shoal import linux
 from shoal.client.discovery import find_or_start
 from shoal.client.logs import LogPrinter
-from shoal.client.programs import describe_program
+from shoal.client.programs import describe_program, home_lease
 from shoal.client.session import greet
 from shoal.model import ids
 from shoal.model.messages.cluster import Admitted, Program, Register
@@ -157,7 +157,7 @@ def init(
         program = describe_program(namespace, env_vars, wait_if_infeasible=infeasible == "wait", files=files)
         found = find_or_start(address, cleanup, node, os.fsencode(config) if config else None)
         runtime = _connect(found.agent, program, log_to_driver is not False, cleanup)
-        admitted = runtime.session.ask(Register(program, queue, priority), Admitted, head=True)
+        admitted = runtime.session.ask(Register(program, queue, priority, home_lease()), Admitted, head=True)
         state.queue, runtime.calls.credentials = admitted.queue, admitted.credentials
         if _is_talkative(ray_options):
             print(f"shoal: {found.how}", file=sys.stderr)

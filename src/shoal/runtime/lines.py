@@ -10,13 +10,14 @@ from shoal.model import ids
 from shoal.model.errors import ActorDiedError, ActorUnavailableError
 from shoal.model.messages.actors import ActorDown, ActorUp, WatchActor
 from shoal.model.messages.deadlocks import Blocker
-from shoal.model.messages.leases import Cancel, Cause
+from shoal.model.messages.leases import Cancel, Cause, Ending
 from shoal.runtime.calls import Call, Calls
 from shoal.runtime.failures import failure
 from shoal.runtime.links import Link
 from shoal.runtime.targets import ActorKey
 
 _BATCH = 64
+_MISSED = Ending(Cause.CRASHED, "died while the head was away")
 
 
 class Line:
@@ -28,8 +29,12 @@ class Line:
         self.sent: dict[int, Call] = {}  # unanswered, by serial, in the order sent
         self._news: deque[ActorUp | ActorDown] = deque()  # the first is being dealt with
         self._unreached: ActorUp | None = None
+        self._worker: bytes | None = None  # that the latest news says is up
         lines.by_actor[key.actor] = self
-        self._calls.session.tell_head(WatchActor(key.actor))
+        self.watch()
+
+    def watch(self) -> None:
+        self._calls.session.tell_head(WatchActor(self.key.actor, self._worker))
 
     def submit(self, call: Call) -> None:
         link = self._link
@@ -93,6 +98,17 @@ class Line:
                 finish(sent.pop(serial), value)
 
     def on_news(self, message: ActorUp | ActorDown) -> None:
+        """A restarted head may repeat news, or have missed the end of a life."""
+        if isinstance(message, ActorDown):
+            if message.final or message.worker == self._worker:
+                self._add_news(message, None)
+        elif message.worker != self._worker:
+            if self._worker:
+                self._add_news(ActorDown(message.actor, _MISSED, final=False, used=True), None)
+            self._add_news(message, message.worker)
+
+    def _add_news(self, message: ActorUp | ActorDown, worker: bytes | None) -> None:
+        self._worker = worker
         self._news.append(message)
         if len(self._news) == 1:
             self._take_news()
@@ -157,7 +173,14 @@ class Lines:
         self.calls = calls
         self.by_actor: dict[bytes, Line] = {}
         calls.session.listen({ActorUp: self._on_news, ActorDown: self._on_news})
+        calls.session.on_head_away.append(self._on_head_away)
+
+    def _on_head_away(self, away: bool) -> None:
+        for line in () if away else self.by_actor.values():
+            line.watch()
 
     def _on_news(self, message: ActorUp | ActorDown) -> None:
-        final = isinstance(message, ActorDown) and message.final
-        (self.by_actor.pop(message.actor) if final else self.by_actor[message.actor]).on_news(message)
+        if line := self.by_actor.get(message.actor):
+            if isinstance(message, ActorDown) and message.final:
+                del self.by_actor[message.actor]
+            line.on_news(message)

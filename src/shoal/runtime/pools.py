@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from time import monotonic
 
+from shoal.model import ids
 from shoal.model.messages.leases import (
+    ALL_STARTED,
     Cause,
     Denied,
     Ended,
+    Ending,
     GiveBack,
     Granted,
     Need,
     Release,
     Revoked,
+    StillHeld,
 )
 from shoal.runtime.calls import Calls
 from shoal.runtime.lease import Lease
 from shoal.runtime.pool import Pool
+
+_UNTIL_HEAD_IS_BACK = 1e6  # no other lease could be had
 
 
 class Pools:
@@ -25,7 +31,10 @@ class Pools:
 
     def __init__(self, calls: Calls, linger: float) -> None:
         self.calls = calls
-        self.linger = linger  # how long an idle lease is kept if nobody asks for it
+        self._linger = linger
+        self.linger = linger if calls.session.head_away_since is None else _UNTIL_HEAD_IS_BACK  # of an idle lease
+        calls.session.on_head_away.append(self._on_head_away)
+        calls.session.watch_nodes(self._on_node_lost)
         self.leases: dict[int, Lease] = {}
         self.on_demand: Callable[[], None] = lambda: None
         self.on_release: Callable[[], None] = lambda: None
@@ -50,6 +59,19 @@ class Pools:
         pool = self.calls.route(need)
         assert isinstance(pool, Pool)
         return pool
+
+    def _on_head_away(self, away: bool) -> None:
+        self.linger = _UNTIL_HEAD_IS_BACK if away else self._linger
+        if not away:
+            self.calls.session.tell_head(StillHeld(list(self.leases)))
+            for pool in self.all():
+                pool.ask()
+
+    def _on_node_lost(self, node: bytes) -> None:
+        """For the leases whose grant the news overtook, or that a restarted head no longer knew."""
+        ending = Ending(Cause.NODE_LOST, f"was on node {node.hex()}, which was lost")
+        for id in [id for id, lease in self.leases.items() if lease.link.worker[ids.NODE] == node]:
+            self._on_ended(Ended(id, ALL_STARTED, ending))
 
     def _on_granted(self, message: Granted) -> None:
         pool = self._pool(message.need)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from typing import Any, Self
 
 import psutil
 
+from shoal import linux
 from shoal.client import services
 from shoal.client.visit import visit
 from shoal.model.homes import Home
@@ -47,9 +49,9 @@ class Cluster:
         with contextlib.ExitStack() as cleanup:
             self._folder = tempfile.mkdtemp(prefix="shoal-cluster-")
             cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            home = Home(os.path.join(self._folder, "head"))
-            self.head, self._started = services.start_head(home, config, "127.0.0.1:0", os.getpid())
-            cleanup.callback(self.head.stop)
+            self._home, self._config = Home(os.path.join(self._folder, "head")), config
+            self.head, self._started = services.start_head(self._home, config, "127.0.0.1:0", os.getpid())
+            cleanup.callback(lambda: self.head.stop())
             self._cleanup = cleanup
             self.address = self._start("gateway", None).address
             self._cleanup = cleanup.pop_all()
@@ -59,8 +61,9 @@ class Cluster:
         home = Home(os.path.join(self._folder, "nodes", name))
         services.enrol(home, Membership(head=self._started.listen, name=name, node=options), self._started.token)
         service, id = services.start_agent(home, os.getpid())
-        self._cleanup.callback(service.stop)
-        return Node(name, id.hex(), home.agent, service)
+        node = Node(name, id.hex(), home.agent, service)
+        self._cleanup.callback(lambda: node.service.stop(linux.STOP_CLUSTER))
+        return node
 
     def add_node(
         self,
@@ -115,9 +118,24 @@ class Cluster:
             ):
                 time.sleep(0.005)
 
+    def kill_head(self) -> None:
+        """With SIGKILL. It stays away until `restart_head`."""
+        self.head.stop(signal.SIGKILL)
+
+    def restart_head(self) -> None:
+        """Kill the head outright and start another. Whatever is asked next waits until that has recovered."""
+        self.kill_head()
+        self.head, _ = services.start_head(self._home, self._config, self._started.listen, os.getpid())
+
+    def restart_agent(self, node: Node) -> None:
+        """Kill a node's agent outright and start another. Its tasks and actors end, and its jobs go on."""
+        node.service.stop(signal.SIGKILL)
+        node.service, id = services.start_agent(Home(os.path.dirname(node.address)), os.getpid())
+        node.node_id = id.hex()
+
     def shutdown(self) -> None:
         for node in self.nodes:  # together, and then one by one
-            node.service.process.terminate()
+            node.service.process.send_signal(linux.STOP_CLUSTER)
         self.nodes.clear()
         self._cleanup.close()
 

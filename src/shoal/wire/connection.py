@@ -101,9 +101,9 @@ class Connection:
                 self.on_flushed()
 
 
-def greeted_by(channel: Channel, on_greeting: Callable[[Connection, bytes], None]) -> None:
+def greeted_by(channel: Channel, on_greeting: Callable[[Connection, bytes], None], limit: int = SMALL_FRAME) -> None:
     """Wait for a stranger's first message, which must be small and come soon."""
-    channel.decoder.limit = SMALL_FRAME
+    channel.decoder.limit = limit
     connection: Connection = Connection(channel, lambda payload: on_greeting(connection, payload))
     connection.timeout = asyncio.get_running_loop().call_later(_GREETING_TIMEOUT, connection.close)
 

@@ -4,6 +4,7 @@ A service reads its options from its standard input, so nothing secret is among 
 standard output once it is ready.
 """
 
+import signal
 import subprocess
 from typing import IO, TypeVar
 
@@ -44,6 +45,6 @@ class Service:
             self.stop()
             raise
 
-    def stop(self) -> int:
-        self.process.terminate()
+    def stop(self, signum: int = signal.SIGTERM) -> int:
+        self.process.send_signal(signum)
         return self.process.wait()

@@ -7,8 +7,8 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -32,6 +32,18 @@ class Life:
 
     def on_signal(self, signum: int, action: Callable[[], None]) -> None:
         asyncio.get_running_loop().add_signal_handler(signum, action)
+
+    async def pause(self, seconds: float) -> bool:
+        """Whether the life has ended by then."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.over.wait(), seconds)
+        return self.over.is_set()
+
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        """In the background. If it raises, so does the service."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda task: self.over.set() if not task.cancelled() and task.exception() else None)
+        self.cleanup.callback(lambda: task.result() if task.done() else task.cancel())
 
     def be_alone(self, path: str, what: str) -> None:
         lock = self.cleanup.enter_context(open(path, "wb"))  # noqa: SIM115

@@ -35,6 +35,12 @@ def tuned(sock: socket.socket) -> socket.socket:
     return sock
 
 
+def give_up_after(sock: socket.socket, seconds: float) -> None:
+    """End the connection once what was sent has gone unacknowledged for this long."""
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(seconds * 1000), 2**31 - 1))
+
+
 def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 

@@ -47,6 +47,7 @@ class WatchActor(Message):
     """Send `ActorUp` and `ActorDown`, from now on."""
 
     actor: bytes
+    worker: bytes | None = None  # the life that the watcher last heard to be up
 
 
 # From the head to a watcher
@@ -63,6 +64,7 @@ class ActorDown(Message):
     ending: Ending
     final: bool
     used: bool  # whether that life of the actor started any call
+    worker: bytes | None = None  # of that life
 
 
 # Between the head and the agent that keeps an actor's token

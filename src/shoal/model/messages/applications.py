@@ -16,6 +16,7 @@ class ExitStatus(IntEnum):
     RELEASED = -100  # or its node was lost
     NOT_STARTED = -1000  # no process could be made for its command
     PREEMPTED = -102
+    OUT_OF_MEMORY = -104
     STOPPED = -105  # by its application
     KILLED = -106  # by an administrator, or at their queue's time limit
     APPLICATION_ENDED = -107
@@ -201,3 +202,5 @@ class OpenLease(Message):
 
 class CatchUp(Message):
     """The head sends it back, after all that it had for this agent."""
+
+    serial: int

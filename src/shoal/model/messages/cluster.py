@@ -63,6 +63,7 @@ class Welcome(Struct):
     spill_dir: bytes
     head_host: str
     revoked: list[int]  # as in `Joined`; `Revocation` brings more
+    head_away: bool = False
 
 
 class ReadLogs(Message):
@@ -92,6 +93,7 @@ class Register(Message):
     program: Program
     queue: str | None
     priority: int
+    home: int | None = None  # the lease of the job that the program runs in
 
 
 class Admitted(Struct):
@@ -178,9 +180,15 @@ class Located(Message):
 
 
 class NodeLost(Message):
-    """To agents, and from them to their processes. From an agent to the head: tell that node that it has lost me."""
+    """To agents, and from them to their processes."""
 
     node: bytes
+
+
+class HeadAway(Message):
+    """From an agent to its processes. When the head is back, it knows nothing that they had not been answered."""
+
+    away: bool
 
 
 class Revocation(Message):
@@ -188,9 +196,8 @@ class Revocation(Message):
 
 
 class Shutdown(Message):
-    """Exit, and do not come back."""
-
     reason: str
+    again: bool = False  # leave the jobs running and come back as a new life; or else end them and exit
 
 
 # Between agents

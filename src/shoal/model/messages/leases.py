@@ -84,6 +84,12 @@ class Release(Message):
     lease: int
 
 
+class StillHeld(Message):
+    """To a head that has restarted."""
+
+    leases: list[int]
+
+
 # From a task worker to the head
 
 
@@ -93,7 +99,7 @@ class Blocked(Message):
     for_children: bool  # whether tasks that it has made are waiting for room
 
 
-# To a holder. All but `Denied` come from the lease's agent, through the head if that is on another node, in order.
+# To a holder. All but `Denied` come from the lease's agent, in order.
 
 
 class Denied(Message):
@@ -118,13 +124,16 @@ class Revoked(Message):
     reached: int  # see `shoal.model.cursor`
 
 
+ALL_STARTED = 2**62  # nobody can say any more how far a lost worker got
+
+
 class Ended(Message):
     lease: int
     reached: int
     ending: Ending
 
 
-# From a holder to the lease's agent, through the head if that is on another node
+# From a holder to the lease's agent
 
 
 class Revoke(Message):
@@ -157,6 +166,8 @@ class StartLease(Message):
     holder: bytes | None = None  # of a task lease
     actor: ActorLaunch | None = None
     heir: bytes | None = None  # in a detached actor's application, that actor's worker
+    bundle: int = 0  # these two are only for a restarted head to read back
+    opportunistic: bool = False
 
 
 class StopLease(Message):

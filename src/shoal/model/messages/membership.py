@@ -1,10 +1,12 @@
-"""An agent joining the head, and joining it again after the head has restarted."""
+"""An agent joining the head, and the numbered streams that outlast connections."""
 
-from msgspec import field
+from msgspec import Struct, field
 
 from shoal.model.messages import Message
+from shoal.model.messages.applications import OpenLease
 from shoal.model.messages.attempts import AttemptsHere
-from shoal.model.messages.cluster import Endpoint
+from shoal.model.messages.cluster import Endpoint, Introduce
+from shoal.model.messages.leases import LeaseStarted, StartLease
 from shoal.model.nodes import NodeSpec
 
 
@@ -17,10 +19,59 @@ class Join(Message):
     endpoint: Endpoint | None
     accounts: tuple[str, ...] | None  # that it is able to serve; its certificate may allow fewer
     attempts: AttemptsHere = field(default_factory=AttemptsHere)
+    again: bool = False  # this life of the agent has joined before
+
+
+class JoinVersion(Message, tag="Join"):
+    """The part of `Join` that every version of Shoal can read."""
+
+    version: str
 
 
 class Joined(Message):
     accounts: tuple[str, ...] | None
-    heartbeat: float  # seconds between them
+    heartbeat: float  # seconds between them; 0 from an embedded head, which never goes away
     revoked: list[int]  # serial numbers of certificates
     task: int | None = None  # its number in the names of devices; None for a gateway
+
+
+class Holdings(Struct):
+    """What is on a node now."""
+
+    users: list[Introduce] = []
+    processes: list[bytes] = []
+    apps: list[bytes] = []
+    leases: list[tuple[StartLease, LeaseStarted]] = []
+    slots: list[OpenLease] = []
+
+
+class Report(Message):
+    """An agent's answer to `Joined`. All that it sends after this, but for heartbeats, goes on with the numbering."""
+
+    first: int  # the number of the first of `unsaved`
+    unsaved: list[bytes]
+    holdings: Holdings
+
+
+class Received(Message):
+    """So many messages of a stream have arrived. From the head: and their effects are on its disk."""
+
+    count: int
+
+
+class PeerHello(Message):
+    """The first message on a connection between agents. Those that follow are numbered from `first`."""
+
+    node: bytes
+    first: int
+
+
+class Relay(Message):
+    """Part of the stream between two agents that cannot reach each other, by way of the head."""
+
+    node: bytes  # to the head, where it goes; from the head, where it comes from
+    first: int
+    payloads: list[bytes]
+    received: int = 0  # of the stream in the other direction
+    serial: int = 0  # the head adds what the sender's certificate says
+    accounts: tuple[str, ...] | None = ()

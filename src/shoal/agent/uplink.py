@@ -1,0 +1,42 @@
+"""An agent's messages to the head. None is lost while the head is away, or with a head that had not yet saved it."""
+
+from collections.abc import Callable
+
+from shoal.model.messages import Message
+from shoal.model.messages.membership import Holdings, Received, Report
+from shoal.wire.codec import encode
+from shoal.wire.streams import Outgoing
+
+
+class Uplink:
+    def __init__(self) -> None:
+        self._stream = Outgoing()
+        self._write: Callable[[bytes], None] | None = None
+        self._lasting = True
+
+    @property
+    def away(self) -> bool:
+        return self._write is None
+
+    def send(self, message: Message, on_saved: Callable[[], None] | None = None) -> None:
+        """`on_saved` is called once the head has the message's effects on its disk."""
+        payload = encode(message)
+        if self._write:
+            self._write(payload)
+        if self._lasting:
+            self._stream.add(payload, on_saved)
+        elif on_saved:
+            on_saved()
+
+    def open(self, write: Callable[[bytes], None], holdings: Holdings, *, lasting: bool) -> None:
+        """Call this on `Joined`. A head that is not `lasting` saves nothing, and is never replaced."""
+        self._write, self._lasting = write, lasting
+        write(encode(Report(self._stream.first, list(self._stream.unconfirmed), holdings)))
+        if not lasting:
+            self._stream.confirm(self._stream.count)
+
+    def close(self) -> None:
+        self._write = None
+
+    def on_received(self, message: Received) -> None:
+        self._stream.confirm(message.count)

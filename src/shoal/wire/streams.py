@@ -1,0 +1,40 @@
+"""Numbered messages, of which each takes effect once and in order, however often it is sent and by whichever way."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+
+class Outgoing:
+    """Keeps messages until the other end has confirmed them."""
+
+    def __init__(self) -> None:
+        self.first = 0  # the number of the first of `unconfirmed`
+        self.unconfirmed: deque[bytes] = deque()
+        self._callbacks: deque[tuple[int, Callable[[], None]]] = deque()
+
+    @property
+    def count(self) -> int:
+        return self.first + len(self.unconfirmed)
+
+    def add(self, payload: bytes, on_confirmed: Callable[[], None] | None = None) -> None:
+        self.unconfirmed.append(payload)
+        if on_confirmed:
+            self._callbacks.append((self.count, on_confirmed))
+
+    def confirm(self, count: int) -> None:
+        while self.first < count and self.unconfirmed:
+            self.unconfirmed.popleft()
+            self.first += 1
+        while self._callbacks and self._callbacks[0][0] <= self.first:
+            self._callbacks.popleft()[1]()
+
+
+class Incoming:
+    def __init__(self, count: int = 0) -> None:
+        self.count = count
+
+    def take(self, first: int, payloads: Sequence[bytes]) -> Sequence[bytes]:
+        """Those that are new. After a gap none is: its sender will send it all again."""
+        fresh = payloads[self.count - first :] if first <= self.count else ()
+        self.count += len(fresh)
+        return fresh
