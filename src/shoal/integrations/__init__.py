@@ -1,0 +1,1 @@
+"""Shoal behind the interfaces of other libraries."""

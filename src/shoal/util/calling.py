@@ -1,0 +1,106 @@
+"""How the interfaces call any callable in a worker, as a process pool would. Workers import this, so it is light."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import islice
+from types import BuiltinFunctionType, FunctionType, ModuleType, NoneType
+from typing import Any, TypeVar
+
+import shoal
+
+T = TypeVar("T")
+
+
+class Exited(Exception):
+    """Carries a `SystemExit`, which as itself would end the worker."""
+
+
+class InitializerFailed(Exception):
+    pass
+
+
+@lru_cache(maxsize=1)
+def _unwrapped() -> frozenset[type]:
+    return frozenset({int, float, bool, str, bytes, NoneType, shoal.ObjectRef, shoal.Writable})
+
+
+def writable(value: Any) -> Any:
+    """Programs written for process pools change the arrays that they are given."""
+    return value if type(value) in _unwrapped() else shoal.Writable(value)
+
+
+def is_settled(function: object) -> bool:
+    """Whether it can be sent once: a name in a module, with no closure or instance that could change between calls."""
+    if type(function) is BuiltinFunctionType:
+        return type(function.__self__) is ModuleType
+    return type(function) is FunctionType and not function.__closure__ and "<" not in function.__qualname__
+
+
+def name_of(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    source = iter(items)
+    while chunk := list(islice(source, size)):
+        yield chunk
+
+
+def _call(function: Callable[..., Any], chunked: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return writable([function(*each) for each in args[0]] if chunked else function(*args, **kwargs))
+    except SystemExit as request:
+        raise Exited(request) from request
+
+
+def call(function: Callable[..., Any], chunked: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """With `chunked`, the one argument is a list of the arguments of several calls."""
+    return _call(function, chunked, args, kwargs)
+
+
+class Task:
+    """`call` for one function. `shoal.remote` would make an actor of a class, and refuse a call that does not fit."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__name__ = name_of(function)
+        self._function = function
+
+    def __call__(self, chunked: bool, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self._function, chunked, args, kwargs)
+
+
+def with_main(function: object, main: ModuleType) -> tuple[Any, Any]:
+    """Add a function whose globals, once the pair is unpickled, are those of all in it that came from `__main__`."""
+    return function, FunctionType((lambda: None).__code__, vars(main))
+
+
+class Process:
+    """One of the processes that an executor keeps to itself.
+
+    Functions from `__main__` travel by value, each with its own copy of the globals that it names. Here they must see
+    what the initializer and earlier calls have set, so the globals are handed from each function to the next.
+    """
+
+    def __init__(self, start: tuple[tuple[Callable[..., object] | None, tuple[Any, ...]], FunctionType]) -> None:
+        (initializer, initargs), witness = start
+        self._globals = witness.__globals__
+        self._load: Callable[[Any], Any] = lru_cache(maxsize=256)(shoal.get)
+        self._failure: BaseException | None = None
+        try:
+            if initializer:
+                initializer(*initargs)
+        except BaseException as error:
+            self._failure = error
+
+    def ready(self) -> None:
+        if self._failure:
+            raise InitializerFailed(f"The initializer raised {self._failure!r}.") from self._failure
+
+    def call(self, sent: Any, chunked: bool, /, *args: Any, **kwargs: Any) -> Any:
+        """`sent` is what `with_main` gave, or a list that holds a ref to that."""
+        self.ready()
+        function, witness = self._load(sent[0]) if type(sent) is list else sent
+        if witness.__globals__ is not self._globals:
+            witness.__globals__.update(self._globals)
+            self._globals = witness.__globals__
+        return _call(function, chunked, args, kwargs)
