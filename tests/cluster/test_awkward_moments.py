@@ -129,7 +129,7 @@ def test_an_agent_that_is_stopped_while_it_ends_its_work_does_not_rejoin(fresh, 
         with paused(agent.pid):
             eventually(lambda: not shoal.nodes()[0]["Alive"])
         deadline = time.monotonic() + PATIENCE_S
-        while "The head has gone" not in log.readline():  # with no pause: the moment is short
+        while "has given this node up" not in log.readline():  # with no pause: the moment is short
             assert time.monotonic() < deadline
     agent.terminate()
     try:

@@ -105,3 +105,19 @@ def test_an_actor_ends_with_the_node_that_counted_its_handles(fresh):
     wait_for_exit(pid)
     with pytest.raises(ActorDiedError, match="counted its handles"):
         shoal.get(actor.pid.remote())
+
+
+def test_a_node_that_does_not_return_with_the_head_is_lost_and_a_late_one_begins_anew(fresh, tmp_path):
+    (config := tmp_path / "queues.toml").write_text('[scheduler]\nnode_timeout = "3s"')
+    cluster = fresh({"resources": {"a": 1}}, config=config)
+    actor = Keeper.options(max_restarts=1, max_task_retries=1).remote()
+    pid = shoal.get(actor.pid.remote())
+    cluster.kill_head()
+    os.kill(cluster.nodes[0].pid, signal.SIGSTOP)
+    try:
+        cluster.restart_head()
+        assert not shoal.nodes()[0]["Alive"]
+    finally:
+        os.kill(cluster.nodes[0].pid, signal.SIGCONT)
+    wait_for_exit(pid)
+    assert shoal.get(actor.pid.remote()) != pid

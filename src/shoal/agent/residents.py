@@ -157,6 +157,8 @@ class Residents:
         is_driver = app in self._apps and self._apps[app].driver == process
         if is_driver:
             self.arenas.seal(app)  # the program can still read its views, although it holds nothing any more
+            if self._post.head.away:  # the program would wait for its last output
+                self._apps[app].log.close()
         self.objects.on_process_gone(process, self.orphans.on_process_gone(process))
         self._post.announce_gone(process)
         if is_driver and app not in self.leases.apps:

@@ -83,13 +83,13 @@ class Recovery:
         head.apps.restore({node: held.apps for node, held in holdings.items()})
         head.groups.restore()
         self._adopt_leases(holdings)
+        for member in absent:
+            head.lose(member)
         for node, report in self._reports.items():
             for _, started in report.holdings.leases:
                 head.on_lease_started(cluster.members[node], started)
             head.on_report(cluster.members[node], report)
         self._resume(holdings)
-        for member in absent:
-            head.lose(member)
         self._bury_the_dead()
         return [node for node in self._joins if node not in self._reports]
 
