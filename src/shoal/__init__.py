@@ -45,6 +45,9 @@ _NAMES = {
     "runtime.refs": ("ObjectRef",),
     "runtime.streams": ("ObjectRefGenerator",),
     "runtime.values": ("register_class",),
+    "runtime.writable": ("Writable",),
+    "util.executor": ("Executor",),
+    "util.mapping": ("as_completed", "map"),
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 _PACKAGES = ("exceptions", "testing", "util")
@@ -96,8 +99,12 @@ if TYPE_CHECKING:
     from shoal.runtime.refs import ObjectRef as ObjectRef
     from shoal.runtime.streams import ObjectRefGenerator as ObjectRefGenerator
     from shoal.runtime.values import register_class as register_class
+    from shoal.runtime.writable import Writable as Writable
+    from shoal.util.executor import Executor as Executor
+    from shoal.util.mapping import as_completed as as_completed
+    from shoal.util.mapping import map as map
 else:
-    __all__ = [*_MODULES, *_PACKAGES]
+    __all__ = [name for name in (*_MODULES, *_PACKAGES) if name != "map"]  # `import *` must not hide the built-in one
 
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:
@@ -108,4 +115,4 @@ else:
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *_MODULES, *_PACKAGES})
