@@ -1,5 +1,6 @@
 """Any order of events keeps the invariants, leaves nothing waiting that could start, and ends with all work served."""
 
+import sys
 from collections import Counter
 from contextlib import nullcontext, suppress
 
@@ -227,14 +228,16 @@ class Machine(RuleBasedStateMachine):
             new.set_blocked(id, tenancies[id].blocked, now)
         # Which leases had sublet their CPUs cannot be known from the leases.
         exact = not any(tenancy.loans or tenancy.doubled for tenancy in tenancies.values())
+        # Nor which lay beside their home, which has room for them by now.
+        same_inside = all(new._state.tenancies[id].inside == tenancies[id].inside for id in running)
 
         def seen(amounts):
             return {name: amount for name, amount in amounts.items() if exact or name != "CPU"}
 
-        all_told = not any(tenancy.withheld for tenancy in tenancies.values())
-        for name in self.nodes if all_told else ():
+        comparable = same_inside and not any(tenancy.withheld for tenancy in tenancies.values())
+        for name in self.nodes if comparable else ():
             assert seen(new.available(name).amounts()) == seen(old.available(name).amounts())
-        for partition in ("", "x") if all_told else ():
+        for partition in ("", "x") if comparable else ():
             for ours, theirs in zip(new.usage(partition), old.usage(partition), strict=True):
                 assert (seen(ours.used), seen(ours.opportunistic)) == (seen(theirs.used), seen(theirs.opportunistic))
         new.schedule(now)
@@ -299,7 +302,10 @@ class Machine(RuleBasedStateMachine):
                 assert self.wanted.pop(request.id)
 
     def note_new(self, lease):
-        assert lease.node in self.nodes - self.draining and lease.id not in self.leases
+        assert lease.node in self.nodes and lease.id not in self.leases
+        if lease.node in self.draining:  # only what needs no new room
+            tenancy = self.scheduler._state.tenancies[lease.id]
+            assert lease.request.home and not tenancy.spot.need
         assert lease.opportunistic == lease.request.opportunistic
         self.wanted[lease.request.id] -= lease.bundle == 0
         assert self.wanted[lease.request.id] >= 0
@@ -338,7 +344,7 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         """Once leases end promptly, every request that is in line is served."""
-        if not hasattr(self, "cluster"):
+        if not hasattr(self, "cluster") or sys.exc_info()[0]:
             return
         for name in sorted(self.away):
             self.toggle_node(name)
@@ -376,7 +382,13 @@ class MixedMachine(Machine):
         request = self.leases[id := pick(self.leases, index)].request
         if request.kind is TASK:
             self.scheduler.set_blocked(id, True, self.cluster.now)
-            self.submit(request.app, (1, 0, 0), kind, 2, {"depth": request.depth + 1, "opportunistic": opportunistic})
+            self.submit(
+                request.app,
+                (1, 0, 0),
+                kind,
+                2,
+                {"depth": request.depth + 1, "opportunistic": opportunistic, "home": request.home},
+            )
 
     @precondition(lambda self: self.leases)
     @rule(index=picks, demote=st.booleans(), at_once=st.booleans())
@@ -389,8 +401,46 @@ class MixedMachine(Machine):
             self.run()
 
 
+class HomesMachine(MixedMachine):
+    """Jobs that ask for work of their own."""
+
+    def jobs(self):
+        running = [lease for id, lease in self.leases.items() if id not in self.queued]
+        return [lease for lease in running if lease.request.kind is JOB and not lease.request.home]
+
+    @rule(app=apps, amount=amounts, opportunistic=st.sampled_from([False, False, True]))
+    def start_job(self, app, amount, opportunistic):
+        self.submit(app, amount, JOB, 2, {"opportunistic": opportunistic})
+
+    @precondition(lambda self: self.jobs())
+    @rule(index=picks, work=st.lists(st.tuples(st.sampled_from("tttajbg"), amounts, options), min_size=1, max_size=4))
+    def ask_from_job(self, index, work):
+        job = pick(self.jobs(), index)
+        for what, amount, others in work:
+            app, keys = job.request.app, {**others, "home": job.id, "opportunistic": job.opportunistic}
+            if what == "b":
+                self.book(app, amount, keys)
+            elif what == "g":
+                self.submit_gang(app, [amount, (1, 0, 0)], pick(Strategy, index), keys)
+            else:
+                self.submit(app, amount, {"t": TASK, "a": ACTOR, "j": JOB}[what], 2, keys)
+
+    @rule()
+    def rescue(self):
+        self.run()
+        wanted = self.scheduler.wanted_by_jobs()
+        stuck = {request.home for request in wanted}
+        for request in wanted:
+            if self.scheduler.is_walled_in(request.id, stuck, self.cluster.now):
+                self.scheduler.rescue(request.id, stuck, self.cluster.now)
+                self.warned.update(dict.fromkeys(self.leases, self.cluster.now))
+                self.run()
+                break
+
+
+TestWithWorkInsideJobs = HomesMachine.TestCase
 TestAnyOrderOfEvents, TestWithOpportunisticWork = Machine.TestCase, MixedMachine.TestCase
-TestAnyOrderOfEvents.settings = TestWithOpportunisticWork.settings = settings(
+TestAnyOrderOfEvents.settings = TestWithOpportunisticWork.settings = TestWithWorkInsideJobs.settings = settings(
     max_examples=200,
     stateful_step_count=50,
     deadline=None,

@@ -17,6 +17,7 @@ from shoal.model.placement import Placement
 from shoal.model.resources import UNIT, Resources
 from shoal.scheduler import Action, Changed, Gang, GiveUp, Grant, Kind, Lease, Queued, Request, Scheduler
 
+_NEWS = (Grant, Queued, Changed)  # the actions that say what a lease is now
 _FILLER = "filler"  # the application that takes the part of a card that is not the bundle's
 
 
@@ -152,7 +153,9 @@ class Rooms:
     def submit(self, request: Request, group: InGroup | None, count: int | None, now: float, patient: bool) -> None:
         """With a count of None, book."""
         scheduler = self._main
-        if group:
+        if not group:
+            request = self._like_home(request)
+        else:
             room = self._enter(request, group, now)
             scheduler, patient = room.scheduler, True
             request = _in_bundle(request, group.bundle)
@@ -167,7 +170,15 @@ class Rooms:
             self._by_request[request.id] = room
 
     def submit_gang(self, request: Request, gang: Gang, now: float, patient: bool) -> None:
-        self._main.submit_gang(request, *gang, now, patient)
+        self._main.submit_gang(self._like_home(request), *gang, now, patient)
+
+    def _like_home(self, request: Request) -> Request:
+        """A job's work takes the job's class and partition. Otherwise it could not use the job's lease."""
+        if not (home := self.leases.get(request.home)):
+            return request
+        if home.request.placement.partition and not request.placement.partition:
+            request = replace(request, placement=replace(request.placement, partition=home.request.placement.partition))
+        return replace(request, opportunistic=True) if home.opportunistic else request
 
     def adopt(
         self, leases: Sequence[tuple[Lease, InGroup | None]], now: float, gang: Gang | None = None
@@ -269,7 +280,7 @@ class Rooms:
 
     def schedule(self, now: float) -> list[Action]:
         actions, self._given_up = self._given_up, []
-        for room in [room for room, due in self._due.items() if due <= now]:
+        for room in [room for room, due in self._due.items() if due <= now] if self._due else ():
             for action in room.scheduler.schedule(now):
                 if isinstance(action, GiveUp):
                     self.withdraw(action.request.id)
@@ -282,10 +293,12 @@ class Rooms:
                 self._due[room] = deadline
         actions += self._main.schedule(now)  # last, so that work in a bundle has started before the bundle is evicted
         for action in actions:
-            if isinstance(action, Grant | Queued | Changed):
+            if isinstance(action, _NEWS):
                 self.leases[action.lease.id] = action.lease
         return actions
 
     def next_deadline(self) -> float | None:
+        if not (self._due or self._given_up):
+            return self._main.next_deadline()
         deadlines = [*self._due.values(), self._main.next_deadline(), 0.0 if self._given_up else None]
         return min((deadline for deadline in deadlines if deadline is not None), default=None)

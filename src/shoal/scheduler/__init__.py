@@ -1,5 +1,6 @@
 """The capacity scheduler, as pure state: events and the time in, actions out."""
 
+from shoal.scheduler.rescue import Rescue
 from shoal.scheduler.scheduler import Scheduler
 from shoal.scheduler.types import (
     Action,
@@ -32,6 +33,7 @@ __all__ = [
     "QueueUsage",
     "Queued",
     "Request",
+    "Rescue",
     "Scheduler",
     "Warn",
 ]

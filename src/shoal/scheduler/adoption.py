@@ -38,6 +38,9 @@ def adopt(state: State, demand: Demand, lease: Lease, host: Node, in_gang: bool,
     entry = Entry(demand, partition, partition.shapes.get(key))
     spot = Spot(partition.pool.nodes[host.place], need, lease.gpus)
     tenancy = state.place(Tenancy(lease, entry, spot, dominant(need, partition.pool.capacity), 0.0))
+    inner = demand.app.inner.get(lease.id)  # its work may have come back before it
+    for each in (tenancy, *(inner.tenancies.values() if inner else ())):
+        state.lodge(each)
     all_classes = (host.twin or host).idle
     if all_classes.overdrawn(Spot(host, with_cpus(need, 0), lease.gpus)) or not _share_cpus(state, host):
         tenancy.withheld = True  # so it leaves no past use behind

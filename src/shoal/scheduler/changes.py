@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from shoal.model.errors import InfeasibleError
 from shoal.scheduler.cards import on_quietest_cards
+from shoal.scheduler.homes import lodgers
 from shoal.scheduler.limits import refusal
 from shoal.scheduler.lines import stop_promotion
 from shoal.scheduler.nodes import Node, Spot
@@ -23,6 +24,8 @@ def ask_for_change(state: State, lease_id: int, opportunistic: bool, now: float)
         tenancy = state.tenancies[lease_id]
         if tenancy.gang:
             raise InfeasibleError(f"Lease {lease_id} is one of a gang, and cannot be promoted or demoted.")
+        if tenancy.inside:
+            raise InfeasibleError(f"Lease {lease_id} lies inside its job's own lease, and has the class of that.")
         if opportunistic and (refusal := why_not_opportunistic(state, tenancy.demand)):
             raise InfeasibleError(refusal)
     state.changes[lease_id] = opportunistic
@@ -67,7 +70,7 @@ def _move(state: State, old: Tenancy, now: float) -> bool:
     """Take a running lease from a node to its twin, or back."""
     partition = old.partition.host or state.twin_of(old.partition)
     node = partition.pool.nodes[old.spot.node.place]
-    if old.loans or old.lent or _overlaps(old, node if node.host else old.spot.node):
+    if old.loans or old.lent or old.inside or lodgers(old) or _overlaps(old, node if node.host else old.spot.node):
         return False
     entry, spot = Entry(old.demand, partition, old.shape), Spot(node, old.spot.need, old.spot.cards)
     if not node.host:

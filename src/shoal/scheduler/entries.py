@@ -112,7 +112,7 @@ def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
                 request.preemptible,
                 partition.name != home,
                 partition.pool.closed_to(demand.app.user),
-                request.opportunistic and request.kind is Kind.JOB and len(demand.bundles) == 1,
+                request.opportunistic and request.lines_up and request.kind is Kind.JOB and len(demand.bundles) == 1,
             )
             entries.append(Entry(demand, partition, partition.shapes.get(key)))
     return entries

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # The spots for a part on a set of nodes, best first. Each must count as taken for as long as the generator rests at it.
 Options = Callable[[Part, int], Generator[Spot, None, None]]
 
+First = tuple[Node, Room, Callable[[Room, Part], Spot | None]]  # a node to try first, its room and how to fit there
+
 _RETRIES = 200  # the problem is bin packing, so the search gives up after this many changes of mind
 
 
@@ -98,10 +100,20 @@ def fits_when_empty(shape: Shape, pool: Pool, start: Callable[[Node], Room] = la
     return arrange(shape, pool.everyone, options) is not None
 
 
-def arrange_now(shape: Shape, pool: Pool, among: int, borrowable: int) -> list[Spot] | None:
+def arrange_now(shape: Shape, pool: Pool, among: int, borrowable: int, first: First | None = None) -> list[Spot] | None:
     """Spots in room that is free."""
+    special = first[0].bit if first else 0
 
     def options(part: Part, nodes: int) -> Generator[Spot, None, None]:
+        if first and nodes & special:
+            _, room, fit = first
+            nodes ^= special
+            if spot := fit(room, part):
+                room.add(spot, -1)
+                try:
+                    yield spot
+                finally:
+                    room.add(spot)
         while spot := pool.find(part, nodes, borrowable):
             nodes ^= spot.node.bit
             spot.node.occupy(spot)
@@ -110,4 +122,4 @@ def arrange_now(shape: Shape, pool: Pool, among: int, borrowable: int) -> list[S
             finally:
                 spot.node.occupy(spot, -1)
 
-    return arrange(shape, among, options, pool.with_room(shape.whole, among) | borrowable)
+    return arrange(shape, among, options, pool.with_room(shape.whole, among) | borrowable | special)

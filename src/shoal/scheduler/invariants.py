@@ -6,6 +6,7 @@ from shoal.model.config import Amounts
 from shoal.model.resources import UNIT
 from shoal.scheduler.amounts import CPU, Tally, add, amounts_of, plus, tally, with_cpus
 from shoal.scheduler.displacement import real_room, told
+from shoal.scheduler.homes import home_on, lodgers, no_room, whole
 from shoal.scheduler.nodes import Node, Room
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Right, Tenancy
@@ -87,7 +88,15 @@ def _check_twin(state: State, twin: Partition) -> None:
 
 
 def _check_lease(state: State, tenancy: Tenancy) -> None:
-    lease, spot = tenancy.lease, tenancy.spot
+    lease, spot = tenancy.lease, whole(tenancy)
+    _require(not tenancy.inside or home_on(tenancy.demand.app, spot.node), f"Lease {lease.id} lies inside nothing.")
+    if tenancy.unused:
+        left = no_room(spot.node)
+        left.add(tenancy.spot)
+        for inside in filter(None, (lodger.inside for lodger in lodgers(tenancy))):
+            left.add(inside, -1)
+        sound = _same_room(left, tenancy.unused) and min([0, *left.amounts.values(), *left.cards]) == 0
+        _require(sound, f"Lease {lease.id} has more inside it than it holds, or miscounts that.")
     backing = plus(spot.need, {CPU: sum(tenancy.loans.values())})
     _require(_same(backing, amounts_of(lease.resources)), f"Lease {lease.id} is not charged or lent what it holds.")
     cards = -(-lease.resources.gpus // UNIT)
@@ -108,9 +117,10 @@ def _check_lease(state: State, tenancy: Tenancy) -> None:
         _require(len(set(bundles)) == len(bundles), f"The gang of lease {lease.id} has a bundle twice.")
     elif len(tenancy.demand.bundles) > 1:
         gang = tenancy.gang or []
-        whole = sorted(member.lease.bundle for member in gang) == list(range(len(tenancy.demand.bundles)))
+        complete = sorted(member.lease.bundle for member in gang) == list(range(len(tenancy.demand.bundles)))
         _require(
-            whole and all(member.lease.start == lease.start for member in gang), f"Lease {lease.id} is in half a gang."
+            complete and all(member.lease.start == lease.start for member in gang),
+            f"Lease {lease.id} is in half a gang.",
         )
 
 

@@ -39,6 +39,7 @@ class Ledger(Struct, eq=False):
     tenancies: dict[int, Tenancy] = {}
     queued: dict[int, Waiter] = {}
     sublets: Sublets = field(default_factory=Sublets)
+    asking_jobs: dict[App, None] = {}  # the inner applications with requests in line, and perhaps a few more
     claims: dict[Claim, None] = {}
     # By `Right`. Each counts the claims of that right and the stronger ones.
     forecasts: tuple[Forecast, ...] = field(default_factory=lambda: (Forecast(), Forecast(), Forecast()))

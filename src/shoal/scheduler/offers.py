@@ -1,4 +1,4 @@
-"""Granting the room that there is: to claims, then from blocked leases, then down the tree of shares."""
+"""Granting the room that there is: from jobs' own leases, to claims, then from blocked leases and down the tree."""
 
 import math
 from functools import reduce
@@ -7,6 +7,7 @@ from operator import or_
 from shoal.scheduler.amounts import CPU, GPU, plus
 from shoal.scheduler.gangs import arrange_now
 from shoal.scheduler.holds import free_room, keep_room
+from shoal.scheduler.home_offers import first_at_home
 from shoal.scheduler.limits import excess, in_use, refusal
 from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.partition import Partition
@@ -32,6 +33,8 @@ class Offers:
         state = self._state
         again = True
         while again:
+            if state.asking_jobs:
+                self._serve_at_home(now)
             if state.claims:
                 self._serve_claims(now)
             for app in list(state.sublets.apps):
@@ -47,6 +50,16 @@ class Offers:
 
     def _is_mine(self, partition: Partition) -> bool:
         return self._partitions.get(partition.name) is partition
+
+    def _serve_at_home(self, now: float) -> None:
+        state = self._state
+        for app in list(state.asking_jobs):
+            home = app.home()
+            if home and self._is_mine(home.partition) and (seat := app.seats.get(home.partition)):
+                while seat.lanes and (found := first_at_home(seat, home, now, _has_better)):
+                    state.grant(*found, now)
+            if not any(seat.lanes for seat in app.seats.values()):
+                del state.asking_jobs[app]
 
     # Claims
 

@@ -66,7 +66,7 @@ class IdleOffers(Offers):
         part, twin = entry.shape.parts[0], spot.node
         self._state.grant(entry, [Spot(twin, part.need, spot.cards)], now)
         tenancy = next(reversed(twin.tenancies.values()))
-        tenancy.doubled = part.resources.cpus - spot.need.get(CPU, 0)
+        tenancy.doubled = min(tenancy.cpus, part.resources.cpus - spot.need.get(CPU, 0))
         entry.demand.app.overlaps = True
 
     def _line_up(self, twin: Partition, now: float) -> None:

@@ -13,29 +13,29 @@ class Timers(Generic[Key]):
     """At most one deadline for each key. Equal deadlines come in the order in which they were set."""
 
     def __init__(self) -> None:
-        self._live: dict[Key, tuple[float, int, Key]] = {}
+        self.live: dict[Key, tuple[float, int, Key]] = {}
         self._heap: list[tuple[float, int, Key]] = []  # also holds cancelled entries, until they surface
         self._order = count()
 
     def set(self, key: Key, when: float) -> None:
-        self._live[key] = entry = (when, next(self._order), key)
+        self.live[key] = entry = (when, next(self._order), key)
         heapq.heappush(self._heap, entry)
-        if len(self._heap) > 2 * len(self._live) + 64:
-            self._heap = sorted(self._live.values())
+        if len(self._heap) > 2 * len(self.live) + 64:
+            self._heap = sorted(self.live.values())
 
     def cancel(self, key: Key) -> None:
-        self._live.pop(key, None)
+        self.live.pop(key, None)
 
     def next(self) -> float:
         heap = self._heap
-        while heap and self._live.get(heap[0][2]) is not heap[0]:
+        while heap and self.live.get(heap[0][2]) is not heap[0]:
             heapq.heappop(heap)
         return heap[0][0] if heap else math.inf
 
     def due(self, now: float) -> Iterator[Key]:
         while self.next() <= now:
             key = heapq.heappop(self._heap)[2]
-            del self._live[key]
+            del self.live[key]
             yield key
 
 

@@ -10,6 +10,7 @@ from itertools import chain, filterfalse, islice
 from shoal.scheduler.amounts import CPU, with_cpus
 from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.gangs import arrange
+from shoal.scheduler.homes import add_unused, beyond, fit_at, no_room, whole
 from shoal.scheduler.limits import excess
 from shoal.scheduler.nodes import Node, Part, Room, Spot
 from shoal.scheduler.records import Claim, Entry, Hold, Right, Tenancy
@@ -46,6 +47,9 @@ class Planner:
         self.retry_at = math.inf  # when time alone may make a plan possible
         self.refusal: Excess | None = None  # the ceiling that no plan could get under
         self.ran_out = False  # a lease was refused, perhaps only because of what earlier parts of a gang had taken
+        home = entry.demand.app.home()
+        self.home = home if home and home.partition is entry.partition else None
+        self.indoors = False  # whether the search is confined to the inside of the home
         self._last_step: int | None = None  # of the second search, once that has begun
         self._may_sublet = len(entry.shape.parts) == 1
         self._placed: dict[Node, list[Spot]] = {}
@@ -105,13 +109,20 @@ class Planner:
         return False
 
     def plan(self) -> Claim | None:
+        claim = self._plan(self.allowed())
+        if claim is None and self.home and self.right is not Right.RESERVATION:
+            self.indoors = True  # where no ceiling applies, and no other tenant's claim
+            claim = self._plan(self.allowed() & self.home.spot.node.bit)
+        return claim
+
+    def _plan(self, among: int) -> Claim | None:
         entry = self.entry
         self._ceiling = excess(entry, entry.shape.need, self.forecast.use)
-        spots = arrange(entry.shape, self.allowed(), self._options)
+        spots = arrange(entry.shape, among, self._options)
         if spots is None and self.ran_out:
             # The cheapest victims of one part can use up all that their queue has borrowed. Try others.
             self._last_step = 3 * self.steps + _SECOND_SEARCH
-            spots = arrange(entry.shape, self.allowed(), self._options, thorough=True)
+            spots = arrange(entry.shape, among, self._options, thorough=True)
         if spots is None:
             return None
         self._mark(self._victims)
@@ -160,7 +171,9 @@ class Planner:
         # Staying on the same nodes keeps the warnings that were given in force.
         before = [hold.spot.node for hold in self.previous.holds] if self.previous else []
         before = [node for node in dict.fromkeys(before) if node.bit & among and pool.nodes.get(node.place) is node]
-        candidates = chain(self._with_room(part, among), before, self.nodes(part, among))
+        candidates = chain(
+            [self.home.spot.node] if self.home else [], self._with_room(part, among), before, self.nodes(part, among)
+        )
         workable = self._workable(part, among, candidates)
         while batch := self._batch(workable):
             for _, spot, victims in sorted(batch, key=lambda option: option[0]):
@@ -212,6 +225,12 @@ class Planner:
     def freed(self, tenancy: Tenancy) -> Spot:
         """The room that the asker gains when this lease ends."""
         spot = tenancy.spot
+        if self.indoors:
+            if tenancy.seat is not self.entry.seat:
+                return Spot(spot.node, {})
+            spot = tenancy.inside or Spot(spot.node, {})
+        elif tenancy.inside and tenancy.seat is self.entry.seat and self.home not in self.forecast.leaving:
+            spot = whole(tenancy)
         if not (tenancy.blocked or tenancy.lent or tenancy.loans):
             return spot
         cpus = spot.need.get(CPU, 0)
@@ -227,8 +246,11 @@ class Planner:
 
     def room(self, node: Node) -> Room:
         """What the asker can count on with no further lease taken."""
-        room = node.idle.copy()
-        for spot in chain((hold.spot for hold in node.holds if self.respects(hold)), self._placed.get(node, ())):
+        room = no_room(node) if self.indoors else node.idle.copy()
+        if self.home and self.home.spot.node is node and (self.indoors or self.home not in self.forecast.leaving):
+            add_unused(room, self.home, self.entry)
+        holds = [hold for hold in node.holds if not self.indoors or hold.claim.entry.seat is self.entry.seat]
+        for spot in chain((hold.spot for hold in holds if self.respects(hold)), self._placed.get(node, ())):
             room.add(spot, -1)
         for tenancy in node.tenancies.values():
             if tenancy in self.forecast.leaving:
@@ -257,7 +279,7 @@ class Planner:
     def _ways_to_clear(self, node: Node, part: Part) -> Iterator[Option]:
         """The best first. It may repeat itself."""
         room = self.room(node) if part.need else node.idle
-        if spot := node.fit(room, part):
+        if spot := fit_at(self.home, room, part) if self.home and self.home.spot.node is node else node.fit(room, part):
             yield total_price(()), spot, []
             return
         if self.is_hopeless(node, part, room):
@@ -319,14 +341,15 @@ class Planner:
     def _get_under_ceilings(self, spots: list[Spot]) -> bool:
         """Take further leases, anywhere, for as long as a ceiling refuses the request."""
         entry, need = self.entry, self.entry.shape.need
-        if self._ceiling is None:
+        if self._ceiling is None or self.indoors:
             return True
+        leaving = [other for other in entry.demand.app.tenancies.values() if other in self.forecast.leaving]
+        if self.home:
+            need = beyond(self.home, spots, leaving)
         if self._may_sublet and CPU in need:
             node = spots[0].node
-            own = [other for other in node.tenancies.values() if other.seat is entry.seat]
-            returned = (
-                self.freed(t).need.get(CPU, 0) - t.spot.need.get(CPU, 0) for t in own if t in self.forecast.leaving
-            )
+            own = [other for other in leaving if other.spot.node is node]
+            returned = (self.freed(t).need.get(CPU, 0) - whole(t).need.get(CPU, 0) for t in own)
             need = with_cpus(need, need[CPU] - max(0, spare_on(entry.demand.app, node) + sum(returned)))
         priced = None
         while over := excess(entry, need, self.forecast.use):

@@ -3,16 +3,19 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import chain
 
 from shoal.model.resources import Resources
-from shoal.scheduler.amounts import CPU, GPU, add, plus, resources_of, tally, with_cpus
+from shoal.scheduler.amounts import CPU, GPU, Tally, add, plus, resources_of, tally, with_cpus
 from shoal.scheduler.displacement import real_room, told
 from shoal.scheduler.entries import all_candidates
 from shoal.scheduler.gangs import fits_when_empty
+from shoal.scheduler.homes import unused, whole
+from shoal.scheduler.limits import beyond_guarantee
 from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Demand
-from shoal.scheduler.shares import UNGUARANTEED
+from shoal.scheduler.shares import UNGUARANTEED, QueueShare
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import spare_on
 from shoal.scheduler.types import QueueUsage
@@ -29,7 +32,7 @@ def capacity(state: State, node: str | None) -> Resources:
     return resources_of(total)
 
 
-def available(state: State, node: str | None, app: str | None) -> Resources:
+def available(state: State, node: str | None, app: str | None, home_id: int) -> Resources:
     total = tally()
     for where in state.nodes.values() if node is None else [state.nodes[node]]:
         if not (where.away or where.draining):
@@ -37,6 +40,9 @@ def available(state: State, node: str | None, app: str | None) -> Resources:
             add(total, room.amounts)
             total[GPU] -= sum(map(room.cards.__getitem__, room.barred))
     if app is not None and (borrower := state.admission.apps.get(app)):
+        borrower = borrower.for_home(home_id)
+        if (home := borrower.home()) and node in (None, home.lease.node):
+            add(total, unused(home).amounts)
         total[CPU] += sum(spare_on(borrower, where) for where in borrower.lenders if node in (None, where.name))
     return resources_of(total)
 
@@ -71,9 +77,24 @@ def usage(state: State, partition: str) -> list[QueueUsage]:
     ]
 
 
+def borrowed(state: State) -> set[int]:
+    found = set()
+    for partition in state.partitions.values():
+        staying: defaultdict[QueueShare, Tally] = defaultdict(tally)
+        # In the reverse of the order of eviction, so the leases that would be taken last count as guaranteed.
+        for tenancy in chain(*reversed(partition.others), partition.tasks):
+            leaf, need = tenancy.seat.leaf, tenancy.spot.need
+            beyond = any(over.resource in need for over in beyond_guarantee(leaf, need, staying[leaf]))
+            if tenancy.guest or (beyond and tenancy.lease.request.preemptible):
+                found.add(tenancy.lease.id)
+            else:
+                add(staying[leaf], need)
+    return found & state.leases.keys()
+
+
 def fits_without(state: State, demand: Demand, lease_ids: Iterable[int]) -> bool:
     staying: defaultdict[str, list[Spot]] = defaultdict(list)
-    for spot in (state.tenancies[id].spot for id in set(lease_ids) if id in state.tenancies):
+    for spot in (whole(state.tenancies[id]) for id in set(lease_ids) if id in state.tenancies):
         staying[spot.node.name].append(Spot(spot.node, with_cpus(spot.need, 0), spot.cards))
 
     def room(node: Node) -> Room:

@@ -9,6 +9,7 @@ from itertools import islice
 from operator import itemgetter
 
 from shoal.scheduler.amounts import CPU, plus, resources_of
+from shoal.scheduler.homes import whole
 from shoal.scheduler.pacing import Budget
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.plans import Planner
@@ -44,7 +45,7 @@ class Reclaimer:
                     break
                 state.stirred, self._retry_at = False, math.inf
                 for partition in state.layers():
-                    if partition.waiting:
+                    if partition.waiting and (partition.tasks or _has_rivals(partition)):
                         self._agenda.append(partial(self._survey, partition))
             elif self._budget.is_open(now):
                 self._agenda.popleft()(now)
@@ -53,7 +54,7 @@ class Reclaimer:
         return self._changed
 
     def _survey(self, partition: Partition, now: float) -> None:
-        if (len(partition.queues) > 2 or partition.shared) and not partition.host:
+        if _has_rivals(partition):
             leaves = list(partition.root.leaves())
             self._budget.spend(len(leaves))
             self._agenda.extend(partial(self._serve_guarantee, partition, leaf) for leaf in leaves)
@@ -145,7 +146,7 @@ class Reclaimer:
                     if not self._budget.is_open(now):
                         self._agenda.append(partial(self._serve_fairness, partition, seat))
                         return
-                    claimed = self.claim(Fairness(self._state, entry, now))
+                    claimed = bool(self.claim(Fairness(self._state, entry, now)))
                 if not claimed and not entry.demand.held and not entry.shape.key.yields:
                     break  # those behind it have no better right
 
@@ -157,14 +158,14 @@ class Reclaimer:
             return False
         return demand.count > len(demand.claims) or any(claim.right > right for claim in demand.claims)
 
-    def claim(self, planner: Planner) -> bool:
+    def claim(self, planner: Planner) -> Claim | None:
         """Hold room by the planner's plan, if it finds one."""
         state, demand = self._state, planner.entry.demand
         claim = planner.plan()
         self._budget.spend(planner.steps)
         if claim is None:
             self._retry_at = min(self._retry_at, planner.retry_at)
-            return False
+            return None
         weakest = max(demand.claims, key=lambda other: other.right, default=None)
         if weakest and (weakest.right is Right.RESERVATION or len(demand.claims) >= demand.count):
             state.drop(weakest)
@@ -174,7 +175,7 @@ class Reclaimer:
         state.hold(claim)
         state.reviews.set(claim, self._press(claim, planner))
         self._changed = True
-        return True
+        return claim
 
     def _review(self, claim: Claim, now: float) -> None:
         """Plan the claim anew. This is also how every condition for an eviction is checked at the moment of it."""
@@ -243,8 +244,17 @@ class Reclaimer:
     def _recall(self, tenancies: list[Tenancy], waiting: list[Entry]) -> None:
         cached, crowd = self._state.cached, len(waiting) > _CROWD
         for tenancy in tenancies:
-            if tenancy in cached and ((crowd and tenancy.spot.need) or any(_helps(tenancy, e) for e in waiting)):
+            if tenancy in cached and ((crowd and whole(tenancy).need) or any(_helps(tenancy, e) for e in waiting)):
                 self._state.ask_back_when_idle(tenancy)
+
+
+def _has_rivals(partition: Partition) -> bool:
+    """Whether a queue that waits could be owed room that another has."""
+    if partition.host or not (len(partition.queues) > 2 or partition.shared):
+        return False
+    if len(partition.waiting) > 1 or partition.shared or partition.pool.held:
+        return True
+    return not next(iter(partition.waiting)).seat.leaf.uses_all_of(partition.root)
 
 
 def _helps(tenancy: Tenancy, entry: Entry) -> bool:
@@ -254,7 +264,7 @@ def _helps(tenancy: Tenancy, entry: Entry) -> bool:
     if entry.seat is tenancy.seat:
         if shape.key.yields and entry.demand.request.depth < tenancy.lease.request.depth:
             return False
-        room = {**room, CPU: 1} if tenancy.loans else room
+        room = {**whole(tenancy).need, CPU: 1} if tenancy.loans else whole(tenancy).need
     return not room.keys().isdisjoint(shape.need) and bool(
         shape.nodes & tenancy.spot.node.bit or entry.seat.leaf.capped
     )

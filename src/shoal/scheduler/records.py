@@ -15,7 +15,7 @@ from shoal.scheduler.spread import Spread
 from shoal.scheduler.types import Kind, Lease, Request
 
 if TYPE_CHECKING:
-    from shoal.scheduler.nodes import Node, Part, Spot
+    from shoal.scheduler.nodes import Node, Part, Room, Spot
     from shoal.scheduler.partition import Partition
     from shoal.scheduler.shapes import Shape
     from shoal.scheduler.shares import Place, Seat
@@ -26,9 +26,12 @@ class App:
     __slots__ = (
         "arrival",
         "demands",
+        "home_id",
         "id",
+        "inner",
         "lenders",
         "overlaps",
+        "parent",
         "priority",
         "queue",
         "queued",
@@ -51,6 +54,25 @@ class App:
         self.lenders: dict[Node, dict[Tenancy, None]] = {}  # blocked, with CPUs to spare, in the order they blocked
         self.queued: dict[int, Waiter] = {}
         self.overlaps = False  # the CPUs of its blocked leases have served leases of the other class
+        self.inner: dict[int, App] = {}  # by home, for the work that each of its jobs asks for
+        self.parent: App | None = None  # of such an inner application
+        self.home_id = 0
+
+    def home(self) -> Tenancy | None:
+        return self.parent.tenancies.get(self.home_id) if self.parent else None
+
+    def for_home(self, home_id: int) -> App:
+        """The application that takes requests with this home."""
+        if not home_id:
+            return self
+        if home_id not in self.inner:
+            self.inner = {id: app for id, app in self.inner.items() if app.demands or app.tenancies or app.queued}
+            app = self.inner[home_id] = App(self.id, self.user, self.queue, self.priority, self.arrival)
+            app.parent, app.home_id, app.running = self, home_id, True
+        return self.inner[home_id]
+
+    def family(self) -> list[App]:
+        return [self, *self.inner.values()]
 
 
 class Demand:
@@ -167,6 +189,7 @@ class Tenancy:
         "fragility",
         "gang",
         "guest",
+        "inside",
         "lease",
         "lent",
         "loans",
@@ -177,6 +200,7 @@ class Tenancy:
         "shelf",
         "size",
         "spot",
+        "unused",
         "waited",
         "withheld",
         "yields",
@@ -195,7 +219,9 @@ class Tenancy:
         request = lease.request
         self.fragility = 0 if key.guest else 1 if request.restartable else 3 if request.kind is Kind.ACTOR else 2
         self.shelf = self.partition.tasks if key.yields else self.partition.others[self.fragility]
-        self.spot = spot  # what is charged: the lease's resources, less the CPUs of `loans`
+        self.spot = spot  # what is charged: the lease's resources, less the CPUs of `loans`, less `inside`
+        self.inside: Spot | None = None  # what its home covers
+        self.unused: Room | None = None  # of a home, what no lease lies inside
         self.size = size  # its dominant share of the partition
         self.waited = waited  # for how long its request had held nothing
         self.ends = math.inf if key.time_limit is None else lease.start + key.time_limit

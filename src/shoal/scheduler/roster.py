@@ -105,7 +105,7 @@ class Roster:
                 continue
             request, node = lease.request, state.nodes.get(lease.node)
             bundles, strategy = gang or ((request.resources,), None)
-            app = state.admission.apps[request.app]
+            app = state.admission.apps[request.app].for_home(request.home)
             demand = state.demands.get(request.id) or Demand(request, app, tuple(bundles), strategy)
             if node is None or node.away or (node.spec.accounts is not None and app.user not in node.spec.accounts):
                 refused.append(lease)
@@ -117,7 +117,7 @@ class Roster:
             state.ids.next = max(state.ids.next, lease.id + 1)
             if adopt_queued(state, demand, lease, node) if queued else adopt(state, demand, lease, node, in_gang, now):
                 state.demands[request.id] = app.demands[request.id] = demand
-                state.admission.run_anyway(app)
+                state.admission.run_anyway(app.parent or app)
             else:
                 refused.append(lease)
         for node in cleared:

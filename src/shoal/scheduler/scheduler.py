@@ -1,7 +1,7 @@
 """The scheduler's public face."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 from shoal.model.config import Config
 from shoal.model.errors import ConfigError, InfeasibleError
@@ -21,11 +21,12 @@ from shoal.scheduler.partition import Partition
 from shoal.scheduler.reasons import why_impossible, why_not_booked, why_not_opportunistic, why_waiting
 from shoal.scheduler.reclaim import Reclaimer
 from shoal.scheduler.records import Demand
+from shoal.scheduler.rescue import Rescue, is_walled_in, rescue
 from shoal.scheduler.rights import Booking
 from shoal.scheduler.roster import Roster
 from shoal.scheduler.shapes import Shape
 from shoal.scheduler.state import State
-from shoal.scheduler.types import Action, AskBack, Gang, GiveUp, Grant, Lease, PastUse, QueueUsage, Request
+from shoal.scheduler.types import Action, AskBack, Evict, Gang, GiveUp, Grant, Lease, PastUse, QueueUsage, Request
 
 
 class Scheduler:
@@ -114,13 +115,18 @@ class Scheduler:
         """
         return self._state.admission.add(id, user, groups, queue, priority, restored).queue
 
+    def payer(self, application: str) -> tuple[str, str] | None:
+        """The user and the queue of an application, unless it is unknown."""
+        app = self._state.admission.apps.get(application)
+        return app and (app.user, app.queue)
+
     def remove_application(self, id: str, now: float) -> list[Lease]:
         """Withdraw its requests. Its leases, which are returned, keep their room until each is released."""
         state = self._state
         app = state.admission.apps[id]
-        for demand in list(app.demands.values()):
+        for demand in [demand for member in app.family() for demand in member.demands.values()]:
             state.withdraw(demand)
-        ids = sorted({*app.tenancies, *app.queued})
+        ids = sorted({id for member in app.family() for id in (*member.tenancies, *member.queued)})
         for lease_id in ids:
             self.expect_release(lease_id)
         state.admission.remove(app)
@@ -186,7 +192,7 @@ class Scheduler:
             raise ValueError(f"There is already a request {request.id!r}.")
         if count < 0:
             raise ValueError(f"A request cannot want {count} leases.")
-        app = state.admission.apps[request.app]
+        app = state.admission.apps[request.app].for_home(request.home)
         if request.time_limit is not None:
             if not 0 <= request.time_limit < math.inf:
                 raise ValueError(f"A time limit must be a number of seconds or None, not {request.time_limit!r}.")
@@ -305,14 +311,15 @@ class Scheduler:
         state.first_untold = state.ids.next
         state.undone.clear()
         if state.actions:  # a booking asks leases back between passes, and some may have come back since
-            state.actions = [ask for ask in state.actions if isinstance(ask, AskBack) and ask.lease.id in state.leases]
+            asks = [ask for ask in state.actions if isinstance(ask, AskBack | Evict)]
+            state.actions = [ask for ask in asks if ask.lease.id in state.leases]
         if state.hopeless:
             self._give_up_impossible()
-        if state.time_limits.next() <= now:
+        if state.time_limits.live and state.time_limits.next() <= now:
             for tenancy in state.time_limits.due(now):
                 limit = tenancy.ends - tenancy.lease.start
                 state.evict(tenancy, f"It reached its time limit of {limit:g} s.", preempted=False)
-        if state.fall_backs.next() <= now:
+        if state.fall_backs.live and state.fall_backs.next() <= now:
             for demand in state.fall_backs.due(now):
                 state.enrol(demand, now)
         for tenancy in state.sublets.surplus():
@@ -367,7 +374,7 @@ class Scheduler:
 
     def _give_up(self, now: float) -> bool:
         state = self._state
-        if state.give_ups.next() > now:
+        if not state.give_ups.live or state.give_ups.next() > now:
             return False
         censuses: dict[Shape, str] = {}
         # All are explained first: a withdrawal can lift the verdict on another.
@@ -379,9 +386,26 @@ class Scheduler:
     def next_deadline(self) -> float | None:
         """When to call `schedule` if no event comes first."""
         state = self._state
-        timers = state.time_limits.next(), state.fall_backs.next(), state.give_ups.next(), state.reviews.next()
-        deadline = min(self._reclaimer.next_deadline(), state.displacements.next(), *timers)
+        deadline = self._reclaimer.next_deadline()
+        for timers in (state.time_limits, state.fall_backs, state.give_ups, state.reviews, state.displacements):
+            if timers.live:
+                deadline = min(deadline, timers.next())
         return deadline if deadline < math.inf else None
+
+    # Jobs that wait for each other
+
+    def wanted_by_jobs(self) -> list[Request]:
+        """The requests with a home that are in line."""
+        return [demand.request for app in self._state.asking_jobs for demand in app.demands.values() if demand.entries]
+
+    def is_walled_in(self, request_id: Hashable, stuck: Collection[int], now: float) -> bool:
+        """Whether only the end of some of these leases, or of what these jobs keep, could make room for it."""
+        demand = self._current(now).demands.get(request_id)
+        return demand is not None and is_walled_in(self._state, demand, stuck, now)
+
+    def rescue(self, request_id: Hashable, stuck: Collection[int], now: float) -> Rescue:
+        """Have the next pass evict the newest of these jobs that are in its way, and hold their room for it."""
+        return rescue(self._current(now), self._state.demands[request_id], stuck, now, self._reclaimer.claim)
 
     # Queries
 
@@ -395,13 +419,17 @@ class Scheduler:
         """What one node has, or all that are not away."""
         return queries.capacity(self._state, node)
 
-    def available(self, node: str | None = None, app: str | None = None) -> Resources:
-        """What is in no lease and can be handed out, on one node or on all, with the CPUs that `app` may sublet."""
-        return queries.available(self._state, node, app)
+    def available(self, node: str | None = None, app: str | None = None, home: int = 0) -> Resources:
+        """What is in no lease and can be handed out, on one node or on all, with what `app` and its `home` lend."""
+        return queries.available(self._state, node, app, home)
 
     def usage(self, partition: str = "") -> list[QueueUsage]:
         """Each queue's use against its guarantee, parents first."""
         return queries.usage(self._current(), partition)
+
+    def borrowed(self) -> set[int]:
+        """The leases by which their queues are above their guarantees, and guests."""
+        return queries.borrowed(self._current())
 
     def fits_without(self, request_id: Hashable, lease_ids: Iterable[int]) -> bool:
         """Could the request fit on some node if only these leases remained, their CPUs not counted?"""

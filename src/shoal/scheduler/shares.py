@@ -91,6 +91,9 @@ class Share:
         used[CPU], used[GPU], used[MEMORY] = self._usual & _LOW, self._usual >> _BITS & _LOW, self._usual >> 2 * _BITS
         return used
 
+    def uses_all_of(self, other: Share) -> bool:
+        return self._usual == other._usual and not other._custom
+
     def _dominant(self) -> float:
         """`scale.dominant(used)`, without building `used`."""
         scale, usual = self.scale, self._usual
@@ -115,8 +118,9 @@ class Share:
     def first(self, wanted: int) -> Entry | None:
         """The first entry in order whose shape is wanted and not parked."""
         wanted &= self.offer
-        if not self._line and len(self._moved) == 1:  # a child that waits alone needs no rank
-            (child,) = self._moved
+        line = self._line
+        if len(self._moved) == 1 and (not line or (len(line) == 1 and line[0][-1] in self._moved)):
+            (child,) = self._moved  # it waits alone, and needs no rank
             if entry := child.first(wanted):
                 return entry
         else:
@@ -295,7 +299,7 @@ class Seat(Share):
         self.attach(self.leaf if self.fifo else self.user)
 
     def _rank(self) -> Place:
-        return -self.app.priority, 0 if self.fifo else self._dominant(), self.app.arrival, self
+        return -self.app.priority, 0 if self.fifo else self._dominant(), self.app.arrival, self.app.home_id, self
 
     def charge(self, resources: Resources, cpus: int, sign: int) -> None:
         """Add a lease, of which `cpus` are not sublet, to the use of everyone that it counts against."""

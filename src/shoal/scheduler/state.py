@@ -2,11 +2,11 @@
 
 import math
 
-from shoal.model.resources import Resources
-from shoal.scheduler.amounts import CPU, add, amounts_of, dominant, with_cpus
+from shoal.scheduler.amounts import CPU, add, amounts_of, dominant, resources_of, with_cpus
 from shoal.scheduler.cards import on_quietest_cards
 from shoal.scheduler.entries import entries_for
 from shoal.scheduler.holds import free_room, keep_room, stop_awaiting
+from shoal.scheduler.homes import home_on, lodgers, split, unused, whole
 from shoal.scheduler.ledger import Ledger
 from shoal.scheduler.nodes import Node, Spot
 from shoal.scheduler.records import Claim, Demand, Entry, Right, Tenancy
@@ -27,7 +27,7 @@ class State(Ledger):
         for partition in self.layers():
             partition.configure(self.config)
         for app in self.admission.apps.values():
-            for seat in app.seats.values():
+            for seat in [seat for member in app.family() for seat in member.seats.values()]:
                 seat.configure()
         for demand in waiting:
             self.enrol(demand, now)
@@ -91,6 +91,8 @@ class State(Ledger):
             entry.partition.waiting[entry] = None
             if entry.shape.parts[0].gpus:
                 entry.partition.pool.packer.observe(entry.shape.parts[0])
+        if request.home:
+            self.asking_jobs[demand.app] = None
         if self.cached:
             self.newcomers += demand.entries
         self.stirred = True
@@ -122,7 +124,8 @@ class State(Ledger):
         withheld = False
         if (crowded := partition.pool.crowded) and entry.shape.need:
             withheld = bool(entry.seat.leaf.capped) or any(spot.node.bit & crowded for spot in spots)
-            spots = on_quietest_cards(entry.shape.parts, spots)
+            if not any(home_on(demand.app, spot.node) for spot in spots):
+                spots = on_quietest_cards(entry.shape.parts, spots)
         waited = 0.0 if demand.held else now - demand.bare_since
         gang: list[Tenancy] | None = [] if len(spots) > 1 else None
         opportunistic = partition.host is not None
@@ -133,6 +136,8 @@ class State(Ledger):
             tenancy = self.place(Tenancy(lease, entry, spot, part.size, waited))
             if spot.need is not part.need:
                 self.sublets.borrow(tenancy, part.resources.cpus - tenancy.cpus)
+            if demand.app.parent:
+                self.lodge(tenancy)
             if opportunistic or demand.spreads is not None:
                 entry.take_turn(node)
             if gang is not None:
@@ -189,6 +194,10 @@ class State(Ledger):
         self.withheld_under_caps.pop(tenancy, None)
 
     def release(self, tenancy: Tenancy, now: float) -> None:
+        if tenancy.inside:
+            self._dislodge(tenancy)
+        for lodger in lodgers(tenancy) if tenancy.unused else ():  # so their room is free only when they too have gone
+            self._dislodge(lodger)
         id, spot, demand = tenancy.lease.id, tenancy.spot, tenancy.demand
         node = spot.node
         del self.tenancies[id], node.tenancies[id], demand.app.tenancies[id], tenancy.shelf[tenancy]
@@ -202,7 +211,7 @@ class State(Ledger):
             self.end_withholding(tenancy)
         else:
             del self.leases[id]
-            if tenancy.adopted:  # only some of the nodes were back by then
+            if tenancy.adopted and not demand.app.parent:  # only some of the nodes were back by then
                 tenancy.size = dominant(amounts_of(tenancy.lease.resources), node.pool.capacity)
             tenancy.seat.user.remember(tenancy.size, tenancy.lease.start, now, self.config.scheduler.usage_half_life)
         if tenancy.blocked or tenancy.lent or tenancy.loans:
@@ -210,6 +219,7 @@ class State(Ledger):
                 self.charge_cpus(heir, cpus)
                 heir.doubled += (passed := min(cpus, tenancy.doubled))
                 tenancy.doubled -= passed
+                self.lodge(heir)
         tenancy.released = True
         if demand.spreads is not None:
             demand.spreads[tenancy.partition].leases.add(node, -1)
@@ -259,15 +269,37 @@ class State(Ledger):
 
     def charge_cpus(self, heir: Tenancy, cpus: int) -> None:
         """Charge a lease for CPUs that it had on loan, or with a negative number the reverse."""
-        node, need, extra = heir.spot.node, heir.spot.need, {CPU: cpus}
-        heir.spot = Spot(node, with_cpus(need, need.get(CPU, 0) + cpus), heir.spot.cards)
-        node.occupy(Spot(node, extra))
-        heir.seat.charge(Resources(), cpus, 1)
+        node, need = heir.spot.node, heir.spot.need
+        heir.spot = Spot(node, with_cpus(need, heir.cpus + cpus), heir.spot.cards)
+        self._charge(heir, Spot(node, {CPU: abs(cpus)}), 1 if cpus > 0 else -1)
+
+    def _charge(self, tenancy: Tenancy, change: Spot, sign: int) -> None:
+        change.node.occupy(change, sign)
+        tenancy.seat.charge(resources_of(change.need), change.need.get(CPU, 0), sign)
         for forecast in self.forecasts:
-            if heir in forecast.leaving:
-                forecast.expect(heir.seat, extra, -1)
-        if cpus > 0 and heir in self.cached:
-            self.new_tasks.append(heir)
+            if tenancy in forecast.leaving:
+                forecast.expect(tenancy.seat, change.need, -sign)
+        if sign > 0 and tenancy in self.cached:
+            self.new_tasks.append(tenancy)
+
+    def lodge(self, tenancy: Tenancy) -> None:
+        """Put as much of a lease inside its home as there is room for."""
+        if home := home_on(tenancy.demand.app, tenancy.spot.node):
+            self._dislodge(tenancy)
+            inside, rest = split(tenancy.spot, unused(home))
+            if inside.need:
+                tenancy.inside, tenancy.spot = inside, rest
+                tenancy.size = dominant(rest.need, rest.node.pool.capacity)
+                tenancy.doubled = min(tenancy.doubled, tenancy.cpus)
+                unused(home).add(inside, -1)
+                self._charge(tenancy, inside, -1)
+                rest.node.gain()
+
+    def _dislodge(self, tenancy: Tenancy) -> None:
+        if (inside := tenancy.inside) and (home := tenancy.demand.app.home()):
+            tenancy.spot, tenancy.inside = whole(tenancy), None
+            unused(home).add(inside)
+            self._charge(tenancy, inside, 1)
 
     def ask_back(self, tenancy: Tenancy, now: float) -> None:
         if tenancy.withheld:

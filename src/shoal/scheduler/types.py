@@ -31,6 +31,8 @@ class Request(Struct, frozen=True):
     placement: Placement = ANYWHERE
     name: str = "This request"  # the subject of errors, such as "train()"
     opportunistic: bool = False  # it runs on idle room, outside its queue's guarantee, and yields to all other work
+    lines_up: bool = True  # as an opportunistic job, it may wait on one node; if not, it waits for room anywhere
+    home: int = 0  # the lease of the job that asks, in the same application: its room is used first
 
 
 class Lease(Struct, frozen=True):

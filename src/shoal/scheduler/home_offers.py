@@ -1,0 +1,59 @@
+"""Granting a job's unused room to its own work, with free room on top where that is not enough. See `homes`."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from shoal.scheduler.amounts import tally
+from shoal.scheduler.gangs import arrange_now
+from shoal.scheduler.homes import add_unused, beyond, fit_at, no_room, unused
+from shoal.scheduler.limits import refusal
+from shoal.scheduler.nodes import Node, Room, Spot
+from shoal.scheduler.records import Entry, Right, Tenancy
+from shoal.scheduler.shares import Seat
+from shoal.scheduler.sublet import spare_on
+
+
+def first_at_home(
+    seat: Seat, home: Tenancy, now: float, has_better: Callable[[Entry, Node, float], bool]
+) -> tuple[Entry, list[Spot]] | None:
+    node, amounts = home.spot.node, unused(home).amounts
+    waiting_depth = -math.inf
+    for entry in seat.heads():
+        shape, depth = entry.shape, entry.demand.request.depth
+        # As elsewhere, a new parent gets no blocked task's CPUs while a deeper task waits.
+        sublet = 0 if shape.key.yields and depth < waiting_depth else spare_on(seat.app, node)
+        gains = not shape.need or any(map(amounts.get, shape.need)) or (sublet and node.draining)
+        if gains and shape.nodes & node.bit:
+            room, spots = _room(entry, home), None
+            if len(shape.parts) > 1:
+                first = node, room, partial(fit_at, home)
+                spots = arrange_now(shape, entry.partition.pool, shape.nodes, 0, first)
+            elif spot := fit_at(home, room, shape.parts[0], min(sublet, shape.parts[0].resources.cpus)):
+                spots = None if has_better(entry, node, now) else [spot]
+            if spots and not refusal(entry, beyond(home, spots), now):
+                return entry, spots
+        if shape.key.yields:
+            waiting_depth = max(waiting_depth, depth)
+    return None
+
+
+def _room(entry: Entry, home: Tenancy) -> Room:
+    """What others hold comes out of the free room alone, but the job's own earlier claims may rest on its home."""
+    node, demand = home.spot.node, entry.demand
+    room = no_room(node) if node.draining else node.free.copy()
+    turn = min((claim.turn for claim in demand.claims), default=(math.inf, 0))
+    earlier = []
+    for hold in node.holds:
+        claim = hold.claim
+        own, reserved = claim.entry.demand.app is demand.app, claim.right is Right.RESERVATION
+        if own or (reserved and entry.shape.key.yields) or claim.turn > turn:
+            room.add(hold.kept)
+        if own and not reserved and claim.turn < turn:
+            earlier.append(hold.spot)
+    amounts = tally({name: max(0, free) for name, free in room.amounts.items()})
+    room = Room(amounts, [max(0, free) for free in room.cards], room.barred)
+    add_unused(room, home, entry)
+    for spot in earlier:
+        room.add(spot, -1)
+    return room
