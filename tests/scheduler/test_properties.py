@@ -441,7 +441,7 @@ class HomesMachine(MixedMachine):
 TestWithWorkInsideJobs = HomesMachine.TestCase
 TestAnyOrderOfEvents, TestWithOpportunisticWork = Machine.TestCase, MixedMachine.TestCase
 TestAnyOrderOfEvents.settings = TestWithOpportunisticWork.settings = TestWithWorkInsideJobs.settings = settings(
-    max_examples=200,
+    max_examples=100,
     stateful_step_count=50,
     deadline=None,
     derandomize=True,

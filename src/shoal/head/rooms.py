@@ -153,9 +153,7 @@ class Rooms:
     def submit(self, request: Request, group: InGroup | None, count: int | None, now: float, patient: bool) -> None:
         """With a count of None, book."""
         scheduler = self._main
-        if not group:
-            request = self._like_home(request)
-        else:
+        if group:
             room = self._enter(request, group, now)
             scheduler, patient = room.scheduler, True
             request = _in_bundle(request, group.bundle)
@@ -170,11 +168,14 @@ class Rooms:
             self._by_request[request.id] = room
 
     def submit_gang(self, request: Request, gang: Gang, now: float, patient: bool) -> None:
-        self._main.submit_gang(self._like_home(request), *gang, now, patient)
+        self._main.submit_gang(request, *gang, now, patient)
 
-    def _like_home(self, request: Request) -> Request:
-        """A job's work takes the job's class and partition. Otherwise it could not use the job's lease."""
-        if not (home := self.leases.get(request.home)):
+    def from_job(self, request: Request, job_lease: int | None) -> Request:
+        """The request, to be served inside that lease first. For that it takes the job's class and partition."""
+        if job_lease is None:
+            return request
+        request = replace(request, home=job_lease)
+        if not (home := self.leases.get(job_lease)):
             return request
         if home.request.placement.partition and not request.placement.partition:
             request = replace(request, placement=replace(request.placement, partition=home.request.placement.partition))

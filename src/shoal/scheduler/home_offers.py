@@ -19,27 +19,31 @@ def first_at_home(
 ) -> tuple[Entry, list[Spot]] | None:
     node, amounts = home.spot.node, unused(home).amounts
     waiting_depth = -math.inf
-    for entry in seat.heads():
+    claimants = [hold.claim.entry for hold in node.holds if hold.claim.entry.seat is seat]
+    for entry in dict.fromkeys([*claimants, *seat.heads()]):
         shape, depth = entry.shape, entry.demand.request.depth
         # As elsewhere, a new parent gets no blocked task's CPUs while a deeper task waits.
         sublet = 0 if shape.key.yields and depth < waiting_depth else spare_on(seat.app, node)
         gains = not shape.need or any(map(amounts.get, shape.need)) or (sublet and node.draining)
         if gains and shape.nodes & node.bit:
-            room, spots = _room(entry, home), None
+            (room, held), spots = _room(entry, home), None
             if len(shape.parts) > 1:
                 first = node, room, partial(fit_at, home)
                 spots = arrange_now(shape, entry.partition.pool, shape.nodes, 0, first)
             elif spot := fit_at(home, room, shape.parts[0], min(sublet, shape.parts[0].resources.cpus)):
                 spots = None if has_better(entry, node, now) else [spot]
-            if spots and not refusal(entry, beyond(home, spots), now):
+            if spots and not refusal(entry, beyond(home, spots, held=held), now):
                 return entry, spots
         if shape.key.yields:
             waiting_depth = max(waiting_depth, depth)
     return None
 
 
-def _room(entry: Entry, home: Tenancy) -> Room:
-    """What others hold comes out of the free room alone, but the job's own earlier claims may rest on its home."""
+def _room(entry: Entry, home: Tenancy) -> tuple[Room, list[Spot]]:
+    """The room open to the entry, and the spots of the job's own earlier claims, which may rest on its home.
+
+    What others hold comes out of the free room alone.
+    """
     node, demand = home.spot.node, entry.demand
     room = no_room(node) if node.draining else node.free.copy()
     turn = min((claim.turn for claim in demand.claims), default=(math.inf, 0))
@@ -56,4 +60,4 @@ def _room(entry: Entry, home: Tenancy) -> Room:
     add_unused(room, home, entry)
     for spot in earlier:
         room.add(spot, -1)
-    return room
+    return room, earlier

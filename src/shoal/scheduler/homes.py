@@ -60,12 +60,14 @@ def whole(tenancy: Tenancy) -> Spot:
     return Spot(spot.node, dict(plus(spot.need, inside.need)), tenancy.lease.gpus) if inside else spot
 
 
-def beyond(home: Tenancy, spots: Iterable[Spot], leaving: Iterable[Tenancy] = ()) -> Amounts:
-    """What leases on these spots would be charged, once those that are leaving the home have gone."""
+def beyond(home: Tenancy, spots: Iterable[Spot], leaving: Iterable[Tenancy] = (), held: Iterable[Spot] = ()) -> Amounts:
+    """What leases on these spots would be charged, once those that are leaving have gone and the held spots are in."""
     room, charged = unused(home).copy(), tally()
     for tenancy in leaving:
         if tenancy.inside:
             room.add(tenancy.inside)
+    for spot in held:
+        room.add(split(spot, room)[0], -1)
     for spot in spots:
         inside, rest = split(spot, room) if spot.node is home.spot.node else (Spot(spot.node, {}), spot)
         room.add(inside, -1)

@@ -11,7 +11,7 @@ from shoal.scheduler.amounts import CPU, with_cpus
 from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.gangs import arrange
 from shoal.scheduler.homes import add_unused, beyond, fit_at, no_room, whole
-from shoal.scheduler.limits import excess
+from shoal.scheduler.limits import Use, excess
 from shoal.scheduler.nodes import Node, Part, Room, Spot
 from shoal.scheduler.records import Claim, Entry, Hold, Right, Tenancy
 from shoal.scheduler.state import State
@@ -43,6 +43,7 @@ class Planner:
         self.now = now
         self.previous = previous  # the claim that this plan renews
         self.forecast = state.forecasts[self.right] if self.right < len(state.forecasts) else Forecast()
+        self.use: Use = self.forecast.use  # what counts against the ceilings
         self.steps = 20  # for the budget
         self.retry_at = math.inf  # when time alone may make a plan possible
         self.refusal: Excess | None = None  # the ceiling that no plan could get under
@@ -117,7 +118,7 @@ class Planner:
 
     def _plan(self, among: int) -> Claim | None:
         entry = self.entry
-        self._ceiling = excess(entry, entry.shape.need, self.forecast.use)
+        self._ceiling = excess(entry, entry.shape.need, self.use)
         spots = arrange(entry.shape, among, self._options)
         if spots is None and self.ran_out:
             # The cheapest victims of one part can use up all that their queue has borrowed. Try others.
@@ -352,7 +353,7 @@ class Planner:
             returned = (self.freed(t).need.get(CPU, 0) - whole(t).need.get(CPU, 0) for t in own)
             need = with_cpus(need, need[CPU] - max(0, spare_on(entry.demand.app, node) + sum(returned)))
         priced = None
-        while over := excess(entry, need, self.forecast.use):
+        while over := excess(entry, need, self.use):
             priced = self._priced(self.suspects()) if priced is None else priced
             for _, tenancy in priced:
                 self.steps += 1

@@ -36,6 +36,8 @@ class _Outlook(Planner):
     ) -> None:
         super().__init__(state, entry, now)
         self._stuck, self._may_go, self._patient = stuck, may_go, patient
+        if patient:
+            self.use = self.forecast.least  # what is promised will end too
 
     def keeper(self, tenancy: Tenancy) -> Tenancy | None:
         """The stuck job, or else task, that this lease cannot end before."""

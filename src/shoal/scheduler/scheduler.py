@@ -10,6 +10,7 @@ from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
 from shoal.scheduler import past, queries
 from shoal.scheduler.admission import Admission
+from shoal.scheduler.amounts import resources_of
 from shoal.scheduler.changes import apply_changes, ask_for_change
 from shoal.scheduler.displacement import Displacer
 from shoal.scheduler.entries import entries_for
@@ -426,6 +427,11 @@ class Scheduler:
     def usage(self, partition: str = "") -> list[QueueUsage]:
         """Each queue's use against its guarantee, parents first."""
         return queries.usage(self._current(), partition)
+
+    def beside_home(self, lease: Lease) -> Resources:
+        """What a lease holds, less what lies inside its job's own lease."""
+        tenancy = self._state.tenancies.get(lease.id)
+        return resources_of(tenancy.spot.need) if tenancy and tenancy.inside else lease.resources
 
     def borrowed(self) -> set[int]:
         """The leases by which their queues are above their guarantees, and guests."""
