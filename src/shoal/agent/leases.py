@@ -16,6 +16,7 @@ from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
 from shoal.agent.workers import Worker, Workers, lease_environ
 from shoal.model import cursor, ids
+from shoal.model.errors import AccessError
 from shoal.model.messages.actors import Launching
 from shoal.model.messages.cluster import OpenApp, Welcome
 from shoal.model.messages.leases import (
@@ -156,7 +157,9 @@ class Leases:
             self._report(lease, cursor.revoke(worker.cursor), ending)
 
     def _worker(self, process: bytes) -> Worker:
-        return self.apps[process[ids.APP]].by_id[process]
+        if (workers := self.apps.get(process[ids.APP])) and (worker := workers.by_id.get(process)):
+            return worker
+        raise AccessError("Only a worker can say that.")
 
     def _held_by(self, sender: Sender, lease: int) -> Worker | None:
         worker = self._running.get(lease)

@@ -39,6 +39,7 @@ from shoal.store.arenas import Arenas
 from shoal.wire.channel import Channel, listen
 from shoal.wire.codec import answer, decoder, encode
 from shoal.wire.connection import Connection, greeted_by, serve
+from shoal.wire.frames import PROCESS_FRAME
 
 _decode_greeting = decoder(Hello, ReadLogs)
 _STORE_SHARE = 0.3  # of the machine's memory, as in Ray
@@ -113,6 +114,7 @@ class Residents:
         """A worker's holds last until it has exited, since it can read shared memory until then."""
         receive = partial(self._on_request, process)
         self._post.processes[process] = Connection(Channel(sock, blocking=False), receive)
+        self._post.processes[process].channel.decoder.limit = PROCESS_FRAME
 
     def _on_greeting(self, connection: Connection, payload: bytes) -> None:
         _, greeting = _decode_greeting(payload)
@@ -133,7 +135,7 @@ class Residents:
             self._users[user] = Introduce(user, groups)
             self._post.head.send(self._users[user])
         self._post.processes[process] = connection
-        connection.trust(partial(self._on_request, process), partial(self.on_process_gone, process))
+        connection.trust(partial(self._on_request, process), partial(self.on_process_gone, process), PROCESS_FRAME)
         try:
             socket.send_fds(sock, [encode(answer(welcome))], [self.arenas.descriptor(app)])
         except OSError:

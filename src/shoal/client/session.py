@@ -16,7 +16,7 @@ from shoal.model.messages.cluster import HeadAway, Hello, NodeLost, Revocation, 
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.channel import Channel, connect
 from shoal.wire.codec import decode_reply, decoder, encode, outcome
-from shoal.wire.frames import frame
+from shoal.wire.frames import PROCESS_FRAME, frame
 from shoal.wire.reactor import Reactor, Waiter
 
 T = TypeVar("T")
@@ -92,7 +92,13 @@ class Session:
 
     def send(self, message: Message, ticket: int = 0) -> None:
         """Inside `reactor.run`, messages leave together at its end."""
-        self._out.append(frame(encode(message, ticket)))
+        payload = encode(message, ticket)
+        if len(payload) >= PROCESS_FRAME - 4:
+            raise ValueError(
+                f"This needs a message of {len(payload) >> 20:,} MiB to the cluster, and the limit is "
+                f"{PROCESS_FRAME >> 20}. Pass large values as refs."
+            )
+        self._out.append(frame(payload))
         self.reactor.run(self.flush)
 
     def tell_head(self, message: Message, ticket: int = 0) -> None:
@@ -166,6 +172,8 @@ class Session:
             elif question := self._questions.get(ticket):
                 question.reply = message
                 self.reactor.wake(question)
+            elif isinstance(message, Refusal) and not ticket and message.error == "ClusterError":
+                self._lose(message.text)
 
     def _on_node_lost(self, message: NodeLost) -> None:
         for question in list(self._questions.values()):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shoal.head.allowances import check_names
 from shoal.head.apps import Apps
 from shoal.head.cluster import AppRequest, Cluster, Member, Placed
 from shoal.head.part import Part
@@ -125,6 +126,8 @@ class Actors(Part):
             actor.unused, spec.launch.restarts = life.unused, life.restarts
             if spec.name is not None and not (actor.doomed or actor.death):
                 self._by_name[_name_key(id, spec.namespace, spec.name)] = actor
+            if not actor.death:
+                cluster.allowances.take(actor, cluster.apps[actor.app].user, "actors", _size_of(spec))
             if not (life.ready or actor.death):
                 self._unready.add(actor)
             if life.lease:
@@ -172,6 +175,8 @@ class Actors(Part):
         if self._find(sender, actor.id):  # the question has been asked again
             return None
         try:
+            check_names(name=spec.name, namespace=spec.namespace, title=spec.launch.title)
+            self._cluster.allowances.check(self._cluster.person(sender).user, "actors", _size_of(spec))
             if key in self._by_name:
                 raise NameTakenError(f"The name {spec.name!r} is taken in the namespace {spec.namespace!r}.")
             count = None if spec.booked else int(spec.ready)
@@ -185,6 +190,7 @@ class Actors(Part):
                 self._cluster.outbox.append((actor.id[ids.NODE], ActorOver(actor.id)))
             raise
         self.by_id[actor.id] = actor
+        self._cluster.allowances.take(actor, self._cluster.person(sender).user, "actors", _size_of(spec))
         self._cluster.journal.save("actor", actor.id, lambda: spec)
         self._save(actor)
         if spec.name is not None:
@@ -260,6 +266,7 @@ class Actors(Part):
         actor.down = ActorDown(actor.id, ending, final=True, used=used)
         self._save(actor)
         actor.spec.launch.record = b""
+        self._cluster.allowances.give_back(actor)
         self._rooms.withdraw(actor)
         self._unready.discard(actor)
         self._free_name(actor)
@@ -362,3 +369,7 @@ class Actors(Part):
 def _actor(request: Request) -> Actor:
     assert isinstance(request.id, Actor)
     return request.id
+
+
+def _size_of(spec: CreateActor) -> int:
+    return len(spec.launch.record) + len(spec.interface)

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from shoal.head.allowances import check_names
 from shoal.head.cluster import App, AppRequest, Cluster
 from shoal.head.part import Part
 from shoal.model import ids
 from shoal.model.errors import AccessError, AdmissionError, ShoalError
 from shoal.model.messages.cluster import Admitted, AppClosed, CloseApp, Introduce, Register
-from shoal.wire.codec import Sender
+from shoal.wire.codec import Sender, encode
 
 
 class Apps(Part):
@@ -35,10 +36,14 @@ class Apps(Part):
         cluster, scheduler = self._cluster, self._cluster.scheduler
         if id in cluster.apps or id in self._closing:
             raise AccessError("This application has already begun.")
+        check_names(namespace=app.program.namespace, queue=queue)
+        size = _size_of(app)
+        cluster.allowances.check(app.user, "applications", size)
         if not self._move_in(app, queue, home):
             app.account, app.home = id.hex(), None
             app.queue = scheduler.add_application(app.account, app.user, app.groups, queue, app.priority, cluster.now)
         app.began = cluster.now
+        cluster.allowances.take(id, app.user, "applications", size)
         cluster.apps[id] = app
         cluster.journal.save("app", id, lambda: replace(app, nodes=set(), heir=None))
 
@@ -65,6 +70,7 @@ class Apps(Part):
                     )
                 if app.home is None or self._move_in(app, None, app.home):
                     cluster.apps[id] = app
+                    cluster.allowances.take(id, app.user, "applications", _size_of(app))
                     cluster.users.setdefault(ids.user_of_app(id), Introduce(app.user, app.groups))
             if id not in cluster.apps:
                 cluster.journal.forget("app", id)
@@ -108,6 +114,7 @@ class Apps(Part):
         cluster = self._cluster
         if app := cluster.apps.pop(id, None):
             self._closing[id] = app
+            cluster.allowances.give_back(id)
             home = {app.driver[ids.NODE]} if app.driver else set()
             cluster.outbox += [(node, CloseApp(id)) for node in app.nodes - home]
             for owner in cluster.owners.values():
@@ -142,3 +149,7 @@ class Apps(Part):
         app = self._cluster.apps.get(process[ids.APP])
         if app and app.driver == process:
             self.close(process[ids.APP])
+
+
+def _size_of(app: App) -> int:
+    return len(encode(Register(app.program, None, 0)))

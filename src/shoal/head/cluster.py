@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shoal.head.allowances import Allowances, check_amounts
 from shoal.head.journal import Journal
 from shoal.head.rooms import Rooms
 from shoal.model import ids
@@ -118,6 +119,7 @@ class Cluster:
         # Given each lease of an `App` that has ended, with its user and queue.
         self.on_lease_over: Callable[[Lease, str, str, Ending], None] | None = None
         self.payers: dict[int, App] = {}  # by lease
+        self.allowances = Allowances()
         self._owner = owner
         self.members: dict[bytes, Member] = {}  # those that are connected
         self.nodes: dict[str, Member] = {}  # by name: the last life of each that runs work, until it is removed
@@ -186,6 +188,7 @@ class Cluster:
 
     def request(self, id: Hashable, asker: bytes, need: Need, kind: Kind, title: str) -> Request:
         """In the application of `asker`. Raises `InfeasibleError`."""
+        check_amounts(title, need.resources)
         if need.group and need.group.id[ids.USER] != asker[ids.USER]:
             raise InfeasibleError(f"{title} cannot use another user's placement group.")
         return Request(

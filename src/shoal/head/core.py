@@ -86,6 +86,7 @@ class Head:
         self._from_processes = Router(
             self._open_to_all, self._deadlocks.handlers, *(part.handlers for part in self.parts)
         )
+        self.requests = self._from_processes.handlers.keys()  # the kinds of message that a process may send
         self._from_agents = Router(
             {
                 Report: self.on_report,

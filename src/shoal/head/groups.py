@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
+from shoal.head.allowances import check_amounts, check_names
 from shoal.head.apps import Apps
 from shoal.head.cluster import AppRequest, Cluster, Member, Placed
 from shoal.head.part import Part
@@ -73,6 +74,9 @@ class Groups(Part):
             raise NameTakenError(f"A placement group is already called {spec.name!r}.")
         group = Group(spec, watchers=[sender.process])
         try:
+            check_amounts("The placement group", *spec.bundles)
+            check_names(name=spec.name, namespace=spec.namespace)
+            self._cluster.allowances.check(self._cluster.person(sender).user, "placement groups")
             with self._apps.home_of(spec.group, sender):
                 self._ask(group, self._cluster.apps[spec.group[ids.APP]].program.wait_if_infeasible)
         except ShoalError as error:
@@ -82,6 +86,7 @@ class Groups(Part):
     def _add(self, group: Group) -> None:
         spec = group.spec
         self._groups[group.id] = group
+        self._cluster.allowances.take(group, self._cluster.apps[group.app].user, "placement groups")
         if spec.name:
             self._names[spec.group[ids.USER], spec.namespace, spec.name] = group
         self._rooms.open_group(group.id, spec.bundles)
@@ -139,6 +144,7 @@ class Groups(Part):
 
     def _remove(self, group: Group, reason: str) -> None:
         del self._groups[group.id]
+        self._cluster.allowances.give_back(group)
         self._cluster.journal.forget("group", group.id)
         self._names.pop((group.id[ids.USER], group.spec.namespace, group.spec.name), None)
         self._cluster.scheduler.withdraw(group)

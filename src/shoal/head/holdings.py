@@ -47,6 +47,7 @@ class Holdings:
                 cluster.journal.forget("holding", key)
                 continue
             holding = framework.holdings[record.holding.lease.id] = record.holding
+            cluster.allowances.take(holding, framework.user, "leases")
             if record.fresh:
                 framework.fresh[holding.lease.id] = holding
             request = holding.lease.request
@@ -79,16 +80,21 @@ class Holdings:
         count, now = max(0, wish.unserved + more), self._cluster.now
         if not count:
             return self._forget(wish)
-        if wish.unserved:
-            self._scheduler.set_count(wish, count, now)
-        else:
-            try:
+        try:
+            self._cluster.allowances.check(framework.user, "leases", number=count - wish.unserved)
+            if wish.unserved:
+                self._scheduler.set_count(wish, count, now)
+            else:
                 self._cluster.submit(wish, framework.master, _need(request), Kind.JOB, _title(request), count)
-            except ShoalError as error:
-                framework.dropped[request] = count, str(error)
-                return None
-        wish.unserved = count
+        except ShoalError as error:
+            framework.dropped[request] = count, str(error)
+            return self._forget(wish)
+        self._want(wish, count)
         framework.wishes[request] = wish
+
+    def _want(self, wish: Wish, count: int) -> None:
+        wish.unserved = count
+        self._cluster.allowances.take(wish, wish.framework.user, "leases", number=count)
 
     def _take_back(self, framework: Framework, request: LeaseRequest, count: int) -> None:
         """A removal has crossed these grants, and the framework is spared leases that it no longer wants."""
@@ -100,6 +106,7 @@ class Holdings:
 
     def _forget(self, wish: Wish) -> None:
         wish.unserved = 0
+        self._cluster.allowances.give_back(wish)
         wish.framework.wishes.pop(wish.request, None)
         self._scheduler.withdraw(wish)
 
@@ -138,7 +145,8 @@ class Holdings:
             holding.lease, holding.placed = described, Placed.of(lease)
         else:
             holding = framework.holdings[lease.id] = Holding(described, Placed.of(lease))
-            wish.unserved -= 1
+            self._want(wish, wish.unserved - 1)
+            self._cluster.allowances.take(holding, framework.user, "leases")
             if not wish.unserved:
                 self._forget(wish)
         self.save(framework, holding)
@@ -197,6 +205,7 @@ class Holdings:
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
         framework = _wish(lease.request).framework
         holding = framework.holdings.pop(lease.id)
+        self._cluster.allowances.give_back(holding)
         framework.fresh.pop(lease.id, None)
         self.save(framework)
         self._cluster.journal.forget("holding", lease.id.to_bytes(8))

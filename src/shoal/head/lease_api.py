@@ -4,6 +4,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable
 
+from shoal.head.allowances import check_names
 from shoal.head.cluster import Cluster, Member
 from shoal.head.frameworks import Framework, FrameworkRecord
 from shoal.head.holdings import Holdings
@@ -115,6 +116,7 @@ class Applications(Part):
     def _on_register(self, sender: Sender, message: RegisterFramework) -> Registered:
         id, now = sender.process[ids.APP], self._cluster.now
         app = self._cluster.apps.get(id)
+        check_names(name=message.name)
         framework = self._running.get(id)  # if the question has been asked again
         if app is None or app.driver != sender.process or (framework and framework.number):
             raise AccessError("Only the program that began an application can register it, and only once.")

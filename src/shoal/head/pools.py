@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from shoal.head.allowances import MAX_NAME
 from shoal.head.cluster import AppRequest, Cluster, Member, Placed
 from shoal.head.lending import Lending
 from shoal.head.part import Part
 from shoal.model import ids
-from shoal.model.errors import InfeasibleError
+from shoal.model.errors import ShoalError
 from shoal.model.messages import ForProcess
 from shoal.model.messages.leases import (
     ALL_STARTED,
@@ -28,6 +29,8 @@ from shoal.model.messages.leases import (
 )
 from shoal.scheduler import Kind, Lease, Request
 from shoal.wire.codec import Sender, encode
+
+_MOST_AT_FIRST = 1024  # far more than any holder asks for: tasks that need nothing are otherwise granted for ever
 
 
 def lost_with(node: str) -> Ending:
@@ -74,17 +77,21 @@ class Pools(Part):
 
     def _on_want(self, sender: Sender, message: Want) -> None:
         pool = self._pool(sender.process, message.need)
-        count = max(0, message.total - len(pool.held))
+        count = max(0, min(message.total, 2 * len(pool.held) + _MOST_AT_FIRST) - len(pool.held))
         if pool.submitted:
             self._rooms.set_count(pool, count, self._cluster.now)
         elif count:
             try:
-                self._cluster.submit(pool, sender.process, pool.need, Kind.TASK, message.title, count)
+                allowances, user = self._cluster.allowances, self._cluster.person(sender).user
+                allowances.check(user, "kinds of task")
+                self._cluster.submit(pool, sender.process, pool.need, Kind.TASK, message.title[:MAX_NAME], count)
+                allowances.take(pool, user, "kinds of task")
                 pool.submitted = True
-            except InfeasibleError as error:
+            except ShoalError as error:
                 self._cluster.tell(pool.holder, Denied(pool.need, str(error)))
         if not pool.held and not (count and pool.submitted):
             self._rooms.withdraw(pool)
+            self._cluster.allowances.give_back(pool)
             del self.by_holder[pool.holder][pool.need]
 
     def _on_release(self, sender: Sender, message: Release) -> None:
@@ -183,6 +190,7 @@ class Pools(Part):
     def on_process_gone(self, process: bytes) -> None:
         for pool in self.by_holder.pop(process, {}).values():
             self._rooms.withdraw(pool)
+            self._cluster.allowances.give_back(pool)
             for id in pool.held:
                 del self._pool_of[id]
                 if lease := self._rooms.leases.get(id):

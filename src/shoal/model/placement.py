@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from shoal.model.resources import Amount
+
 
 class Strategy(StrEnum):
     """How the bundles of a gang lie on the nodes."""
@@ -23,7 +25,7 @@ class Placement(Struct, frozen=True, cache_hash=True, omit_defaults=True, gc=Fal
     gpu_model: str = ""  # the cards must be of this model, or of one of several: "A100|H100"
     # Bytes. With no GPUs in the request, it asks for the fraction of one card that has this much.
     # With GPUs, the part of each card that the lease holds must have at least this much.
-    gpu_memory: int = 0
+    gpu_memory: Amount = 0
     patient: bool = True  # if not, `nodes` and `racks` are tried first, but with no wait before falling back
     spread: bool = False  # each lease goes to the node with the fewest of the request's, and equal nodes take turns
     cards: tuple[int, ...] = ()  # only these places in `NodeSpec.gpus`

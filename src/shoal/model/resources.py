@@ -3,14 +3,17 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 # One CPU, GPU or custom item. It is a multiple of 10,000 and of every number up to 16,
 # so that decimals and the fractions that people write (1/3, 1/7) add up exactly.
 UNIT = 90_090_000
 MAX_AMOUNT = 10**10
 MAX_MEMORY = 2**60
+_RESERVED = "CPU", "GPU", "memory", ""
+Amount = Annotated[int, Meta(ge=0, le=MAX_MEMORY)]  # no message with another is decoded
 
 
 def _checked(name: str, amount: object, limit: int) -> float:
@@ -32,10 +35,10 @@ def to_units(name: str, amount: float) -> int:
 class Resources(Struct, frozen=True, array_like=True, cache_hash=True, gc=False):
     """What a request needs or a node has. Memory is in bytes; all else is in `UNIT`s."""
 
-    cpus: int = 0
-    memory: int = 0
-    gpus: int = 0  # a fraction of one card, or whole cards
-    custom: tuple[tuple[str, int], ...] = ()  # sorted by name, with no zeros
+    cpus: Amount = 0
+    memory: Amount = 0
+    gpus: Amount = 0  # a fraction of one card, or whole cards
+    custom: tuple[tuple[str, Amount], ...] = ()  # sorted by name, with no zeros
 
     @classmethod
     def of(
@@ -43,7 +46,7 @@ class Resources(Struct, frozen=True, array_like=True, cache_hash=True, gc=False)
     ) -> "Resources":
         """From amounts as people give them."""
         for name in custom or ():
-            if not isinstance(name, str) or name in ("CPU", "GPU", "memory", ""):
+            if not isinstance(name, str) or name in _RESERVED:
                 raise ValueError(f"{name!r} cannot name a custom resource. Use num_cpus, num_gpus or memory for those.")
         cards = to_units("num_gpus", gpus)
         if cards > UNIT and cards % UNIT:
@@ -55,6 +58,11 @@ class Resources(Struct, frozen=True, array_like=True, cache_hash=True, gc=False)
             cards,
             tuple(sorted(item for item in named.items() if item[1])),
         )
+
+    def is_well_formed(self) -> bool:
+        """Whether `of` could have given it."""
+        names = [name for name, units in self.custom if units and name not in _RESERVED]
+        return not (self.gpus > UNIT and self.gpus % UNIT) and sorted(set(names)) == [name for name, _ in self.custom]
 
     def amounts(self) -> dict[str, float]:
         """The amounts that are not zero, under Ray's names."""

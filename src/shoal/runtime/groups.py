@@ -10,15 +10,21 @@ from typing import Any
 from shoal.client.session import Session
 from shoal.model import ids
 from shoal.model.errors import InfeasibleError
-from shoal.model.messages.groups import CreateGroup, GroupInfo, GroupSettled, ListGroups, RemoveGroup, WatchGroup
+from shoal.model.messages.groups import (
+    MAX_BUNDLES,
+    CreateGroup,
+    GroupInfo,
+    GroupSettled,
+    ListGroups,
+    RemoveGroup,
+    WatchGroup,
+)
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
 from shoal.runtime import current
 from shoal.runtime.failures import failure
 from shoal.runtime.objects import Objects, Ref
 from shoal.runtime.refs import PENDING, ObjectRef
-
-_MAX_BUNDLES = 10_000
 
 
 class GroupWatches:
@@ -129,8 +135,8 @@ def placement_group(
 
     The group lasts until it is removed or, unless `lifetime` is "detached", until its program ends.
     """
-    if not isinstance(bundles, list | tuple) or not 0 < len(bundles) <= _MAX_BUNDLES:
-        raise ValueError(f"bundles must be a list of 1 to {_MAX_BUNDLES:,} dicts.")
+    if not isinstance(bundles, list | tuple) or not 0 < len(bundles) <= MAX_BUNDLES:
+        raise ValueError(f"bundles must be a list of 1 to {MAX_BUNDLES:,} dicts.")
     if strategy not in Strategy.__members__:
         raise ValueError(f"strategy must be one of {', '.join(Strategy)}, not {strategy!r}.")
     if lifetime not in (None, "detached") or not isinstance(name, str):

@@ -9,12 +9,18 @@ from functools import partial
 
 import msgspec
 
-from shoal.model.messages import Message
+from shoal.model.messages import Message, Refusal
 from shoal.wire.channel import Channel
 from shoal.wire.codec import encode
 from shoal.wire.frames import MAX_FRAME, SMALL_FRAME, FrameError, frame
 
 _GREETING_TIMEOUT = 30.0
+_MAX_STRANGERS = 1000  # connections that have not yet said who they are; the oldest makes way
+_MAX_BURST = 2**29  # bytes that may pile up behind a message while the peer reads nothing
+_MAX_UNREAD = 2**27  # the same, once it has read nothing for `_STALL` seconds
+_STALL = 30.0
+_ACCEPT_PAUSE = 0.1  # when descriptors have run out
+_strangers: dict["Connection", None] = {}
 
 
 class Connection:
@@ -28,16 +34,22 @@ class Connection:
         self.on_close = on_close
         self.on_flushed: Callable[[], None] | None = None
         self.closed = False
+        self._stalled_since = 0.0
+        self._unread = 0  # bytes written since the peer last took any; negative once it has been given up
         self.timeout: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(channel.fd, self._read)
         channel.on_backlog = partial(self._loop.add_writer, channel.fd, self._flush)
         channel.start()
 
-    def trust(self, on_payload: Callable[[bytes], None], on_close: Callable[[], None]) -> None:
+    def trust(self, on_payload: Callable[[bytes], None], on_close: Callable[[], None], limit: int = MAX_FRAME) -> None:
         """Lift the limits of `greeted_by`, now that the peer is known."""
         self.on_payload, self.on_close = on_payload, on_close
-        self.channel.decoder.limit = MAX_FRAME
+        self.channel.decoder.limit = limit
+        self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        _strangers.pop(self, None)
         if self.timeout:
             self.timeout.cancel()
 
@@ -45,8 +57,20 @@ class Connection:
         self.forward(encode(message, ticket))
 
     def forward(self, *payloads: bytes) -> None:
-        if not self.closed:
-            self.channel.write(b"".join(map(frame, payloads)))
+        if not (self.closed or self._unread < 0):
+            data = b"".join(map(frame, payloads))
+            if self.channel.backlog and self._is_abandoned(len(data)):
+                print("shoal: closing a connection whose peer has stopped reading.", file=sys.stderr)
+                self._unread = -1
+                self._loop.call_soon(self.close)  # the caller does not expect to be called back
+            else:
+                self.channel.write(data)
+
+    def _is_abandoned(self, size: int) -> bool:
+        if not self._unread:
+            self._stalled_since = self._loop.time()
+        self._unread += size
+        return self._unread > (_MAX_UNREAD if self._loop.time() > self._stalled_since + _STALL else _MAX_BURST)
 
     def close_when_flushed(self) -> None:
         self.on_payload = lambda payload: None
@@ -64,8 +88,7 @@ class Connection:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            if self.timeout:
-                self.timeout.cancel()
+            self._stop_waiting()
             self._loop.remove_reader(self.channel.fd)
             self._loop.remove_writer(self.channel.fd)
             self.channel.close()
@@ -82,6 +105,8 @@ class Connection:
                     self._handle(payload)
         except (FrameError, msgspec.DecodeError) as error:
             print(f"shoal: closing a connection that sent a bad message: {error}", file=sys.stderr)
+            if self not in _strangers:
+                self.send(Refusal("ClusterError", f"The cluster refused a message. {str(error).rstrip('.')}."))
             payloads = None
         if payloads is None:
             self.close()
@@ -95,6 +120,7 @@ class Connection:
             traceback.print_exc()  # a fault of ours, for which the other messages of this read must not be lost
 
     def _flush(self) -> None:
+        self._unread = min(self._unread, 0)
         if self.channel.flush():
             self._loop.remove_writer(self.channel.fd)
             if self.on_flushed:
@@ -106,6 +132,9 @@ def greeted_by(channel: Channel, on_greeting: Callable[[Connection, bytes], None
     channel.decoder.limit = limit
     connection: Connection = Connection(channel, lambda payload: on_greeting(connection, payload))
     connection.timeout = asyncio.get_running_loop().call_later(_GREETING_TIMEOUT, connection.close)
+    _strangers[connection] = None
+    if len(_strangers) > _MAX_STRANGERS:
+        next(iter(_strangers)).close()
 
 
 def serve(listener: socket.socket, on_accept: Callable[[socket.socket], None]) -> None:
@@ -114,7 +143,12 @@ def serve(listener: socket.socket, on_accept: Callable[[socket.socket], None]) -
             sock, _ = listener.accept()
         except (BlockingIOError, ConnectionAbortedError):
             return
+        except OSError:  # it stays readable, so trying again at once would starve all else
+            loop.remove_reader(listener)
+            loop.call_later(_ACCEPT_PAUSE, loop.add_reader, listener, accept)
+            return
         on_accept(sock)
 
+    loop = asyncio.get_running_loop()
     listener.setblocking(False)
-    asyncio.get_running_loop().add_reader(listener, accept)
+    loop.add_reader(listener, accept)

@@ -3,7 +3,8 @@
 import struct
 
 MAX_FRAME = 2**31
-SMALL_FRAME = 2**20  # the limit for a peer that has not yet said who it is
+PROCESS_FRAME = 2**29  # the limit for what a program or a worker sends to the services
+SMALL_FRAME = 2**18  # the limit for a peer that has not yet said who it is
 
 _HEADER = struct.Struct("<I")
 _pack = _HEADER.pack

@@ -4,7 +4,15 @@ A process talks only to its own node's agent, which passes on what is meant for 
 A frame holds a ticket and one message. A ticket other than 0 asks for an `Answer` or a `Refusal` under the same ticket.
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# No message with other values is decoded.
+CallId = Annotated[bytes, Meta(min_length=26, max_length=26)]  # also of an actor or a placement group
+Tally = Annotated[int, Meta(ge=0, le=2**40)]
+Number = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+Seconds = Annotated[float, Meta(ge=0)]
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):

@@ -1,19 +1,21 @@
 """Placement groups."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from shoal.model.messages import Message
+from shoal.model.messages import CallId, Message
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
+
+MAX_BUNDLES = 10_000
 
 
 class CreateGroup(Message):
     """The sender is then told `GroupSettled`, as if it had sent `WatchGroup`."""
 
-    group: bytes
-    bundles: list[Resources]
+    group: CallId
+    bundles: Annotated[list[Resources], Meta(min_length=1, max_length=MAX_BUNDLES)]
     strategy: Strategy
     name: str
     namespace: str

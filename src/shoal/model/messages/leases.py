@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from shoal.model.messages import Message
+from shoal.model.messages import CallId, Message, Number, Seconds, Tally
 from shoal.model.messages.cluster import Credentials, Env, Welcome
 from shoal.model.placement import ANYWHERE, Placement
 from shoal.model.resources import Resources
@@ -35,16 +35,16 @@ class Need(Struct, frozen=True, cache_hash=True, array_like=True, gc=False):
 
     resources: Resources
     env: Env = ()
-    depth: int = 0
-    priority: int = 0
+    depth: Tally = 0
+    priority: Number = 0
     preemptible: bool = True
     restartable: bool = True
-    max_wait: float | None = None
+    max_wait: Seconds | None = None
     placement: Placement = ANYWHERE
     affinity: Affinity | None = None
     group: InGroup | None = None
     opportunistic: bool = False
-    cpu_device: int | None = None  # bind it to the cores of this place in `NodeSpec.numa_nodes`
+    cpu_device: Tally | None = None  # bind it to the cores of this place in `NodeSpec.numa_nodes`
 
 
 class Cause(StrEnum):
@@ -75,7 +75,7 @@ class Ending(Struct, frozen=True):
 class Want(Message):
     need: Need
     title: str  # names the work in errors
-    total: int  # those that it holds included
+    total: Tally  # those that it holds included
 
 
 class Release(Message):
@@ -150,10 +150,10 @@ class Kill(Message):
 
 
 class ActorLaunch(Struct):
-    actor: bytes
+    actor: CallId
     title: str
     record: bytes  # opaque to the services
-    restarts: int = 0
+    restarts: Tally = 0
     last: bool = False  # whether no other launch can follow
 
 
