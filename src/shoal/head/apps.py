@@ -52,8 +52,7 @@ class Apps(Part):
         scheduler, lease = self._cluster.scheduler, self._cluster.rooms.leases.get(home or 0)
         if lease is None or isinstance(lease.request.id, AppRequest):
             return False
-        job = scheduler._state.admission.apps.get(lease.request.app)
-        payer = (job.user, job.queue) if job else ("", "")
+        payer = scheduler.payer(lease.request.app) or ("", "")
         if payer[0] != app.user or (queue and scheduler.config.leaf(queue).name != payer[1]):
             return False
         app.account, app.queue, app.home = lease.request.app, payer[1], home

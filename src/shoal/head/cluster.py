@@ -118,8 +118,8 @@ class Cluster:
         self.on_saved: list[Callable[[], None]] = []
         # Given each lease of an `App` that has ended, with its user and queue.
         self.on_lease_over: Callable[[Lease, str, str, Ending], None] | None = None
-        self.payers: dict[int, App] = {}  # by lease
         self.allowances = Allowances()
+        self.payers: dict[int, tuple[App, Resources]] = {}  # by lease, with what its job does not pay for already
         self._owner = owner
         self.members: dict[bytes, Member] = {}  # those that are connected
         self.nodes: dict[str, Member] = {}  # by name: the last life of each that runs work, until it is removed
@@ -152,12 +152,13 @@ class Cluster:
         """Note who pays for a new lease, unless it lies inside another."""
         id = lease.request.id
         if isinstance(id, AppRequest) and lease.id in self.scheduler.leases and id.app in self.apps:
-            self.payers[lease.id] = self.apps[id.app]
+            self.payers[lease.id] = self.apps[id.app], self.scheduler.beside_home(lease)
 
     def release(self, lease: Lease, ending: Ending) -> None:
         self.rooms.release(lease.id, self.now)
-        if (payer := self.payers.pop(lease.id, None)) and self.on_lease_over:
-            self.on_lease_over(lease, payer.user, payer.queue, ending)
+        if (found := self.payers.pop(lease.id, None)) and self.on_lease_over:
+            payer, resources = found
+            self.on_lease_over(replace(lease, resources=resources), payer.user, payer.queue, ending)
 
     def end(self, lease: Lease, message: LeaseEnded) -> None:
         self.release(lease, message.ending)
@@ -191,9 +192,10 @@ class Cluster:
         check_amounts(title, need.resources)
         if need.group and need.group.id[ids.USER] != asker[ids.USER]:
             raise InfeasibleError(f"{title} cannot use another user's placement group.")
-        return Request(
+        app = self.apps[asker[ids.APP]]
+        request = Request(
             id,
-            self.apps[asker[ids.APP]].account,
+            app.account,
             need.resources,
             kind,
             priority=need.priority,
@@ -205,6 +207,7 @@ class Cluster:
             name=title,
             opportunistic=need.opportunistic and not need.group,
         )
+        return request if need.group else self.rooms.from_job(request, app.home)
 
     def submit(self, id: Hashable, asker: bytes, need: Need, kind: Kind, title: str, count: int | None) -> None:
         """Ask for `count` leases, or with None book one. Raises `InfeasibleError`."""

@@ -121,8 +121,11 @@ class Groups(Part):
         return {group.app for group in self._groups.values()}
 
     def _request(self, group: Group, placement: Placement) -> Request:
-        account = self._cluster.apps[group.app].account
-        return Request(group, account, kind=Kind.JOB, placement=placement, name="The placement group")
+        app = self._cluster.apps[group.app]
+        request = Request(
+            group, app.account, kind=Kind.JOB, placement=placement, name="The placement group", lines_up=False
+        )
+        return self._rooms.from_job(request, app.home)
 
     def _ask(self, group: Group, patient: bool) -> None:
         cluster, spec, placement = self._cluster, group.spec, ANYWHERE

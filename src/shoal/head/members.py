@@ -140,15 +140,19 @@ class Members(Part):
         self._cluster.outbox.append((asker.id, located))
 
     def _on_list(self, sender: Sender, message: ListNodes) -> list[NodeInfo]:
-        cluster, app = self._cluster, sender.process[ids.APP].hex()
+        cluster = self._cluster
+        app = cluster.apps.get(sender.process[ids.APP])
+        lender = (app.account, app.home or 0) if app else (None, 0)
         leaving: dict[str, Resources] = {}
         for lease in self._pools.leaving():
-            leaving[lease.node] = leaving.get(lease.node, Resources()) + lease.resources
+            leaving[lease.node] = leaving.get(lease.node, Resources()) + (
+                lease.resources if lease.request.home == lender[1] else self._scheduler.beside_home(lease)
+            )
         nodes = []
         for name, member in cluster.nodes.items():
             assert member.spec
             up = member.id in cluster.members
-            free = self._scheduler.available(name, app) + leaving.get(name, Resources()) if up else Resources()
+            free = self._scheduler.available(name, *lender) + leaving.get(name, Resources()) if up else Resources()
             free = replace(free, cpus=min(free.cpus, member.spec.resources.cpus))  # what leaves may have been sublet
             host = member.endpoint.host if member.endpoint else ""
             state = "away" if not up else "draining" if member.draining else "up"

@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable
 from types import NoneType
+from weakref import WeakKeyDictionary
 
 from shoal.model import ids
 from shoal.model.errors import ClusterError, DeadlockError, NodeDiedError
@@ -37,6 +38,7 @@ class Blocking:
         self.lease = 0  # that this worker runs tasks in
         self._waiters: dict[Waiter, str] = {}  # each with the title of its task
         self.futures: list[Waiter] = []  # of the running task
+        self.groups: WeakKeyDictionary[Ref, Blocker] = WeakKeyDictionary()  # by the ref of `PlacementGroup.ready`
         self._lent = False  # as far as the head knows
         self._waited = False  # since the timer last fired
         self._serials = itertools.count(1)
@@ -67,8 +69,9 @@ class Blocking:
                 self._reactor.run(objects.fetch, borrowed)
                 if timeout is not None:
                     self._await_fetches(borrowed)
+            if timeout is None:
+                watch.serial = next(self._serials)
             if self.lease:
-                watch.serial = next(self._serials) if timeout is None else 0
                 self._reactor.run(self.block, watch)
             self._reactor.wait(watch, timeout)
         finally:
@@ -161,7 +164,9 @@ class Blocking:
         self._waited = False
 
     def _endless(self) -> Iterable[Watch]:
-        return (each for each in self._waiters if isinstance(each, Watch) and each.serial and each.remaining)
+        waiters: list[Waiter] = list(self._waiters if self.lease else self._objects.watches)
+        endless = [each for each in waiters if isinstance(each, Watch) and each.serial and each.remaining]
+        return endless if self.lease or len(endless) == len(waiters) else []  # else one of a program's threads goes on
 
     def _on_deadlocked(self, message: Deadlocked) -> None:
         for watch in self._endless():
@@ -176,7 +181,9 @@ class Blocking:
             # Oldest first: a call depends only on older ones, so each is worked out once.
             refs = sorted(watch.pending, key=lambda ref: ref._serial)
             groups = Counter(self._blockers(ref, known) for ref in refs)
-            wait = Wait(watch.serial, self._waiters[watch], watch.slack, [(list(b), n) for b, n in groups.items()])
+            held = [(list(blockers), count) for blockers, count in groups.items()]
+            earlier = wait.groups if wait and not self.lease else []  # a program is stuck only if all its threads are
+            wait = Wait(watch.serial, self._waiters.get(watch, ""), watch.slack, earlier + held)
         shared = [(id, self._objects.shared.get(id)) for id in message.objects]
         objects = [(id, list(self._blockers(ref, known)) if ref else []) for id, ref in shared]
         self._session.tell_head(Explanation(message.round, wait, objects))
@@ -185,7 +192,8 @@ class Blocking:
         """All outside this process that must move before a ref is ready."""
 
         def sources(refs: Iterable[Ref]) -> list[Blocker | Call]:
-            return [ref._call or Blocker("object", ref.binary()) for ref in refs if ref._value is PENDING]
+            pending = (ref for ref in refs if ref._value is PENDING)
+            return [ref._call or self.groups.get(ref) or Blocker("object", ref.binary()) for ref in pending]
 
         found: set[Blocker] = set()
         todo, seen = sources([ref]), set()

@@ -10,6 +10,7 @@ from typing import Any
 from shoal.client.session import Session
 from shoal.model import ids
 from shoal.model.errors import InfeasibleError
+from shoal.model.messages.deadlocks import Blocker
 from shoal.model.messages.groups import (
     MAX_BUNDLES,
     CreateGroup,
@@ -43,7 +44,9 @@ class GroupWatches:
 
     def expect(self, group: PlacementGroup) -> Ref:
         ref: Ref = ObjectRef(self._objects, next(self._objects.serials))
-        return self.pending.setdefault(group.id, (ref, current.get().values.encode(group)))[0]
+        ref = self.pending.setdefault(group.id, (ref, current.get().values.encode(group)))[0]
+        current.get().blocking.groups[ref] = Blocker("group", group.id)
+        return ref
 
     def _on_settled(self, message: GroupSettled) -> None:
         if found := self.pending.pop(message.group, None):

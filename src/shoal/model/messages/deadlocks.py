@@ -11,8 +11,8 @@ from shoal.model.messages.leases import Need
 class Blocker(Struct, frozen=True, array_like=True):
     """Something that must move before a value can be ready."""
 
-    kind: Literal["request", "lease", "actor", "object"]
-    id: bytes = b""  # of the actor or object, or of the process that has the request
+    kind: Literal["request", "lease", "actor", "group", "object"]
+    id: bytes = b""  # of the actor, group or object, or of the process that has the request
     lease: int = 0
     need: Need | None = None
 
@@ -31,7 +31,7 @@ class Explain(Message):
 
 class Explanation(Message):
     round: int
-    wait: Wait | None  # of the running task, if it is blocked with no timeout
+    wait: Wait | None  # of the running task or the program, if it is blocked with no timeout
     objects: list[tuple[bytes, list[Blocker]]]
 
 
