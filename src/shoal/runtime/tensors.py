@@ -23,7 +23,7 @@ def reduce(tensor: torch.Tensor) -> Any:
     if type(tensor) is torch.Tensor and not vars(tensor):
         return (_rebuild, _parts(tensor)) if _is_dense(tensor) else NotImplemented
     # Torch restores a subclass and its attributes around whichever function makes the plain tensor.
-    reduced: Any = tensor.__reduce_ex__(5)
+    reduced: Any = tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
     if reduced[0] is torch._tensor._rebuild_from_type_v2:
         make, kind, _, state = reduced[1]
         if make in (torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3):
