@@ -1,0 +1,91 @@
+"""Who has held how much, as totals for each hour, user and queue."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from shoal.head.journal import Journal
+from shoal.model.jobs import Usage
+from shoal.model.messages.leases import Cause
+from shoal.model.resources import UNIT, Resources
+
+KEPT = 400 * 86400.0  # so that a year can be reported some weeks after its end
+LOSSES = Cause.PREEMPTED, Cause.NODE_LOST, Cause.NODE_STOPPED  # endings that were not the work's own doing
+
+_HOUR = 3600
+_SCHEMA = """CREATE TABLE IF NOT EXISTS usage (
+    hour INTEGER, user TEXT, queue TEXT, gpu REAL, cpu REAL, lost_gpu REAL, lost_cpu REAL, attempts REAL, waited REAL,
+    longest REAL, PRIMARY KEY (hour, user, queue)) WITHOUT ROWID"""
+_ADD = """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    gpu = gpu + excluded.gpu, cpu = cpu + excluded.cpu, lost_gpu = lost_gpu + excluded.lost_gpu,
+    lost_cpu = lost_cpu + excluded.lost_cpu, attempts = attempts + excluded.attempts,
+    waited = waited + excluded.waited, longest = max(longest, excluded.longest)"""
+# Short leases are gathered in memory, so a crash loses at most this much from the totals.
+_MOST_SECONDS = 60.0  # of CPUs and GPUs held
+_MOST_DELAY = 1.0
+
+
+class Accounts:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._gathered: dict[tuple[int, str, str], list[float]] = {}  # the columns after the key, in seconds
+        self._seconds = 0.0
+        self.deadline: float | None = None  # for `flush`
+        journal.define(_SCHEMA)
+
+    def _row(self, hour: int, user: str, queue: str, now: float) -> list[float]:
+        if self.deadline is None and self._journal.path:
+            self.deadline = now + _MOST_DELAY
+        return self._gathered.get((hour, user, queue)) or self._gathered.setdefault((hour, user, queue), [0.0] * 7)
+
+    def add_lease(self, user: str, queue: str, held: Resources, start: float, end: float, *, lost: bool) -> None:
+        gpus, cpus = held.gpus / UNIT, held.cpus / UNIT
+        for hour in range(int(max(start, end - KEPT) // _HOUR), int(end // _HOUR) + 1):
+            seconds = max(0.0, min(end, (hour + 1) * _HOUR) - max(start, hour * _HOUR))
+            row = self._row(hour, user, queue, end)
+            for first in (0, 2) if lost else (0,):
+                row[first] += gpus * seconds
+                row[first + 1] += cpus * seconds
+            self._seconds += (gpus + cpus) * seconds
+        if self._seconds > _MOST_SECONDS and self._journal.path:
+            self.flush()
+
+    def add_wait(self, user: str, queue: str, since: float, now: float) -> None:
+        row, wait = self._row(int(now // _HOUR), user, queue, now), max(0.0, now - since)
+        row[4:] = row[4] + 1, row[5] + wait, max(row[6], wait)
+
+    def flush(self) -> None:
+        for key, row in self._gathered.items():
+            self._journal.execute(_ADD, *key, *row)
+        self._gathered, self._seconds, self.deadline = {}, 0.0, None
+
+    def expire(self, now: float) -> None:
+        if self._journal.query("SELECT 1 FROM usage WHERE hour < ? LIMIT 1", oldest := (now - KEPT) // _HOUR):
+            self._journal.execute("DELETE FROM usage WHERE hour < ?", oldest)
+
+    def report(
+        self, by: Literal["user", "queue"], since: float, now: float, held: Iterable[tuple[str, str, Resources, float]]
+    ) -> list[Usage]:
+        """From the start of the hour of `since`. `held` has the user, queue, size and start of each living lease."""
+        self.flush()
+        sql = f"""
+            SELECT {by}, sum(gpu), sum(cpu), sum(lost_gpu), sum(lost_cpu), sum(attempts), sum(waited), max(longest)
+            FROM usage WHERE hour >= ? GROUP BY {by}"""
+        totals = {name: rest for name, *rest in self._journal.query(sql, since // _HOUR)}
+        for user, queue, size, start in held:
+            row = totals.setdefault(user if by == "user" else queue, [0.0] * 7)
+            seconds = max(0.0, now - max(start, since // _HOUR * _HOUR))
+            row[0] += size.gpus / UNIT * seconds
+            row[1] += size.cpus / UNIT * seconds
+        return [
+            Usage(
+                name=name,
+                gpu_hours=gpu / _HOUR,
+                cpu_hours=cpu / _HOUR,
+                lost_gpu_hours=lost_gpu / _HOUR,
+                lost_cpu_hours=lost_cpu / _HOUR,
+                attempts=int(attempts),
+                mean_wait=waited / attempts if attempts else 0.0,
+                max_wait=longest,
+            )
+            for name, (gpu, cpu, lost_gpu, lost_cpu, attempts, waited, longest) in sorted(totals.items())
+        ]

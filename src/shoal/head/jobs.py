@@ -1,0 +1,222 @@
+"""Jobs as a part of the head: it accepts them, and passes each event to the piece that it concerns."""
+
+import math
+
+from msgspec.structs import replace
+
+from shoal.head.apps import Apps
+from shoal.head.cluster import Cluster, Member
+from shoal.head.history_usage import LOSSES, Accounts
+from shoal.head.jobs_book import Book
+from shoal.head.jobs_fates import Fates
+from shoal.head.jobs_logs import Logs
+from shoal.head.jobs_queue import JobQueue
+from shoal.head.jobs_records import Job, Submission
+from shoal.head.jobs_rejoin import Rejoin
+from shoal.head.jobs_reports import Reports
+from shoal.head.jobs_watches import Watches
+from shoal.head.part import Part
+from shoal.model import ids
+from shoal.model.errors import AdmissionError, ConfigError, OutOfDiskError
+from shoal.model.jobs import LIVE, MAX_ELEMENTS, WHOLE, JobReport, job_id, split_id
+from shoal.model.messages.attempts import AttemptEnded, ExpireLogs
+from shoal.model.messages.jobs import CancelJob, ReadJobLog, SubmitJob, check_command
+from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
+from shoal.model.messages.membership import Join
+from shoal.model.units import format_duration
+from shoal.scheduler import Kind, Lease, Request
+from shoal.wire.codec import Sender
+
+_SWEEP_PERIOD = 3600.0
+_ABANDONED = "ran in the foreground, and its `shoal run` has gone"
+
+
+class Jobs(Part):
+    def __init__(self, cluster: Cluster, apps: Apps) -> None:
+        self._cluster = cluster
+        self._book = book = Book(cluster)
+        self._accounts = Accounts(cluster.journal)
+        self._queue = JobQueue(cluster)
+        self._watches = Watches(cluster)
+        self._fates = Fates(cluster, apps, book, self._queue, self._watches, self._accounts)
+        self._attempts = self._fates.attempts
+        self._rejoin = Rejoin(cluster, self._attempts, book.history)
+        self._reports = Reports(cluster, book, self._queue, self._watches, self._accounts)
+        self._logs = Logs(cluster, book, self._watches)
+        self._next_sweep = 0.0 if cluster.journal.path else math.inf
+        self.open_handlers = {
+            SubmitJob: self._on_submit,
+            CancelJob: self._on_cancel,
+            ReadJobLog: self._logs.on_read,
+            **self._reports.handlers,
+        }
+        self.agent_handlers = {AttemptEnded: self._rejoin.on_ended}
+        cluster.owners[Job] = self
+        cluster.on_lease_over = self._on_lease_over
+        for job in list(book.jobs.values()):
+            self._fates.add(job)
+            for element, attempt in job.attempts():
+                for run in self._attempts.track(job, element, attempt):
+                    self._rejoin.doubt(run, loading=True)
+            self._fates.review(job)
+
+    # From people
+
+    def _on_submit(self, sender: Sender, message: SubmitJob) -> str:
+        cluster, history, options = self._cluster, self._book.history, message.options
+        if (known := history.id_of(message.key)) is not None:
+            return job_id(known)
+        options.check()
+        check_command(message.command)
+        for id in options.after:
+            self._book.find(id)
+        options = replace(options, after=tuple(dict.fromkeys(job_id(*split_id(id)) for id in options.after)))
+        person, client = cluster.person(sender), sender.process if options.foreground else None
+        job = Job(Submission(history.next_id(), person.user, person.groups, "", options, cluster.now, client))
+        self._check_limits(job)
+        self._queue.admit(job)
+        try:
+            history.add(message.key, job.record, message.command)
+        except OutOfDiskError:
+            self._queue.leave(job)
+            raise
+        self._fates.add(job)
+        self._fates.review(job)
+        return job_id(job.id)
+
+    def _check_limits(self, job: Job) -> None:
+        settings, user = self._cluster.scheduler.config.scheduler, job.record.user
+        if job.indices.size > (most := min(settings.max_array_size, MAX_ELEMENTS)):
+            raise ConfigError(f"The array has {job.indices.size:,} elements, and the limit is {most:,}. Split it.")
+        if self._fates.by_user[user] >= settings.max_jobs_per_user:
+            raise AdmissionError(
+                f"{user} has {self._fates.by_user[user]:,} jobs waiting or running, and the limit is "
+                f"{settings.max_jobs_per_user:,}. An array counts as one."
+            )
+
+    def _on_cancel(self, sender: Sender, message: CancelJob) -> JobReport:
+        found, journal = self._book.find_own(sender, message.id, "cancel it"), self._cluster.journal
+        if found.job and found.state in LIVE:
+            text = f"was cancelled by {self._cluster.person(sender).user}"
+            self._fates.cancel(found.job, found.index, text, message.grace)
+        # It takes effect even on a full disk, for this may be the job that fills it.
+        if not journal.commit(sync=True):
+            raise OutOfDiskError(
+                f"Job {message.id} is cancelled, but the head cannot write that to {journal.path}: {journal.fault}. "
+                "If the head restarts before there is room, cancel the job again."
+            )
+        return self._reports.reports([self._book.find(message.id)])[0]
+
+    def on_process_gone(self, process: bytes) -> None:
+        self._watches.on_process_gone(process)
+        self._logs.on_process_gone(process)
+        for job in self._fates.by_client.pop(process, ()):
+            self._fates.cancel(job, WHOLE, _ABANDONED)
+
+    def on_app_closed(self, app: bytes) -> None:
+        pass
+
+    # From the scheduler
+
+    def on_grant(self, lease: Lease) -> None:
+        job = _job(lease.request)
+        job.granted.append(lease)
+        if len(job.granted) == job.options.nodes:
+            leases, job.granted = job.granted, []
+            self._attempts.begin(job, leases)
+            if len(leases) > 1 and job.fresh + len(job.waiting):
+                self._queue.changed[job] = None
+
+    def on_warn(self, lease: Lease, deadline: float) -> None:
+        """SIGTERM cannot be taken back, so the attempt ends even if the scheduler later finds other room."""
+        why = "it is opportunistic" if lease.opportunistic else "its queue was beyond its guarantee"
+        ending = Ending(Cause.PREEMPTED, f"was preempted: {why}, and other work needed the room")
+        self._stop(lease, ending, max(0.0, deadline - self._cluster.now))
+
+    def on_evict(self, lease: Lease, ending: Ending) -> None:
+        if ending.cause is Cause.PREEMPTED:
+            return self._stop(lease, ending, 0.0)
+        limit = lease.request.time_limit
+        text = f"reached its time limit of {format_duration(limit)}" if limit else "reached its queue's time limit"
+        self._stop(lease, Ending(Cause.TIME_LIMIT, text), None)
+
+    def _stop(self, lease: Lease, ending: Ending, grace: float | None) -> None:
+        if run := self._attempts.runs.get(lease.id):
+            self._attempts.stop(run.job, run.element, ending, grace)
+
+    def on_give_up(self, request: Request, reason: str) -> None:
+        """The only nodes that could hold it have been removed, which may well be to install them again."""
+        if _job(request).request:
+            self._queue.ask_again(_job(request))
+
+    def on_started(self, lease: Lease, message: LeaseStarted) -> None:
+        pass
+
+    def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
+        if run := self._attempts.runs.get(lease.id):
+            self._rejoin.doubt(run)
+
+    def _on_lease_over(self, lease: Lease, user: str, queue: str, ending: Ending) -> None:
+        lost = ending.cause in LOSSES and lease.request.kind is not Kind.TASK  # a worker loses only its last task
+        self._accounts.add_lease(user, queue, lease.resources, lease.start, self._cluster.now, lost=lost)
+
+    # From the head
+
+    def on_join(self, member: Member, join: Join) -> None:
+        if member.spec:
+            self._rejoin.on_join(member, join.attempts)
+
+    def on_recovered(self) -> None:
+        self._rejoin.on_recovered()
+        for process in list(self._fates.by_client):
+            member = self._cluster.members.get(process[ids.NODE])
+            if member is None or process not in member.processes:
+                self.on_process_gone(process)
+
+    def on_node_lost(self, member: Member) -> None:
+        self._rejoin.on_node_lost(member.name)
+        self._logs.on_node_lost(member.id)
+
+    def on_node_abandoned(self, name: str) -> None:
+        self._rejoin.give_up(name, f"was on {name}, which has left the cluster")
+
+    def before_pass(self) -> None:
+        now = self._cluster.now
+        if self._rejoin.deadlines:
+            self._rejoin.tick()
+        if self._watches.deadlines:
+            self._watches.tick()
+        if self._accounts.deadline is not None and self._accounts.deadline <= now:
+            self._accounts.flush()
+        if self._next_sweep <= now:
+            self._sweep(now)
+        self._queue.update()
+
+    def after_pass(self) -> None:
+        """An array whose elements take turns on a CPU is running before the pass and after it, and costs no write."""
+        for job in self._fates.unlisted:
+            if job.listed is not job.state:
+                self._book.history.save(job)
+        self._fates.unlisted.clear()
+
+    def _sweep(self, now: float) -> None:
+        cluster = self._cluster
+        settings = cluster.scheduler.config.scheduler
+        logs = min(settings.log_retention, settings.job_history)
+        if self._book.history.expire(now - settings.job_history, now - logs) and not cluster.journal.fault:
+            self._next_sweep = now + 0.05
+            return
+        self._accounts.expire(now)
+        cluster.outbox += [(id, ExpireLogs(logs)) for id, member in cluster.members.items() if member.spec]
+        self._next_sweep = now + min(_SWEEP_PERIOD, max(1.0, logs / 2))
+
+    def deadline(self) -> float | None:
+        if self._queue.changed or self._fates.unlisted:
+            return self._cluster.now
+        times = *self._rejoin.deadlines.values(), *self._watches.deadlines.values(), self._accounts.deadline or math.inf
+        return soonest if (soonest := min(self._next_sweep, *times)) < math.inf else None
+
+
+def _job(request: Request) -> Job:
+    assert isinstance(request.id, Job)
+    return request.id

@@ -1,0 +1,186 @@
+"""Attempts on their nodes, from the grant of their leases until the last rank has ended."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shoal.head.apps import Apps
+from shoal.head.cluster import Cluster
+from shoal.head.history import History
+from shoal.head.history_usage import LOSSES, Accounts
+from shoal.head.jobs_ranks import in_rank_order, meeting_place, variables
+from shoal.head.jobs_records import Attempt, Element, Job, Rank
+from shoal.model.jobs import WHOLE, JobState
+from shoal.model.messages import Message
+from shoal.model.messages.attempts import CloseJob, OpenJob, StartAttempt, StopAttempt
+from shoal.model.messages.leases import Cause, Ending
+from shoal.scheduler import Lease
+
+NEVER_STARTED = Ending(Cause.CARD_TAKEN, "never started")
+_WITH_GANG = Ending(Cause.KILLED, "was stopped with the rest of its gang")
+
+
+class Run(NamedTuple):
+    """A rank that has not ended."""
+
+    job: Job
+    element: Element
+    attempt: Attempt
+    rank: Rank
+
+
+class Attempts:
+    def __init__(
+        self,
+        cluster: Cluster,
+        apps: Apps,
+        history: History,
+        accounts: Accounts,
+        on_change: Callable[[Job, Element], None],
+        on_over: Callable[[Job, Element, Attempt | None], None],
+    ) -> None:
+        """`on_over` gets no attempt if nothing of it ever ran, in which case it is not on record either."""
+        self._cluster = cluster
+        self._apps = apps
+        self._history = history
+        self._accounts = accounts
+        self._on_change = on_change
+        self._on_over = on_over
+        self.runs: dict[int, Run] = {}  # by lease
+        self.eras: dict[str, bytes] = {}  # by node
+        self.unsent: dict[int, Run] = {}  # to be started once the journal has them
+        self._meetings: set[tuple[str, int] | None] = set()
+
+    def track(self, job: Job, element: Element, attempt: Attempt) -> list[Run]:
+        runs = [Run(job, element, attempt, rank) for rank in attempt.ranks if rank.ending is None]
+        for run in runs:
+            self.runs[run.rank.lease] = run
+            job.nodes.setdefault(run.rank.node, None)
+        self._meetings.add(attempt.meeting)
+        return runs
+
+    def tell(self, node: str, message: Message) -> None:
+        if (member := self._cluster.nodes.get(node)) and member.id in self._cluster.members:
+            self._cluster.outbox.append((member.id, message))
+
+    # Starting
+
+    def begin(self, job: Job, leases: list[Lease]) -> None:
+        cluster, record, element = self._cluster, job.record, job.next_element()
+        leases = in_rank_order(leases, cluster.nodes) if len(leases) > 1 else leases
+        attempt = Attempt(element.queued, cluster.now, [self._rank(lease) for lease in leases])
+        if job.options.rendezvous:
+            attempt.meeting = meeting_place(cluster.nodes[leases[0].node], leases[0].id, self._meetings)
+        element.attempts.append(attempt)
+        element.state = JobState.RUNNING
+        job.running[element.index] = element
+        if record.started is None:
+            record.started = cluster.now
+        self._history.save_element(job.id, element)
+        self._accounts.add_wait(record.user, record.queue, element.queued, cluster.now)
+        if element.index == WHOLE:  # a sync for each element would take longer than a short element does
+            cluster.vital = True
+        for run in self.track(job, element, attempt):
+            self.send(run)
+        self._on_change(job, element)
+
+    def _rank(self, lease: Lease) -> Rank:
+        spec = self._cluster.nodes[lease.node].spec
+        assert spec
+        gpus = [spec.gpus[card].id for card in lease.gpus]
+        return Rank(lease.id, lease.node, self.eras[lease.node], lease.bundle, lease.resources, lease.gpus, gpus)
+
+    def send(self, run: Run) -> None:
+        if not self.unsent:
+            self._cluster.when_saved(self._send_all)
+        self.unsent[run.rank.lease] = run
+
+    def _send_all(self) -> None:
+        cluster, (runs, self.unsent) = self._cluster, (self.unsent, {})
+        for job, element, attempt, rank in runs.values():
+            member = cluster.nodes[rank.node]
+            if job.nodes[rank.node] is not member:
+                job.nodes[rank.node] = member
+                command = self._history.command(job.id, snapshot=True)
+                cluster.outbox.append((member.id, OpenJob(job.id, job.record.user, command, job.record.client)))
+            number, memory = attempt.ranks.index(rank), job.options.resources.memory
+            told = variables(job, element, number)
+            start = StartAttempt(rank.lease, job.id, rank.resources, rank.cards, told, number, memory)
+            cluster.outbox.append((member.id, start))
+
+    def close(self, job: Job) -> None:
+        for node in job.nodes:
+            self.tell(node, CloseJob(job.id))
+
+    # Stopping
+
+    def stop(self, job: Job, element: Element, ending: Ending, grace: float | None = None) -> None:
+        """The first reason stands, and a later call can only bring the end nearer."""
+        attempt, cluster = element.attempts[-1], self._cluster
+        kill_at = cluster.now + (cluster.scheduler.config.scheduler.preempt_grace if grace is None else grace)
+        if attempt.kill_at is not None and attempt.kill_at <= kill_at:
+            return
+        attempt.ending, attempt.kill_at = attempt.ending or ending, kill_at
+        self._history.save_element(job.id, element)
+        for rank in attempt.ranks:
+            if rank.lease in self.unsent:
+                self.end(self.runs[rank.lease], NEVER_STARTED)
+            elif rank.ending is None:
+                self.send_stop(self.runs[rank.lease])
+
+    def send_stop(self, run: Run) -> None:
+        ending, kill_at = run.attempt.ending, run.attempt.kill_at
+        assert ending and kill_at is not None
+        self._cluster.rooms.expect_release(run.rank.lease)
+        ending = _WITH_GANG if ending.cause is Cause.FINISHED else ending
+        self.tell(run.rank.node, StopAttempt(run.rank.lease, ending, max(0.0, kill_at - self._cluster.now)))
+
+    # Ending
+
+    def end(self, run: Run, ending: Ending, ended: float | None = None) -> None:
+        """The rank's other results are in place already. `ended` is by its node's clock, so it is kept within ours."""
+        job, element, attempt, rank = run
+        now = self._cluster.now
+        del self.runs[rank.lease]
+        self.unsent.pop(rank.lease, None)
+        rank.ending, rank.ended = ending, now if ended is None else max(attempt.started, min(now, ended))
+        self._apps.on_home_ended(rank.lease)
+        self._cluster.rooms.release(rank.lease, now)
+        failed = ending.cause is not Cause.FINISHED or rank.exit_code != 0
+        if failed and attempt.ending is None:
+            attempt.ending, attempt.exit_code = _told(attempt, rank), rank.exit_code
+        if all(each.ending for each in attempt.ranks):
+            return self._conclude(job, element, attempt)
+        self._history.save_element(job.id, element)
+        self._on_change(job, element)
+        if failed:
+            self.stop(job, element, ending)
+
+    def _conclude(self, job: Job, element: Element, attempt: Attempt) -> None:
+        self._meetings.discard(attempt.meeting)
+        causes = {rank.ending.cause: rank for rank in attempt.ranks if rank.ending}
+        if causes.keys() == {Cause.CARD_TAKEN}:
+            element.attempts.pop()
+            return self._on_over(job, element, None)
+        if causes.keys() == {Cause.FINISHED}:  # whatever stop was on its way came too late to matter
+            first = min(attempt.ranks, key=lambda rank: (rank.exit_code == 0, rank.ended))
+            attempt.ending, attempt.exit_code = _told(attempt, first), first.exit_code
+        elif Cause.NODE_STOPPED in causes and not element.cancelled:  # the others may have noticed it sooner than we
+            attempt.ending = _told(attempt, causes[Cause.NODE_STOPPED])
+        assert attempt.ending
+        if attempt.exit_code is None and attempt.ending.cause not in (Cause.NODE_LOST, Cause.NO_WORKER):
+            attempt.exit_code = attempt.ranks[0].exit_code
+        attempt.ended = max(rank.ended for rank in attempt.ranks)
+        record, lost = job.record, attempt.ending.cause in LOSSES
+        for rank in attempt.ranks:
+            self._accounts.add_lease(record.user, record.queue, rank.resources, attempt.started, rank.ended, lost=lost)
+        self._on_over(job, element, attempt)
+
+
+def _told(attempt: Attempt, rank: Rank) -> Ending:
+    """A rank's ending, as that of its attempt."""
+    assert rank.ending
+    cause, text = rank.ending.cause, rank.ending.text
+    if cause is Cause.FINISHED and rank.exit_code == 0:
+        return Ending(cause)
+    text = text or (f"exited with code {rank.exit_code}" if cause is Cause.FINISHED else f"ended: {cause}")
+    return Ending(cause, f"{text} (rank {attempt.ranks.index(rank)}, on {rank.node})" if attempt.ranks[1:] else text)

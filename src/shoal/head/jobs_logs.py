@@ -1,0 +1,67 @@
+"""Reading jobs' logs. The head has the end of each, which for most is all; the rest comes straight from its node."""
+
+from collections import deque
+
+from shoal.head.cluster import Cluster, Member
+from shoal.head.jobs_book import Book
+from shoal.head.jobs_records import Rank
+from shoal.head.jobs_watches import Watches
+from shoal.model.errors import NodeDiedError
+from shoal.model.messages.attempts import LogChunk, ReadAttemptLog
+from shoal.model.messages.jobs import ReadJobLog
+from shoal.wire.codec import LATER, Sender, answer
+
+_AT_ONCE = 64  # reads by one process, as far as they are remembered
+
+
+class Logs:
+    def __init__(self, cluster: Cluster, book: Book, watches: Watches) -> None:
+        self._cluster = cluster
+        self._book = book
+        self._watches = watches
+        # By process: the node, ticket and offset of reads that were passed on. The head never sees their answers.
+        self._passed: dict[bytes, deque[tuple[bytes, int, int]]] = {}
+
+    def on_read(self, sender: Sender, message: ReadJobLog) -> object:
+        found = self._book.find_own(sender, message.id, "read its log")
+        ranks = (rank for attempt in (found.element.attempts if found.element else ()) for rank in attempt.ranks)
+        rank = next((rank for rank in ranks if rank.lease == message.lease), None)
+        if rank is None:  # its attempt never started
+            return LogChunk(message.offset, b"", final=True)
+        member = self._member(rank)
+        if rank.ending:
+            size, tail = self._book.history.log(rank.lease, rank.node) or (rank.log_size, b"")
+            start = (size or 0) - len(tail)
+            if member and not message.drained and (size is None or message.offset < start):
+                return self._pass_on(sender, message, member)
+            offset = max(start, message.offset)
+            return LogChunk(offset, tail[offset - start :], final=True)
+        if member and not message.drained:
+            return self._pass_on(sender, message, member)
+        if not member and not message.wait:
+            raise NodeDiedError(f"The log of job {message.id} is on {rank.node}, which is away. Try again later.")
+
+        def look(expired: bool) -> object:
+            return LogChunk(message.offset, b"", final=False) if expired or rank.ending else LATER
+
+        return self._watches.add(sender, found, look, message.wait)
+
+    def _member(self, rank: Rank) -> Member | None:
+        member = self._cluster.nodes.get(rank.node)
+        return member if member and member.id in self._cluster.members else None
+
+    def _pass_on(self, sender: Sender, message: ReadJobLog, member: Member) -> object:
+        read = ReadAttemptLog(message.lease, message.offset, sender.process, sender.ticket, message.wait)
+        self._cluster.outbox.append((member.id, read))
+        passed = self._passed.setdefault(sender.process, deque(maxlen=_AT_ONCE))
+        passed.append((member.id, sender.ticket, message.offset))
+        return LATER
+
+    def on_node_lost(self, node: bytes) -> None:
+        """Its readers ask again. One that has had its answer ignores this."""
+        for process, passed in self._passed.items():
+            for _, ticket, offset in [read for read in passed if read[0] == node]:
+                self._cluster.tell(process, answer(LogChunk(offset, b"", final=False)), ticket)
+
+    def on_process_gone(self, process: bytes) -> None:
+        self._passed.pop(process, None)

@@ -1,0 +1,116 @@
+"""What nodes say about attempts, and what to believe while they say nothing.
+
+A job outlives its agent and the head. So while its node is away, a rank is in doubt: out of the scheduler, and neither
+given up nor run again, until the node returns or `rejoin_timeout` has passed.
+"""
+
+import math
+
+from shoal.head.cluster import Cluster, Member
+from shoal.head.history import History
+from shoal.head.jobs_attempts import NEVER_STARTED, Attempts, Run
+from shoal.head.jobs_queue import gang_of
+from shoal.model.messages.attempts import LOG_TAIL, AttemptEnded, AttemptsHere, StopAttempt
+from shoal.model.messages.leases import Cause, Ending
+from shoal.model.units import format_duration
+from shoal.scheduler import Lease
+
+_UNWANTED = Ending(Cause.KILLED, "had been given up for lost")
+
+
+class Rejoin:
+    def __init__(self, cluster: Cluster, attempts: Attempts, history: History) -> None:
+        self._cluster = cluster
+        self._attempts = attempts
+        self._history = history
+        self._doubted: dict[str, dict[int, None]] = {}  # leases, by node
+        self.deadlines: dict[str, float] = {}  # for the same nodes
+        # By node: the leases that run there and are not in the scheduler. Until they end, it takes no new work.
+        self._unbooked: dict[str, set[int]] = {}
+
+    @property
+    def _timeout(self) -> float:
+        return self._cluster.scheduler.config.scheduler.rejoin_timeout
+
+    def doubt(self, run: Run, *, loading: bool = False) -> None:
+        if run.rank.lease in self._attempts.unsent:
+            return self._attempts.end(run, NEVER_STARTED)
+        self._doubted.setdefault(run.rank.node, {})[run.rank.lease] = None
+        self.deadlines[run.rank.node] = math.inf if loading else self._cluster.now + self._timeout
+
+    def on_recovered(self) -> None:
+        self.deadlines = dict.fromkeys(self.deadlines, self._cluster.now + self._timeout)
+
+    def on_node_lost(self, name: str) -> None:
+        for lease in sorted(self._unbooked.get(name, ())):
+            if (run := self._attempts.runs.get(lease)) and run.rank.node == name:
+                self.doubt(run)
+
+    def tick(self) -> None:
+        for name in [name for name, deadline in self.deadlines.items() if deadline <= self._cluster.now]:
+            self.give_up(name, f"was on {name}, which did not come back within {format_duration(self._timeout)}")
+
+    def give_up(self, name: str, text: str) -> None:
+        for run in self._take(name):
+            self._attempts.end(run, Ending(Cause.NODE_LOST, text))
+
+    def _take(self, name: str) -> list[Run]:
+        self.deadlines.pop(name, None)
+        return [self._attempts.runs[lease] for lease in self._doubted.pop(name, ())]
+
+    def on_join(self, member: Member, here: AttemptsHere) -> None:
+        attempts, name = self._attempts, member.name
+        attempts.eras[name] = here.era
+        running, ended = set(here.running), set(here.ended)
+        unbooked = {lease for lease in running if lease not in attempts.runs or attempts.runs[lease].rank.node != name}
+        for lease in sorted(unbooked):
+            attempts.tell(name, StopAttempt(lease, _UNWANTED, 0.0))  # no time to write over a later attempt's files
+        for run in self._take(name):
+            lease = run.rank.lease
+            if lease in ended:
+                self.doubt(run)  # its report follows
+            elif lease in running:
+                if not self._adopt(run):
+                    unbooked.add(lease)
+                if run.attempt.kill_at is not None:
+                    attempts.send_stop(run)
+            elif run.rank.era != here.era:
+                attempts.end(run, Ending(Cause.NODE_LOST, f"was on {name}, which has been restarted"))
+            elif run.attempt.ranks[1:] and run.attempt.kill_at is None and self._adopt(run):
+                attempts.send(run)  # its gang is waiting for it
+            else:
+                attempts.end(run, NEVER_STARTED)
+        if unbooked or name in self._unbooked:
+            self._hold(member, unbooked)
+
+    def _adopt(self, run: Run) -> bool:
+        job, _, attempt, rank = run
+        assert job.request
+        marks = rank.bundle, job.options.opportunistic
+        lease = Lease(rank.lease, job.request, rank.node, rank.resources, rank.cards, attempt.started, *marks)
+        return not self._cluster.rooms.adopt([(lease, None)], self._cluster.now, gang_of(job))
+
+    def _hold(self, member: Member, leases: set[int]) -> None:
+        self._unbooked[member.name] = leases
+        if not leases:
+            del self._unbooked[member.name]
+        self._cluster.scheduler.set_draining(member.name, member.draining or bool(leases), self._cluster.now)
+
+    def on_ended(self, member: Member, message: AttemptEnded) -> None:
+        """It may be a repeat, or of a rank that has been given up: then only its log is of any use."""
+        name, lease = member.name, message.lease
+        if message.log_size:
+            self._history.save_log(lease, name, self._cluster.now, message.log_size, message.log_tail[-LOG_TAIL:])
+        if lease in self._unbooked.get(name, ()):
+            self._hold(member, self._unbooked[name] - {lease})
+        run = self._attempts.runs.get(lease)
+        if run is None or run.rank.node != name:
+            return
+        if doubted := self._doubted.get(name):
+            doubted.pop(lease, None)
+            if not doubted:
+                self._take(name)
+        rank = run.rank
+        rank.exit_code, rank.log_size = message.exit_code, message.log_size
+        rank.peak_memory, rank.cpu_time = message.peak_memory, message.cpu_time
+        self._attempts.end(run, message.ending, message.ended)

@@ -1,0 +1,121 @@
+"""What people ask the head about jobs. Each question may be asked again after a restart of the head."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from shoal.model.errors import ConfigError
+from shoal.model.jobs import MAX_COMMAND, MAX_SNAPSHOT, JobOptions, JobState, PastJob
+from shoal.model.messages import Message
+from shoal.model.messages.attempts import JobCommand
+from shoal.model.units import MAX_SECONDS, format_size
+
+MAX_PAGE = 5000
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+Order = Literal["id", "name", "user", "queue", "state", "submitted", "started", "ended", "gpus", "priority"]
+
+
+def check_command(command: JobCommand) -> None:
+    """Raises `ConfigError`."""
+    if not command.argv or not command.argv[0]:
+        raise ConfigError("A job needs a command, as in: shoal submit -- python train.py")
+    text = b"".join([*command.argv, *command.environ, *command.environ.values(), command.folder])
+    if b"\0" in text:
+        raise ConfigError("A job's arguments, environment and folder cannot hold a NUL character.")
+    if any(not name or b"=" in name for name in command.environ):
+        raise ConfigError("The name of an environment variable cannot be empty or hold '='.")
+    if not 0 <= command.umask <= 0o777:
+        raise ConfigError(f"{command.umask:o} is not a umask.")
+    if len(text) > MAX_COMMAND:
+        raise ConfigError(
+            f"The job's arguments and environment take {format_size(len(text))}, and the limit is "
+            f"{format_size(MAX_COMMAND)}. Pass the data in a file."
+        )
+    if len(command.snapshot) > MAX_SNAPSHOT:
+        raise ConfigError(
+            f"The snapshot takes {format_size(len(command.snapshot))} when compressed, and the limit is "
+            f"{format_size(MAX_SNAPSHOT)}. List data in .gitignore."
+        )
+
+
+class SubmitJob(Message):
+    """The answer is its id."""
+
+    key: Annotated[bytes, Meta(min_length=8, max_length=32)]  # random, so that asking again makes no second job
+    options: JobOptions
+    command: JobCommand
+
+
+class CancelJob(Message):
+    """The answer is a `JobReport`."""
+
+    id: str
+    grace: Seconds | None = None
+
+
+class WaitForJob(Message):
+    """The answer is a `JobReport`: once it has ended, the time is up or more than `attempts` have begun."""
+
+    id: str
+    timeout: Seconds | None = None
+    attempts: Count | None = None
+
+
+class ShowJob(Message):
+    """The answer is `JobDetails`."""
+
+    id: str
+    environment: bool = False
+
+
+class ListJobs(Message):
+    """The answer is a `JobPage`."""
+
+    states: tuple[JobState, ...] = ()  # any, if empty
+    user: str | None = None
+    queue: str | None = None  # or any queue below it
+    name: str | None = None  # a part of it
+    order: Order = "id"
+    descending: bool = True
+    offset: Count = 0
+    limit: Annotated[int, Meta(ge=0, le=MAX_PAGE)] = 100
+    below: Count | None = None  # only lower ids: unlike an offset, it holds its place while jobs come and go
+
+
+class ListElements(Message):
+    """The answer is a `JobPage`, in the order of indices."""
+
+    id: str
+    first: Count = 0  # an index
+    limit: Annotated[int, Meta(ge=0, le=MAX_PAGE)] = 100
+
+
+class ReadJobLog(Message):
+    """The answer is a `LogChunk`, from the head or from the lease's node."""
+
+    id: str
+    lease: int
+    offset: Count = 0
+    wait: Annotated[float, Meta(ge=0, le=60)] = 0  # for more
+    drained: bool = False  # the node has said that it has no more, so only the head can have the rest
+
+
+class GetUsage(Message):
+    """The answer is a list of `Usage`."""
+
+    by: Literal["user", "queue"]
+    since: Seconds  # ago
+
+
+class ExportJobs(Message):
+    """The answer is `PastJobs`."""
+
+    since: Seconds  # ago
+    after: tuple[Count, Annotated[int, Meta(ge=-1, le=2**62)]] = (0, 0)
+
+
+class PastJobs(Struct):
+    jobs: list[PastJob]
+    after: tuple[int, int] | None  # for the next question, if there are more
