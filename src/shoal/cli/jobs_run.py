@@ -1,0 +1,135 @@
+"""`shoal run` and `shoal submit`."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shoal.cli.asking import ADDRESS, JSON, address, complete_node, complete_queue
+from shoal.cli.jobs import complete_job, job_client
+from shoal.cli.output import note, print_json
+
+if TYPE_CHECKING:
+    from shoal.model.jobs import JobDetails
+
+# Whatever follows the command's first word is the command's, with or without `--`.
+_SETTINGS = {"allow_interspersed_args": False}
+
+
+def _pairs(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    if any("=" not in pair for pair in pairs):
+        raise click.BadParameter(f"write it as {option.metavar}.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _amounts(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, float]:
+    return {name: click.FLOAT(text, option, context) for name, text in _pairs(context, option, pairs).items()}
+
+
+def _lists(context: click.Context, option: click.Parameter, lists: tuple[str, ...]) -> list[str]:
+    return [item.strip() for each in lists for item in each.split(",")]
+
+
+def _time(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    if text and text.isdecimal() and len(text) < 12 and int(text) >= 10 and not context.resilient_parsing:
+        note(f"--time {text} is {text} seconds. For minutes, write {text}m.")  # as someone used to Slurm may mean
+    return text
+
+
+_option = click.option
+_SHARED = [
+    _option("--cpus", "num_cpus", type=float, metavar="N", help="CPUs, on each node. [default: 1]"),
+    _option("--memory", "--mem", metavar="SIZE", help="Memory, such as 4G. A job that exceeds it is killed."),
+    _option("--gpus", "num_gpus", type=float, metavar="N", help="Whole GPUs, or a fraction of one."),
+    _option("--gpu-memory", metavar="SIZE", help="What each GPU must have. Without --gpus, that much of one GPU."),
+    _option("--gpu-model", metavar="MODEL", help="Only such GPUs, as in A100 or 'A100|H100'."),
+    _option("--resource", "resources", multiple=True, metavar="NAME=N", callback=_amounts, help="A custom resource."),
+    _option("--nodes", type=int, metavar="N", help="Run on N nodes at once, with the variables that torchrun reads."),
+    _option(
+        "--on", multiple=True, metavar="NODE", callback=_lists, shell_complete=complete_node, help="Only these nodes."
+    ),
+    _option("--partition", metavar="NAME", help="The partition of nodes. [default: the queue's]"),
+    _option("--queue", metavar="NAME", shell_complete=complete_queue, help="The queue. [default: yours]"),
+    _option("--priority", type=int, metavar="N", help="Within the queue, the higher goes first. [default: 0]"),
+    _option("--time", "time_limit", metavar="TIME", callback=_time, help="Stop it after 90m, 8h, 1:30:00 or the like."),
+    _option("--name", metavar="NAME", help="What everyone sees in `shoal jobs`. [default: the program's]"),
+    _option("--env", multiple=True, metavar="NAME=VALUE", callback=_pairs, help="Set a variable, on top of yours."),
+    _option("--chdir", "cwd", type=click.Path(readable=False), metavar="DIR", help="Run there. [default: here]"),
+    _option("--snapshot", is_flag=True, help="Run in a copy of the folder as it is now, less what .gitignore names."),
+    _option("--opportunistic", is_flag=True, help="Run on idle room, outside the guarantee, and yield to all else."),
+    _option("--no-preempt", is_flag=True, help="Run only within the queue's guarantee, and never be preempted."),
+    _option(
+        "--after",
+        multiple=True,
+        metavar="ID",
+        callback=_lists,
+        shell_complete=complete_job,
+        help="Start once this job has succeeded; be cancelled if it does not.",
+    ),
+    click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED),
+]
+
+
+def _shared(function: Callable[..., None]) -> Callable[..., None]:
+    for decorate in reversed(_SHARED):
+        function = decorate(function)
+    return function
+
+
+@click.command(context_settings=_SETTINGS)
+@_shared
+@_option("--pty", is_flag=True, help="Give it a terminal, as for a shell.")
+@ADDRESS
+def run(command: tuple[str, ...], no_preempt: bool, **options: Any) -> None:
+    """Run a command on the cluster, here in the foreground.
+
+    Its input, output, signals and exit code are passed through. With no cluster, it runs on this machine.
+
+    \b
+    Examples:
+      shoal run --gpus 1 -- python train.py
+      shoal run --gpus 1 --time 2h --pty -- bash
+    """
+    from shoal.client.jobs_run import run_job
+
+    def on_wait(job: "JobDetails") -> None:
+        if job.state == "waiting":
+            note(f"Job {job.id} is waiting. {job.why}")
+
+    try:
+        report = run_job(command, address=address(), on_wait=on_wait, preemptible=not no_preempt, **options)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if report.reason and not report.reason.startswith("It exited with code"):  # which a shell would not mention
+        note(f"Job {report.id} {report.state}. {report.reason}")
+    sys.exit(report.status)
+
+
+@click.command(context_settings=_SETTINGS)
+@_shared
+@_option("--array", metavar="INDICES", help="One element for each of 0-99 or 1,3,5-9:2. With %8, 8 run at once.")
+@_option("--retries", type=int, metavar="N", help="Run it again after a failure, up to N times. [default: 0]")
+@_option("--no-requeue", is_flag=True, help="If it is preempted, fail instead of waiting to run again.")
+@JSON
+@ADDRESS
+def submit(command: tuple[str, ...], no_preempt: bool, no_requeue: bool, as_json: bool, **options: Any) -> None:
+    """Queue a command as a job, and print its id.
+
+    It gets your environment, folder and umask, and its arguments as they are: no shell comes between.
+
+    \b
+    Examples:
+      shoal submit --gpus 4 --queue vision --time 8h -- python train.py
+      shoal submit --array 0-99%8 -- sh -c 'python fold.py $SHOAL_ARRAY_INDEX'
+      shoal submit --nodes 2 --gpus 8 --snapshot -- torchrun train.py
+      shoal submit --after 12 -- python evaluate.py
+    """
+    client = job_client()
+    id = client.submit(command, preemptible=not no_preempt, requeue=not no_requeue, **options)
+    if as_json:
+        return print_json(client.show(id))
+    print(id)
+
+
+commands = [run, submit]

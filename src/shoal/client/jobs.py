@@ -1,0 +1,233 @@
+"""Commands as jobs: submitting them, and all that can be asked about them."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Literal, Self, TypeVar, Unpack, get_args
+
+from shoal.client.jobs_logs import LogPiece, read_attempt
+from shoal.client.session import Session
+from shoal.client.visit import visit
+from shoal.model.errors import ClusterError, ConfigError, GetTimeoutError
+from shoal.model.jobs import LIVE, JobDetails, JobPage, JobReport, JobState, PastJob, Usage, job_id, split_id
+from shoal.model.messages import Message
+from shoal.model.messages.attempts import LogChunk
+from shoal.model.messages.jobs import (
+    MAX_PAGE,
+    CancelJob,
+    ExportJobs,
+    GetUsage,
+    ListElements,
+    ListJobs,
+    Order,
+    PastJobs,
+    ShowJob,
+    WaitForJob,
+)
+from shoal.model.text import shown
+from shoal.model.units import MAX_SECONDS, parse_duration
+
+if TYPE_CHECKING:
+    from shoal.client.jobs_options import SubmitOptions, Word
+
+T = TypeVar("T")
+
+_AGENT_RESTART = 30.0  # seconds for which `wait` and `logs` bear with this machine's agent being away
+
+
+class JobClient:
+    """A connection to the cluster at `address`, or else at SHOAL_ADDRESS, or else to this machine's own.
+
+    An id is text like "12", or "12_3" for an element of an array. An unknown one raises `UnknownJobError`.
+    """
+
+    def __init__(self, address: str | None = None) -> None:
+        self._address = address
+        self._cleanup = contextlib.ExitStack()
+        self._sessions: dict[bool, Session] = {}  # by whether it waits for a head that is away, however long
+        self._closed = False
+        self._connect(patient=False)
+
+    def _connect(self, *, patient: bool) -> Session:
+        if self._closed:
+            raise ClusterError("This JobClient has been closed.")
+        session = self._sessions.get(patient)
+        if session is None or session.lost:
+            session = self._sessions[patient] = self._cleanup.enter_context(visit(self._address))
+            if patient:
+                session.patience = None
+        return session
+
+    def _ask(self, message: Message, kind: type[T]) -> T:
+        return self._connect(patient=False).ask(message, kind, head=True)
+
+    def _insist(self, message: Message, kind: type[T]) -> T:
+        """Through restarts of the head and of this machine's agent."""
+        deadline = None
+        while True:
+            try:
+                session = self._connect(patient=True)
+                deadline = None
+                return session.ask(message, kind, head=True)
+            except ClusterError:
+                deadline = deadline or time.monotonic() + _AGENT_RESTART
+                if self._closed or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+    def submit(self, command: "Sequence[Word]", **options: "Unpack[SubmitOptions]") -> str:
+        """Queue a command, and give the job's id once it is on the head's disk.
+
+        Raises `ConfigError`, `AdmissionError`, `InfeasibleError` or `OutOfDiskError`, and then there is no job.
+        """
+        from shoal.client.jobs_options import submission
+
+        return self._ask(submission(command, options), str)
+
+    def show(self, id: str | int, *, environment: bool = False) -> JobDetails:
+        return self._ask(ShowJob(_id(id), environment), JobDetails)
+
+    def why(self, id: str | int) -> str:
+        """Why it waits, in the scheduler's words; or else how it fares."""
+        return self.show(id).why
+
+    def wait(self, id: str | int, timeout: float | str | None = None) -> JobReport:
+        """Until it has ended, however it ends. Raises `GetTimeoutError`."""
+        if timeout is None:
+            return self._insist(WaitForJob(_id(id)), JobReport)
+        report = self._ask(WaitForJob(_id(id), _seconds(timeout)), JobReport)
+        if not report.done:
+            raise GetTimeoutError(f"Job {report.id} is still {report.state}.")
+        return report
+
+    def cancel(self, id: str | int, grace: float | str | None = None) -> JobReport:
+        """What runs gets SIGTERM, and SIGKILL after `grace` or else `preempt_grace`. This does not wait for that."""
+        return self._ask(CancelJob(_id(id), None if grace is None else _seconds(grace)), JobReport)
+
+    def page(
+        self,
+        states: Iterable[JobState | str] = LIVE,
+        *,
+        user: str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        order: Order = "id",
+        descending: bool = True,
+        offset: int = 0,
+        limit: int = 100,
+    ) -> JobPage:
+        """Everyone's jobs, with an array as one. No `states` means any. `name` is a part of the name."""
+        if order not in get_args(Order):
+            raise ConfigError(f"Jobs cannot be ordered by {shown(order)}. Choose from {', '.join(get_args(Order))}.")
+        filters = _filters(states, user, queue, name)
+        return self._ask(ListJobs(*filters, order, descending, offset, limit), JobPage)
+
+    def jobs(
+        self,
+        states: Iterable[JobState | str] = LIVE,
+        *,
+        user: str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+    ) -> Iterator[JobReport]:
+        """As `page`, but all of them, newest first."""
+        query = ListJobs(*_filters(states, user, queue, name), limit=1000)
+        while True:
+            page = self._ask(query, JobPage)
+            yield from page.jobs
+            if len(page.jobs) == page.total:
+                return
+            query.below = int(page.jobs[-1].id)
+
+    def elements(self, id: str | int, first: int = 0) -> Iterator[JobReport]:
+        """Those of an array, from this index on."""
+        query = ListElements(_id(id), first, MAX_PAGE // 10)
+        while True:
+            found = self._ask(query, JobPage).jobs
+            yield from found
+            if len(found) < query.limit:
+                return
+            query.first = split_id(found[-1].id)[1] + 1
+
+    def logs(
+        self, id: str | int, *, follow: bool = False, attempt: int | None = None, rank: int | None = None
+    ) -> Iterator[LogPiece]:
+        """All attempts in turn, and of an array all elements. With `follow`, until the job has ended."""
+        ask = self._insist if follow else self._ask
+        details = ask(ShowJob(_id(id)), JobDetails)
+        if details.command is None:
+            ask(ShowJob(details.id, True), JobDetails)  # the head says whose it is
+        if rank is not None and not 0 <= rank < details.num_nodes:
+            raise ConfigError(f"Job {details.id} has no rank {rank}: its last is {details.num_nodes - 1}.")
+        if details.elements:
+            for element in self.elements(id):
+                if element.attempt >= (attempt or 1) or (follow and not element.done):
+                    yield from self._logs(ask(ShowJob(element.id), JobDetails), follow, attempt, rank)
+        elif attempt is not None and (attempt < 1 or (attempt > details.attempt and (details.done or not follow))):
+            raise ConfigError(f"Job {details.id} has no attempt {attempt}: it has had {details.attempt}.")
+        else:
+            yield from self._logs(details, follow, attempt, rank)
+
+    def _logs(self, details: JobDetails, follow: bool, attempt: int | None, rank: int | None) -> Iterator[LogPiece]:
+        ask, read = self._insist if follow else self._ask, set[int]()
+        while True:
+            for each in details.attempts:
+                ranks = [part for part in each.ranks if rank in (None, part.rank) and part.lease not in read]
+                if attempt in (None, each.number):
+                    yield from read_attempt(lambda query: ask(query, LogChunk), details.id, each.number, ranks, follow)
+                read.update(part.lease for part in ranks)
+            over = attempt is not None and any(each.ended for each in details.attempts[attempt - 1 :])
+            if details.done or over or not follow:
+                return
+            # An attempt that never starts leaves the record, so the count alone can miss the next one.
+            ask(WaitForJob(details.id, 2.0, len(details.attempts)), JobReport)
+            details = ask(ShowJob(details.id), JobDetails)
+
+    def output(self, id: str | int) -> str:
+        """All of `logs`, as text."""
+        return b"".join(piece.data for piece in self.logs(id)).decode(errors="replace")
+
+    def usage(self, by: Literal["user", "queue"] = "user", since: float | str = "30d") -> list[Usage]:
+        """What has been held since that long ago, counted from the start of that hour."""
+        return self._ask(GetUsage(by, _seconds(since)), list[Usage])
+
+    def workload(self, since: float | str | None = None) -> Iterator[PastJob]:
+        """The jobs and elements that have run and ended, as `shoal simulate` wants them."""
+        query = ExportJobs(MAX_SECONDS if since is None else _seconds(since))
+        while True:
+            page = self._ask(query, PastJobs)
+            yield from page.jobs
+            if page.after is None:
+                return
+            query.after = page.after
+
+    def close(self) -> None:
+        self._closed = True
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _id(id: str | int) -> str:
+    return job_id(*split_id(str(id)))
+
+
+def _seconds(duration: float | str) -> float:
+    try:
+        return parse_duration(duration)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def _filters(
+    states: Iterable[JobState | str], user: str | None, queue: str | None, name: str | None
+) -> tuple[tuple[JobState, ...], str | None, str | None, str | None]:
+    wanted = [states] if isinstance(states, str) else list(states)
+    if unknown := [state for state in wanted if state not in list(JobState)]:
+        raise ConfigError(f"There is no state {shown(unknown[0])}. Choose from {', '.join(JobState)}.")
+    user, queue, name = (text and text.encode(errors="backslashreplace").decode() for text in (user, queue, name))
+    return tuple(map(JobState, wanted)), user, queue, name

@@ -1,0 +1,183 @@
+"""From what a person gives to what the head is sent. Mistakes raise `ConfigError`, or `TypeError` for a wrong type."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypedDict
+
+from shoal import linux
+from shoal.model.errors import ConfigError
+from shoal.model.jobs import MAX_ELEMENTS, MAX_NAME, JobOptions, Ranges
+from shoal.model.messages.attempts import JobCommand
+from shoal.model.messages.jobs import SubmitJob, check_command
+from shoal.model.placement import Placement
+from shoal.model.requests import checked, whole_number
+from shoal.model.resources import Resources
+from shoal.model.text import shown
+from shoal.model.units import parse_duration, parse_size
+
+Word = str | bytes | os.PathLike[str]
+
+_INTERPRETER = re.compile(r"python[0-9.]*|(ba|z|da)?sh|torchrun|Rscript|julia|perl")
+_OF_A_JOB = re.compile(rb"SHOAL_(JOB_\w+|ARRAY_\w+|ATTEMPT|NODES?)")
+_OF_A_GANG = re.compile(rb"(PET_)?(NNODES|NODE_RANK|MASTER_ADDR|MASTER_PORT|NPROC_PER_NODE)|(LOCAL_)?RANK|WORLD_SIZE")
+
+
+class RunOptions(TypedDict, total=False):
+    """None is the same as leaving one out. Amounts are for each node, and sizes and times can be text like "4G"."""
+
+    name: str | None
+    queue: str | None
+    priority: int | None  # among the jobs of its queue, the higher goes first
+    num_cpus: float | None  # 1
+    memory: float | str | None
+    num_gpus: float | None
+    gpu_memory: float | str | None
+    gpu_model: str | None
+    resources: Mapping[str, float] | None
+    partition: str | None
+    on: Sequence[str] | None  # only these nodes
+    nodes: int | None
+    time_limit: float | str | None
+    opportunistic: bool | None
+    preemptible: bool | None
+    after: Sequence[str | int] | str | int | None
+    env: Mapping[str, str] | None  # on top of this process's
+    cwd: Word | None
+    snapshot: bool | None
+
+
+class SubmitOptions(RunOptions, total=False):
+    requeue: bool | None
+    retries: int | None
+    array: str | Iterable[int] | None  # such as "0-99%8" or range(100)
+    at_once: int | None
+
+
+def submission(command: Sequence[Word], options: SubmitOptions | RunOptions, *, foreground: bool = False) -> SubmitJob:
+    if unknown := sorted(options.keys() - (RunOptions if foreground else SubmitOptions).__optional_keys__):
+        raise TypeError(f"A job{' in the foreground' * foreground} has no option {unknown[0]!r}.")
+    if not isinstance(command, list | tuple):
+        raise TypeError(f"The command must be a list of its words, for no shell splits it, not {shown(command)}.")
+    argv = [os.fsencode(word) for word in command]
+    given: SubmitOptions = {name: value for name, value in options.items() if value is not None}  # type: ignore[assignment]
+    try:
+        settled = _options(argv, given, foreground)
+        settled.check()
+        message = SubmitJob(os.urandom(16), settled, _command(argv, given))
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    check_command(message.command)
+    return message
+
+
+def _options(argv: list[bytes], given: SubmitOptions, foreground: bool) -> JobOptions:
+    array, at_once = parse_array(given.get("array"))
+    after = given.get("after") or ()
+    on = given.get("on") or ()
+    nodes = tuple(_text("on", name) for name in ([on] if isinstance(on, str) else on))
+    limit = given.get("time_limit")
+    return JobOptions(
+        name=_text("name", given.get("name") or _default_name(argv)),
+        resources=Resources.of(
+            given.get("num_cpus", 1),  # type: ignore[arg-type]
+            _size("memory", given.get("memory")),
+            given.get("num_gpus") or 0,
+            {_text("resources", name): amount for name, amount in (given.get("resources") or {}).items()},
+        ),
+        queue=_text("queue", given.get("queue", "")) or None,
+        priority=whole_number("priority", given.get("priority", 0)),
+        placement=Placement(
+            _text("partition", given.get("partition", "")),
+            nodes,
+            strict=bool(nodes),
+            gpu_model=_text("gpu_model", given.get("gpu_model", "")),
+            gpu_memory=_size("GPU memory", given.get("gpu_memory")),
+        ),
+        nodes=whole_number("nodes", given.get("nodes", 1)),
+        rendezvous="nodes" in given,
+        time_limit=None if limit is None else parse_duration(limit),
+        opportunistic=checked("opportunistic", given.get("opportunistic", False), bool),
+        preemptible=checked("preemptible", given.get("preemptible", True), bool),
+        requeue=checked("requeue", given.get("requeue", True), bool),
+        retries=whole_number("retries", given.get("retries", 0)),
+        array=array,
+        at_once=whole_number("at_once", given["at_once"]) if "at_once" in given else at_once,
+        after=tuple(_text("after", str(id)) for id in ([after] if isinstance(after, str | int) else after)),
+        foreground=foreground,
+    )
+
+
+def _command(argv: list[bytes], given: SubmitOptions) -> JobCommand:
+    folder = os.getcwdb()
+    if cwd := given.get("cwd"):
+        folder = os.path.abspath(os.fsencode(cwd))
+    # A job that submits another must not pass its own identity on.
+    stale = [_OF_A_JOB, *([_OF_A_GANG] if b"SHOAL_NODES" in os.environb else [])]
+    environ = {name: value for name, value in os.environb.items() if name and not any(p.fullmatch(name) for p in stale)}
+    for name, value in (given.get("env") or {}).items():
+        environ[os.fsencode(name)] = os.fsencode(checked(f"env[{name!r}]", value, str))
+    snapshot = b""
+    if checked("snapshot", given.get("snapshot", False), bool):
+        from shoal.client.bundles import pack
+
+        try:
+            snapshot = pack(working_dir=os.fsdecode(folder))
+        except ValueError as error:
+            text = re.sub(r"runtime_env(\['working_dir'\])?", "The snapshot", str(error))
+            raise ConfigError(text.replace("in 'excludes' or ", "")) from None
+    return JobCommand(argv, environ, folder, linux.umask(), snapshot)
+
+
+def _text(name: str, value: object) -> str:
+    """A command line can hold bytes that are no text."""
+    return checked(name, value, str).encode(errors="backslashreplace").decode()
+
+
+def _size(name: str, value: float | str | None) -> int:
+    if 0 < (size := parse_size(value or 0)) < 2**20:
+        raise ConfigError(f"{shown(value)} is less than 1 MiB of {name}. A bare number is bytes; write like 512M or 4G.")
+    return size
+
+
+def _default_name(argv: list[bytes]) -> str:
+    """The program, or the script that it runs. Anyone can see a name, so other arguments stay out of it."""
+    words = [os.path.basename(os.fsdecode(word)) for word in argv[:2]] or ["job"]
+    is_script = words[1:] and _INTERPRETER.fullmatch(words[0]) and not argv[1].startswith(b"-")
+    return _text("name", words[1 if is_script else 0].replace("\0", ""))[:MAX_NAME] or "job"
+
+
+def parse_array(array: str | Iterable[int] | None) -> tuple[Ranges, int | None]:
+    """The indices, and how many may run at once. The text is as for Slurm: `0-99`, `1,3,5-9:2` or `0-99%8`."""
+    if array is None:
+        return (), None
+    at_once = None
+    if isinstance(array, str):
+        text, percent, limit = array.replace(" ", "").partition("%")
+        parts = [re.fullmatch(r"([0-9]{1,12})(?:-([0-9]{1,12})(?::([1-9][0-9]{0,11}))?)?", p) for p in text.split(",")]
+        if not all(parts) or (percent and not re.fullmatch(r"[0-9]{1,12}", limit)):
+            raise ConfigError(f"{shown(array)} is not an array. Write like 0-99, 1,3,5-9:2, or 0-99%8 for 8 at once.")
+        ranges = [range(int(part[1]), int(part[2] or part[1]) + 1, int(part[3] or 1)) for part in parts if part]
+        at_once = int(limit) if percent else None
+    elif isinstance(array, range):
+        ranges = [array if array.step > 0 else array[::-1]]
+    else:
+        indices = zip(array, range(MAX_ELEMENTS + 1), strict=False)
+        ranges = [range(whole_number("An index", index), index + 1) for index, _ in indices]
+    if not (ranges and all(ranges)):
+        raise ConfigError(f"The array {shown(array)} is empty, or has a range that runs backwards.")
+    if sum(map(len, ranges)) > MAX_ELEMENTS:
+        raise ConfigError(f"An array can have at most {MAX_ELEMENTS:,} elements. Split it.")
+    if len(ranges) == 1:
+        return ((ranges[0][0], ranges[0][-1], ranges[0].step),), at_once
+    return _runs(sorted(set().union(*ranges))), at_once
+
+
+def _runs(indices: list[int]) -> Ranges:
+    runs: list[tuple[int, int, int]] = []
+    for index in indices:
+        if runs and (runs[-1][0] == runs[-1][1] or index - runs[-1][1] == runs[-1][2]):
+            runs[-1] = runs[-1][0], index, index - runs[-1][1]
+        else:
+            runs.append((index, index, 1))
+    return tuple(runs)
