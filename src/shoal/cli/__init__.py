@@ -20,11 +20,14 @@ from shoal.model.version import SHOAL_VERSION
 # By heading in the help, then by module: the names of the commands in that module's list `commands`.
 SECTIONS: dict[str, dict[str, str]] = {
     "Run work": {
-        # Jobs
+        "jobs_run": "run submit",
+        "jobs": "jobs show why wait cancel",
+        "jobs_logs": "logs",
     },
     "Look at the cluster": {
         "nodes": "nodes",
         "devices": "devices",
+        "jobs_usage": "usage export",
     },
     "Run the cluster": {
         "cluster": "up join down head agent",

@@ -52,8 +52,16 @@ def usage(by: Literal["user", "queue"], since: str, as_csv: bool, as_json: bool)
     if as_csv:
         return _print_csv(fields, map(astuple, rows))
     print_table(
-        [by.title(), "GPU\nhours", "CPU\nhours", "Lost GPU\nhours", "Lost CPU\nhours", "Job\nstarts", "Mean\nwait"]
-        + ["Longest\nwait"],
+        [
+            by.title(),
+            "GPU\nhours",
+            "CPU\nhours",
+            "Lost GPU\nhours",
+            "Lost CPU\nhours",
+            "Job\nstarts",
+            "Mean\nwait",
+            "Longest\nwait",
+        ],
         [
             [
                 row.name,
@@ -95,8 +103,15 @@ def export(what: str, since: str | None, as_json: bool) -> None:
     else:
         fields = "name", "cpus", "memory", "gpus", "gpu_model", "rack", "partition"
         rows = [
-            (n.name, n.resources.cpus / UNIT, n.resources.memory, len(n.gpus), n.gpus[0].model if n.gpus else "")
-            + (n.rack, n.partition)
+            (
+                n.name,
+                n.resources.cpus / UNIT,
+                n.resources.memory,
+                len(n.gpus),
+                n.gpus[0].model if n.gpus else "",
+                n.rack,
+                n.partition,
+            )
             for n in (node.spec for node in ask_head(ListNodes(), list[NodeInfo]))
         ]
     if as_json:

@@ -136,7 +136,9 @@ def _text(name: str, value: object) -> str:
 
 def _size(name: str, value: float | str | None) -> int:
     if 0 < (size := parse_size(value or 0)) < 2**20:
-        raise ConfigError(f"{shown(value)} is less than 1 MiB of {name}. A bare number is bytes; write like 512M or 4G.")
+        raise ConfigError(
+            f"{shown(value)} is less than 1 MiB of {name}. A bare number is bytes; write like 512M or 4G."
+        )
     return size
 
 

@@ -49,7 +49,9 @@ def run_job(
                 report = session.ask(WaitForJob(id), JobReport, head=True)
         except ClusterError:
             if session.lost:
-                raise ClusterError("This machine's agent has stopped, and a job in the foreground ends with it.") from None
+                raise ClusterError(
+                    "This machine's agent has stopped, and a job in the foreground ends with it."
+                ) from None
             raise
     if streams.failure:
         raise streams.failure

@@ -41,7 +41,9 @@ class History:
     # Writing
 
     def next_id(self) -> int:
-        return 1 + max((last for (last,) in self._query("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'")), default=0)
+        return 1 + max(
+            (last for (last,) in self._query("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'")), default=0
+        )
 
     def add(self, key: bytes, record: Submission, command: JobCommand) -> None:
         """Raises `OutOfDiskError`."""

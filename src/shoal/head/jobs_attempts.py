@@ -9,7 +9,7 @@ from shoal.head.history import History
 from shoal.head.history_usage import LOSSES, Accounts
 from shoal.head.jobs_ranks import in_rank_order, meeting_place, variables
 from shoal.head.jobs_records import Attempt, Element, Job, Rank
-from shoal.model.jobs import WHOLE, JobState
+from shoal.model.jobs import JobState
 from shoal.model.messages import Message
 from shoal.model.messages.attempts import CloseJob, OpenJob, StartAttempt, StopAttempt
 from shoal.model.messages.leases import Cause, Ending
@@ -77,8 +77,7 @@ class Attempts:
             record.started = cluster.now
         self._history.save_element(job.id, element)
         self._accounts.add_wait(record.user, record.queue, element.queued, cluster.now)
-        if element.index == WHOLE:  # a sync for each element would take longer than a short element does
-            cluster.vital = True
+        cluster.vital = True
         for run in self.track(job, element, attempt):
             self.send(run)
         self._on_change(job, element)
