@@ -11,7 +11,7 @@ import resource
 import signal
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -42,15 +42,18 @@ def signal_on_parent_death(signum: int) -> None:
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, signum, 0, 0, 0))
 
 
-def end_descendants() -> None:
-    """In a subreaper: kill all descendants, and return once the last has gone."""
+def end_descendants(spared: Collection[int] = ()) -> None:
+    """In a subreaper: kill all descendants but these children and theirs, and return once the last has gone."""
     with contextlib.suppress(ChildProcessError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
             import psutil  # slow to import, and needed only when something is left
 
-            for process in psutil.Process().children(recursive=True):
+            doomed = [child for child in psutil.Process().children(recursive=not spared) if child.pid not in spared]
+            if spared and not doomed:
+                return
+            for process in doomed:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             os.wait()

@@ -11,7 +11,10 @@ import msgspec
 from shoal import linux
 from shoal.agent.apps import Account, LocalApp
 from shoal.agent.forkservers import ForkServer
+from shoal.agent.keeper_linux import descendants, parent_of
+from shoal.agent.memory import offer_to_kernel
 from shoal.agent.output import Log, Pipe
+from shoal.model.messages.attempts import JobCommand
 from shoal.model.messages.cluster import Env, OpenApp, Output, Program
 from shoal.model.messages.leases import Address, Cause, Command, End, Ending, Exited, Fork, Forked, Prepare, StartLease
 from shoal.model.nodes import NodeSpec
@@ -23,7 +26,7 @@ _IDLE_SERVER = 10.0  # how long a fork server for other `env_vars` outlives its 
 
 
 def lease_environ(
-    spec: NodeSpec, gpus: Sequence[int], resources: Resources, program: Program, chosen: Container[str]
+    spec: NodeSpec, gpus: Sequence[int], resources: Resources, program: Program | JobCommand, chosen: Container[str]
 ) -> dict[str, str]:
     """The variables that hold a process to its lease. `chosen` names those that its user set for it."""
     environ = {}
@@ -40,9 +43,17 @@ class Child:
     def __init__(self, id: bytes, env: Env, title: str, log: Log) -> None:
         self.id = id
         self.env = env
+        self.kept = True  # whether it has a keeper, which adopts its orphans
         self.pid = 0  # until it is running
         self.code: int | None = None  # once it has run and exited
         self.pipes = [Pipe(log, partial(self._output, title, stderr)) for stderr in (False, True)]
+
+    def processes(self) -> list[int]:
+        if not self.pid or not self.kept:
+            return [self.pid, *descendants(self.pid)] if self.pid else []
+        keeper = parent_of(self.pid)
+        # If its keeper has been killed, its parent is for a moment the fork server, which has other work below it.
+        return descendants(keeper) if parent_of(parent_of(keeper)) == os.getpid() else []
 
     def _output(self, title: str, stderr: bool, data: bytes) -> Output:
         return Output(self.pid, title, stderr, data)
@@ -123,6 +134,7 @@ class Workers:
             address = Address(address.path, hosts[1], listeners[1].getsockname()[1])
         ours, theirs = socket.socketpair()
         worker = self.by_id[id] = Worker(id, address, env, title, self._local.log)
+        worker.kept = kept
         self._adopt(worker, partial(self._bury_worker, worker))
         fds = [*(pipe.entrance for pipe in worker.pipes), theirs.detach(), os.dup(worker.cursor), os.dup(self._arena)]
         server.send(Fork(id, kept), [*fds, *(listener.detach() for listener in listeners)])
@@ -164,6 +176,7 @@ class Workers:
         worker, _ = self._children[news.worker]
         if isinstance(news, Forked):
             worker.pid = news.pid
+            offer_to_kernel(news.pid)
         elif worker.pid:
             worker.code = news.code
             self._bury(worker, Ending(Cause.CRASHED, f"(pid {worker.pid}) {linux.describe_exit(news.code)}"))

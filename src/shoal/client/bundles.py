@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
+from shoal.model.archives import unpack
+
 LIMIT = 256 * 2**20
 
 _ALWAYS_EXCLUDED = (".git", ".venv", "venv", "__pycache__")
@@ -89,9 +91,7 @@ def enter(bundle: str) -> None:
     target = Path(bundle).with_suffix("")
     if not target.exists():
         draft = tempfile.mkdtemp(dir=target.parent)
-        with zipfile.ZipFile(bundle) as archive:
-            for member in archive.infolist():
-                os.chmod(archive.extract(member, draft), member.external_attr >> 16 & 0o777 | 0o600)
+        unpack(bundle, draft)
         with contextlib.suppress(OSError):  # another has just done the same
             os.rename(draft, target)
     folders = [str(folder) for folder in (target / "working_dir", target / "py_modules") if folder.exists()]

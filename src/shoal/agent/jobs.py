@@ -1,0 +1,290 @@
+"""Runs the attempts of jobs on this node, as `jobs_book` decides, and adopts those that an earlier agent left."""
+
+import asyncio
+import contextlib
+import os
+import select
+import shutil
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from shoal.agent.apps import Account
+from shoal.agent.jobs_book import Book, Stop, never_ran
+from shoal.agent.jobs_logs import Logs
+from shoal.agent.jobs_orders import Orders
+from shoal.agent.jobs_records import Heading, Record, Records
+from shoal.agent.jobs_snapshots import Snapshot, Snapshots
+from shoal.agent.jobs_streams import Streams
+from shoal.agent.keeper_terms import FORWARD, KILL, SHORT_GRACE, STOP, Exit
+from shoal.agent.keepers import Keeper, Keepers
+from shoal.agent.memory import Work
+from shoal.agent.post import Post
+from shoal.model.messages.attempts import (
+    AttemptEnded,
+    ExpireLogs,
+    OpenJob,
+    ReadAttemptLog,
+    SignalJob,
+    StartAttempt,
+    StopAttempt,
+    ToStreams,
+)
+from shoal.model.messages.leases import Cause, Ending
+from shoal.model.nodes import NodeSpec
+from shoal.model.units import format_size
+from shoal.wire.codec import Sender
+
+if TYPE_CHECKING:
+    from shoal.agent.keeper_strays import Strays
+    from shoal.agent.residents import Residents
+
+_SWEEP_AGAIN = 0.02
+_LAST_WAIT = 10.0  # for killed jobs to go, when the node is stopping
+
+
+@dataclass(eq=False, slots=True)
+class _Attempt:
+    lease: int
+    given: tuple[OpenJob, StartAttempt] | None = None  # None if it is adopted
+    keeper: Keeper | None = None
+    streams: Streams | None = None
+    snapshot: str | None = None
+    work: Work | None = None
+    timer: asyncio.TimerHandle | None = None
+
+
+class Jobs:
+    """`home` is where records and logs outlast this agent. With none, its jobs do not outlast it either."""
+
+    def __init__(self, spec: NodeSpec, post: Post, residents: "Residents", home: str | None) -> None:
+        self._node = spec.name
+        self._post = post
+        self._cards, self._memory = residents.cards, residents.memory
+        self._loop = asyncio.get_running_loop()
+        self._attempts: dict[int, _Attempt] = {}
+        self._accounts: dict[int, Account | None] = {}  # by job
+        self._unpacked: dict[int, Snapshot] = {}  # by job
+        folder = home or residents.folder
+        self._records = Records(os.path.join(folder, "attempts"))
+        self._logs = Logs(os.path.join(folder, "logs"), post, self._attempts)
+        self._snapshots = Snapshots(home and os.path.join(home, "snapshots"))
+        self._orders = Orders(spec, residents, tied=home is None)
+        self._keepers = Keepers(residents.spared)
+        self.book = Book(self, self._records.era, post.head.send, time.monotonic, time.time)
+        self.handlers: dict[Any, Any] = {
+            **self.book.handlers,
+            ReadAttemptLog: self._logs.on_read,
+            ExpireLogs: self._on_expire,
+        }
+        post.on_gone.append(self._on_process_gone)
+        for lease in self._records.leases():
+            self._recover(lease)
+
+    # What the book decides
+
+    def start(self, job: OpenJob, attempt: StartAttempt) -> None:
+        running = self._attempts[attempt.lease] = _Attempt(attempt.lease, (job, attempt))
+        if self._cards.claim(attempt.lease, attempt.gpus):
+            self._launch(running, job, attempt)
+        else:
+            self._end_unseen(running, Ending(Cause.CARD_TAKEN, "found its GPU in use"))
+
+    def stop(self, lease: int, stop: Stop) -> None:
+        self._records.add_stop(lease, stop)
+        self._enforce(self._attempts[lease], stop)
+
+    def forget(self, lease: int) -> None:
+        self._records.remove(lease)
+        self._logs.forget(lease)
+
+    def close_job(self, job: int, *, now: bool = False) -> None:
+        self._accounts.pop(job, None)
+        if snapshot := self._unpacked.pop(job, None):
+            in_use = any(running.snapshot == snapshot.folder for running in self._attempts.values())
+            snapshot.close(in_use=in_use, now=now)
+
+    # Starting
+
+    def _launch(self, running: _Attempt, job: OpenJob, attempt: StartAttempt) -> None:
+        lease, keeper = attempt.lease, None
+        try:
+            if job.job not in self._accounts:
+                self._accounts[job.job] = Account.of(job.user)
+            account, fds = self._accounts[job.job], []
+            if job.client:
+                running.streams = Streams(self._post, job.client, lease)
+                running.streams.open(job.command, attempt.rank, account)
+                fds += running.streams.theirs
+            if job.command.snapshot:
+                if job.job not in self._unpacked:
+                    self._unpacked[job.job] = self._snapshots.open(job, account)
+                running.snapshot = self._unpacked[job.job].folder
+                fds.append(self._unpacked[job.job].archive)
+            log = None if job.client else self._logs.begin(lease)
+            order = self._orders.make(job, attempt, account, log, running.snapshot)
+            keeper = self._keepers.take()
+            limit = attempt.memory_limit
+            heading = Heading(self._records.boot, time.time(), keeper.pid, attempt.gpus, limit, running.snapshot)
+            record = self._records.create(lease, heading)
+        except (OSError, ValueError) as error:
+            if keeper:
+                self._keepers.put_back(keeper)
+            return self._end_unseen(running, Ending(Cause.NO_WORKER, f"could not start on {self._node}: {error}"))
+        self._keepers.give(keeper, order, [record, *fds], partial(self._on_exit, running))
+        os.close(record)
+        if running.streams:
+            running.streams.hand_over()
+        self._watch(running, keeper, limit)
+
+    def _watch(self, running: _Attempt, keeper: Keeper, memory_limit: int) -> None:
+        def kill(ending: Ending) -> None:
+            self.book.on_stop(StopAttempt(running.lease, ending, 0.0))
+
+        running.keeper, running.work = keeper, Work(keeper.processes, memory_limit, kill, wants_peak=True)
+        self._memory.watch(running, running.work)
+
+    def _recover(self, lease: int) -> None:
+        keeper = None
+        if self._records.is_kept(lease):
+            with contextlib.suppress(OSError):
+                keeper = self._keepers.adopt(self._records.read(lease).heading.keeper)
+            if keeper and not self._records.is_kept(lease):  # then the id may have been another process's by now
+                self._keepers.disown(keeper)
+                keeper = None
+        record = self._records.read(lease)
+        heading, rebooted = record.heading, record.heading.boot != self._records.boot
+        if not (keeper or record.starting or record.exit or (rebooted and heading.boot)):
+            return self._records.remove(lease)  # it is in neither list, which tells the head that it never started
+        running = self._attempts[lease] = _Attempt(lease, snapshot=heading.snapshot)
+        self.book.recover(lease, record.stop)
+        if not (record.exit or rebooted):
+            self._cards.adopt(lease, heading.gpus, heading.keeper)
+        if keeper:
+            keeper.on_exit = partial(self._on_exit, running)
+            self._watch(running, keeper, heading.memory_limit)
+            if record.stop:
+                self._enforce(running, record.stop)
+        elif record.exit:
+            self._on_exit(running, record.exit)
+        elif rebooted:
+            self._end_unseen(running, Ending(Cause.NODE_LOST, f"was on {self._node}, which was restarted"))
+        else:
+            self._clear_strays(running, record)
+
+    # Ending
+
+    def _enforce(self, running: _Attempt, stop: Stop) -> None:
+        if keeper := running.keeper:
+            if running.timer:
+                running.timer.cancel()
+            if (grace := stop.deadline - time.monotonic()) > 0:
+                running.timer = self._loop.call_later(grace, keeper.signal, KILL)
+            keeper.signal(STOP if grace > 0 else KILL)
+
+    def _on_exit(self, running: _Attempt, exit: Exit | None) -> None:
+        keeper, running.keeper = running.keeper, None
+        if running.timer:
+            running.timer.cancel()
+        if exit is None:
+            record = self._records.read(running.lease)
+            if (exit := record.exit) is None:
+                assert keeper
+                return self._on_keeper_killed(running, keeper, record)
+        note = f"The disk of {self._node} had no room for {format_size(lost)} of its log" if (lost := exit.unlogged) else ""
+        report = self._orders.report(running.lease, exit)
+        self._end(running, report, interrupted=exit.interrupted, wrote=exit.wrote, logged=exit.logged > 0, note=note)
+
+    def _on_keeper_killed(self, running: _Attempt, keeper: Keeper, record: Record) -> None:
+        if record.starting:
+            self._clear_strays(running, record, keeper)
+        elif keeper.proven and running.given and not (running.streams or self.book.running[running.lease]):
+            self._records.remove(running.lease)  # it died while idle, through no fault of this attempt
+            self._launch(running, *running.given)
+        else:
+            self._end_unseen(running, Ending(Cause.NO_WORKER, f"could not start on {self._node}: its keeper died"))
+
+    def _clear_strays(self, running: _Attempt, record: Record, keeper: Keeper | None = None) -> None:
+        from shoal.agent.keeper_strays import Strays, began_by
+
+        if keeper and keeper.connection:
+            return self._sweep(running, Strays(self._keepers.pids))
+        session = record.pid if keeper or (record.pid and began_by(record.pid, record.heading.time)) else 0
+        self._sweep(running, Strays(self._keepers.pids, session, self._orders.marks(running.lease)))
+
+    def _sweep(self, running: _Attempt, strays: "Strays") -> None:
+        if strays.kill():
+            self._loop.call_later(_SWEEP_AGAIN, self._sweep, running, strays)
+        else:
+            self._end_unseen(running, Ending(Cause.CRASHED, f"was killed, because its keeper on {self._node} was"))
+
+    def _end_unseen(self, running: _Attempt, ending: Ending) -> None:
+        report = never_ran(running.lease, ending, time.time())
+        self._end(running, report, interrupted=True, wrote=running.work is not None, logged=True)
+
+    def _end(
+        self, running: _Attempt, report: AttemptEnded, *, interrupted: bool, wrote: bool, logged: bool, note: str = ""
+    ) -> None:
+        del self._attempts[running.lease]
+        self._cards.release(running.lease)
+        if running.work:
+            self._memory.forget(running)
+            report.peak_memory = max(report.peak_memory, running.work.peak)
+        if running.streams:
+            running.streams.close()
+            report.log_size, report.log_tail = len(running.streams.tail), running.streams.tail
+        elif logged:
+            report.log_size, report.log_tail = self._logs.end(running.lease)
+        if running.snapshot:
+            with contextlib.suppress(OSError):
+                os.utime(running.snapshot)  # its retention counts from now
+            for snapshot in self._unpacked.values():
+                snapshot.untouched &= not (wrote and snapshot.folder == running.snapshot)
+        self.book.on_ended(report, interrupted=interrupted, note=note)
+
+    def _on_expire(self, message: ExpireLogs) -> None:
+        in_use = {running.snapshot for running in self._attempts.values()}
+        for folder in self._snapshots.expired(message.age, in_use | {one.folder for one in self._unpacked.values()}):
+            self._loop.run_in_executor(None, shutil.rmtree, folder, True)
+        self._loop.run_in_executor(None, self._logs.expire, message.age, self._attempts)
+
+    def close(self, *, end_all: bool) -> None:
+        """The agent is exiting, and its loop will not turn again. Foreground jobs end in any case."""
+        doomed = [running for running in self._attempts.values() if end_all or running.streams]
+        for running in doomed:
+            self.book.on_stop(StopAttempt(running.lease, self._orders.node_stopped, SHORT_GRACE))
+        self._await(doomed, SHORT_GRACE)
+        for running in doomed:
+            if running.keeper:
+                running.keeper.signal(KILL)
+        self._await(doomed, _LAST_WAIT)
+        for job in list(self._unpacked):
+            self.close_job(job, now=True)
+        self._keepers.close({running.keeper.pid for running in self._attempts.values() if running.keeper})
+
+    def _await(self, doomed: list[_Attempt], timeout: float) -> None:
+        keepers = {running.keeper.pidfd: running.keeper for running in doomed if running.keeper}
+        poll, deadline = select.poll(), time.monotonic() + timeout
+        for fd, keeper in keepers.items():
+            poll.register(fd, select.POLLIN)
+            self._keepers.dismiss(keeper)
+        while keepers and (left := deadline - time.monotonic()) > 0:
+            for fd, _ in poll.poll(left * 1000):
+                poll.unregister(fd)
+                self._keepers.on_gone(keepers.pop(fd))
+
+    # Foreground jobs' clients
+
+    def on_client_message(self, sender: Sender, message: ToStreams) -> None:
+        running = self._attempts.get(message.lease)
+        if running and running.streams and running.streams.client == sender.process:
+            if not isinstance(message, SignalJob):
+                running.streams.on_message(message)
+            elif running.keeper:
+                running.keeper.signal(FORWARD[message.name])
+
+    def _on_process_gone(self, process: bytes, node_lost: bool) -> None:
+        for running in self._attempts.values():
+            if running.streams and running.streams.client == process:
+                running.streams.desert()

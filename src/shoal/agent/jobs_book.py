@@ -1,0 +1,119 @@
+"""Which attempts a node has, and what it tells the head about them. It knows no process, file or clock of its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shoal.model.messages.attempts import AttemptEnded, AttemptsHere, CloseJob, OpenJob, StartAttempt, StopAttempt
+from shoal.model.messages.leases import Cause, Ending
+
+_REMEMBERED = 4096  # leases whose endings the head has saved
+
+
+class Stop(Struct):
+    ending: Ending
+    deadline: float  # for SIGKILL, by a clock that goes on when the agent restarts
+
+
+class Machine(Protocol):
+    """What carries the decisions out. It calls `Book.on_ended` once for each attempt, at once or later."""
+
+    def start(self, job: OpenJob, attempt: StartAttempt) -> None:
+        """Record the attempt, and then start it."""
+
+    def stop(self, lease: int, stop: Stop) -> None:
+        """Record this, send SIGTERM unless that has been done, and set the time of SIGKILL."""
+
+    def forget(self, lease: int) -> None:
+        """Remove its record."""
+
+    def close_job(self, job: int) -> None: ...
+
+
+def never_ran(lease: int, ending: Ending, now: float) -> AttemptEnded:
+    return AttemptEnded(lease, ending, None, now, 0, 0.0, 0, b"")
+
+
+class Book:
+    """`send` must keep a report until the head has saved it, and then call back. `unix_time` dates reports."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        era: bytes,
+        send: Callable[[AttemptEnded, Callable[[], None]], None],
+        clock: Callable[[], float],
+        unix_time: Callable[[], float],
+    ) -> None:
+        self._machine = machine
+        self._era = era
+        self._send = send
+        self._clock = clock
+        self._unix_time = unix_time
+        self._jobs: dict[int, OpenJob] = {}
+        # A lease passes through these in order, and is in only one.
+        self.running: dict[int, Stop | None] = {}
+        self._unsaved: set[int] = set()
+        self._saved: dict[int, None] = {}
+        self.handlers = {
+            OpenJob: self.on_open,
+            CloseJob: self.on_close,
+            StartAttempt: self.on_start,
+            StopAttempt: self.on_stop,
+        }
+
+    def recover(self, lease: int, stop: Stop | None) -> None:
+        """For each record that an earlier agent left, ended or not."""
+        self.running[lease] = stop
+
+    def on_joining(self) -> AttemptsHere:
+        """The head opens its jobs anew on each connection, and one that has restarted may never close the old ones."""
+        for job in list(self._jobs):
+            self.on_close(CloseJob(job))
+        return AttemptsHere(self._era, sorted(self.running), sorted(self._unsaved))
+
+    def on_open(self, job: OpenJob) -> None:
+        self._jobs[job.job] = job
+
+    def on_close(self, message: CloseJob) -> None:
+        if self._jobs.pop(message.job, None):
+            self._machine.close_job(message.job)
+
+    def on_start(self, attempt: StartAttempt) -> None:
+        lease = attempt.lease
+        if lease in self.running or lease in self._unsaved or lease in self._saved:
+            return
+        self.running[lease] = None
+        if job := self._jobs.get(attempt.job):
+            self._machine.start(job, attempt)
+        else:
+            ending = Ending(Cause.NO_WORKER, "could not start: its node had not been sent its command")
+            self.on_ended(never_ran(lease, ending, self._unix_time()))
+
+    def on_stop(self, message: StopAttempt) -> None:
+        """The first reason stands."""
+        if message.lease in self.running:
+            earlier, deadline = self.running[message.lease], self._clock() + max(0.0, message.grace)
+            if earlier is None or deadline < earlier.deadline:
+                stop = self.running[message.lease] = Stop(earlier.ending if earlier else message.ending, deadline)
+                self._machine.stop(message.lease, stop)
+
+    def on_ended(self, report: AttemptEnded, *, interrupted: bool = False, note: str = "") -> None:
+        """A command that had exited before a stop reached it was not `interrupted`, and must not be run again."""
+        stop = self.running.pop(report.lease)
+        if stop and interrupted:
+            report.ending = stop.ending
+        if note:
+            report.ending = replace(report.ending, text=f"{report.ending.text}. {note}")
+        self._unsaved.add(report.lease)
+        self._send(report, partial(self._on_saved, report.lease))
+
+    def _on_saved(self, lease: int) -> None:
+        self._unsaved.remove(lease)
+        self._saved[lease] = None
+        if len(self._saved) > 2 * _REMEMBERED:
+            self._saved = dict.fromkeys(list(self._saved)[-_REMEMBERED:])
+        self._machine.forget(lease)

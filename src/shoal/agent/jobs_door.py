@@ -1,0 +1,60 @@
+"""Loads the node's side of jobs only when it is needed, so that a cluster for one program starts without it."""
+
+import contextlib
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from shoal.agent.post import Post
+from shoal.agent.residents import Residents
+from shoal.model.messages import Message
+from shoal.model.messages import attempts as messages
+from shoal.model.nodes import NodeSpec
+from shoal.wire.codec import Sender
+
+if TYPE_CHECKING:
+    from shoal.agent.jobs import Jobs
+
+_FROM_HEAD = (
+    messages.OpenJob,
+    messages.CloseJob,
+    messages.StartAttempt,
+    messages.StopAttempt,
+    messages.ReadAttemptLog,
+    messages.ExpireLogs,
+)
+_FROM_CLIENTS = messages.JobInput, messages.OutputTaken, messages.OutputRefused, messages.SignalJob, messages.Resize
+
+
+class JobsDoor:
+    def __init__(self, spec: NodeSpec, post: Post, residents: Residents, cleanup: contextlib.ExitStack) -> None:
+        self._spec = spec
+        self._post = post
+        self._residents = residents
+        self._cleanup = cleanup
+        self._home: str | None = None
+        self.end_with_agent = True
+        self.head_handlers = dict.fromkeys(_FROM_HEAD, self._from_head)
+        self.open_handlers = dict.fromkeys(_FROM_CLIENTS, self._from_client)
+
+    def settle(self, home: str) -> None:
+        """In a standing agent, before it joins: adopt the jobs that are recorded in its home, and leave its own there."""
+        self._home, self.end_with_agent = home, False
+        self.on_joining()
+
+    def on_joining(self) -> messages.AttemptsHere:
+        return self._jobs.book.on_joining() if self._home else messages.AttemptsHere()
+
+    @cached_property
+    def _jobs(self) -> "Jobs":
+        from shoal.agent.jobs import Jobs
+
+        jobs = Jobs(self._spec, self._post, self._residents, self._home)
+        self._cleanup.callback(lambda: jobs.close(end_all=self.end_with_agent))
+        return jobs
+
+    def _from_head(self, message: Message) -> None:
+        if self._home or not isinstance(message, messages.ExpireLogs):
+            self._jobs.handlers[type(message)](message)
+
+    def _from_client(self, sender: Sender, message: messages.ToStreams) -> None:
+        self._jobs.on_client_message(sender, message)

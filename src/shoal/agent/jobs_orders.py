@@ -1,0 +1,70 @@
+"""Turns what the head says about an attempt into a keeper's order, and a keeper's report into an ending."""
+
+import os
+from typing import TYPE_CHECKING
+
+from shoal import linux
+from shoal.agent.apps import Account
+from shoal.agent.binding import Binding
+from shoal.agent.keeper_terms import Exit
+from shoal.agent.workers import lease_environ
+from shoal.model.messages.attempts import AttemptEnded, OpenJob, StartAttempt
+from shoal.model.messages.leases import Cause, Ending
+from shoal.model.nodes import NodeSpec
+
+if TYPE_CHECKING:
+    from shoal.agent.keeper_terms import Order
+    from shoal.agent.residents import Residents
+
+
+class Orders:
+    def __init__(self, spec: NodeSpec, residents: "Residents", *, tied: bool) -> None:
+        self._spec = spec
+        self._residents = residents
+        self._tied = tied
+        self._binding = Binding(spec)
+        self.node_stopped = Ending(Cause.NODE_STOPPED, f"was stopped with its node, {spec.name}")
+
+    def marks(self, lease: int) -> dict[str, str]:
+        """Variables that no other attempt on this machine has."""
+        return {"SHOAL_JOB_LEASE": str(lease), "SHOAL_ADDRESS": self._residents.address}
+
+    def make(
+        self, job: OpenJob, attempt: StartAttempt, account: Account | None, log: str | None, snapshot: str | None
+    ) -> "Order":
+        command, node = job.command, self._spec.name
+        ours = attempt.variables | lease_environ(self._spec, attempt.gpus, attempt.resources, command, ())
+        ours |= self.marks(attempt.lease)
+        ours["SHOAL_NODE"] = node
+        for name in ("MASTER_ADDR", "PET_MASTER_ADDR"):
+            if ours.get(name) == "":
+                ours[name] = self._residents.head_host or "127.0.0.1"
+        environ = command.environ | {name.encode(): value.encode() for name, value in ours.items()}
+        environ[b"SHOAL_SUBMIT_DIR"] = folder = command.folder
+        if snapshot:
+            environ[b"PWD"] = folder = os.fsencode(f"{snapshot}/working_dir")
+        elif environ.get(b"PWD", folder) != folder:
+            environ[b"PWD"] = folder
+        return {
+            "argv": command.argv or [b""],
+            "environ": environ,
+            "folder": folder,
+            "umask": command.umask & 0o777,
+            "account": (account.uid, account.gid, account.groups) if account else None,
+            "cores": self._binding.cores(attempt.gpus, attempt.resources.cpus),
+            "node": node,
+            "log": log,
+            "terminal": log is None and command.terminal is not None,
+            "snapshot": snapshot,
+            "tied": self._tied or log is None,  # a foreground job's streams pass through the agent
+        }
+
+    def report(self, lease: int, exit: Exit) -> AttemptEnded:
+        """It lacks the log."""
+        if exit.code is None:
+            status, ending = None, Ending(Cause.NO_WORKER, exit.failure)
+        else:
+            status = exit.code if exit.code >= 0 else 128 - exit.code
+            finished = Ending(Cause.FINISHED, exit.failure or linux.describe_exit(exit.code), status)
+            ending = self.node_stopped if exit.interrupted else finished
+        return AttemptEnded(lease, ending, status, exit.time, exit.peak_memory, exit.cpu_time, 0, b"")

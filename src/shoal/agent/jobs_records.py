@@ -1,0 +1,100 @@
+"""The files from which a restarted agent learns of its attempts. `keeper_terms` gives their form.
+
+They are not synced: they need to outlast only the agent, and a reboot changes the era.
+"""
+
+import contextlib
+import fcntl
+import os
+
+import msgspec
+from msgspec import Struct
+
+from shoal.agent.jobs_book import Stop
+from shoal.agent.keeper_terms import Exit
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Heading(Struct, omit_defaults=True):
+    boot: str = ""
+    time: float = 0.0
+    keeper: int = 0
+    gpus: tuple[int, ...] = ()
+    memory_limit: int = 0
+    snapshot: str | None = None
+
+
+class Record(Struct):
+    heading: Heading
+    starting: bool = False
+    pid: int = 0
+    stop: Stop | None = None
+    exit: Exit | None = None
+
+
+class Records:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        os.makedirs(folder, 0o700, exist_ok=True)
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            self.boot = file.read().strip()
+        with contextlib.suppress(FileExistsError):
+            os.symlink(os.urandom(8).hex(), f"{folder}/era")  # appears whole or not at all
+        self.era = f"{self.boot} {os.readlink(f'{folder}/era')}".encode()
+
+    def leases(self) -> list[int]:
+        return sorted(int(name) for name in os.listdir(self._folder) if name.isdecimal())
+
+    def create(self, lease: int, heading: Heading) -> int:
+        """Gives a locked descriptor, for the keeper. The block that the heading takes has room for the other lines."""
+        fd = os.open(f"{self._folder}/{lease}", os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            line = b"attempt %b\n" % _encode(heading)
+            while line:
+                line = line[os.write(fd, line) :]
+        except OSError:
+            os.close(fd)
+            self.remove(lease)
+            raise
+        return fd
+
+    def add_stop(self, lease: int, stop: Stop) -> None:
+        with contextlib.suppress(OSError), open(f"{self._folder}/{lease}", "ab") as file:  # it must stop regardless
+            file.write(b"stop %b\n" % _encode(stop))
+
+    def is_kept(self, lease: int) -> bool:
+        with open(f"{self._folder}/{lease}", "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def read(self, lease: int) -> Record:
+        """Lines that a power cut or a full disk has torn are passed over."""
+        record = Record(Heading())
+        try:
+            with open(f"{self._folder}/{lease}", "rb") as file:
+                lines = file.read().split(b"\n")[:-1]
+        except OSError:
+            return Record(Heading(), starting=True)  # for all that anyone knows
+        for line in lines:
+            with contextlib.suppress(ValueError, msgspec.DecodeError):
+                match line.split(b" ", 1):
+                    case [b"attempt", rest]:
+                        record.heading = msgspec.json.decode(rest, type=Heading)
+                    case [b"starting"]:
+                        record.starting = True
+                    case [b"started", rest]:
+                        record.pid = int(rest)
+                    case [b"stop", rest]:
+                        record.stop = msgspec.json.decode(rest, type=Stop)
+                    case [b"ended", _]:
+                        record.exit = Exit.from_line(line)
+        return record
+
+    def remove(self, lease: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self._folder}/{lease}")

@@ -1,0 +1,186 @@
+"""The streams of a foreground attempt, between its pipes or terminal and its client on any node."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import termios
+
+from shoal.agent.apps import Account
+from shoal.agent.post import Post
+from shoal.model.messages import ForProcess
+from shoal.model.messages.attempts import (
+    LOG_TAIL,
+    WINDOW,
+    InputTaken,
+    JobCommand,
+    JobInput,
+    JobOutput,
+    OutputRefused,
+    OutputTaken,
+    Resize,
+    StreamsClosed,
+    StreamsOpen,
+    ToStreams,
+)
+from shoal.wire.codec import encode
+
+_CHUNK = 65536
+_CHECK_CLIENT = 1.0
+
+
+class Streams:
+    def __init__(self, post: Post, client: bytes, lease: int) -> None:
+        self.client = client
+        self.theirs: list[int] = []  # the job's stdin, stdout and stderr, until `hand_over`
+        self.tail = b""
+        self._post = post
+        self._lease = lease
+        self._loop = asyncio.get_running_loop()
+        self._outputs: dict[int, int] = {}  # our ends, by stream
+        self._room = {1: WINDOW, 2: WINDOW}
+        self._input: int | None = None
+        self._unwritten = bytearray()
+        self._input_ended = False
+        self._at_line_start = True
+        self._terminal = False
+        self._deserted = False  # by its client
+        self._timer: asyncio.TimerHandle | None = None
+
+    def open(self, command: JobCommand, rank: int, account: Account | None) -> None:
+        """Raises `OSError`."""
+        if command.terminal:
+            self._terminal = True
+            self._outputs[1], theirs = os.openpty()
+            self.theirs = [theirs] * 3
+            self._input = os.dup(self._outputs[1])
+            self.on_message(Resize(self._lease, command.terminal))
+        else:
+            theirs, self._input = os.pipe()
+            self.theirs.append(theirs)
+            for stream in (1, 2):
+                if stream == 1 or not command.one_output:
+                    self._outputs[stream], theirs = os.pipe()
+                self.theirs.append(theirs)
+        if account:  # or else it could not open /dev/stdout and its like
+            for fd in self.theirs:
+                os.fchown(fd, account.uid, -1)
+        for fd in (self._input, *self._outputs.values()):
+            os.set_blocking(fd, False)
+        for stream, fd in self._outputs.items():
+            self._loop.add_reader(fd, self._read, stream)
+        if rank:
+            self._close_input()
+        news = StreamsOpen(self._lease, self._post.node, rank)
+        self._post.tell(self.client, news)
+        if not self._post.is_local(self.client):
+            self._post.head.send(ForProcess(self.client, encode(news)))
+
+    def hand_over(self) -> None:
+        for fd in set(self.theirs):
+            os.close(fd)
+        self.theirs = []
+
+    def close(self) -> None:
+        """Call this once the job's processes have gone. What is left fits in a pipe, so it needs no window."""
+        self.hand_over()
+        for stream, fd in list(self._outputs.items()):
+            most = 2 * _CHUNK if self._terminal else fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)
+            while most > 0 and (size := self._read(stream)):
+                most -= size
+            self._close_output(stream)
+        self._close_input()
+        if self._timer:
+            self._timer.cancel()
+        self._post.tell(self.client, StreamsClosed(self._lease))
+
+    def on_message(self, message: ToStreams) -> None:
+        match message:
+            case JobInput(_, data) if self._input is not None and len(self._unwritten) + len(data) <= WINDOW:
+                self._take_input(data)
+            case OutputTaken(_, stream, size) if stream in self._outputs:
+                if self._room[stream] <= 0 < self._room[stream] + size:
+                    self._loop.add_reader(self._outputs[stream], self._read, stream)
+                self._room[stream] += size
+            case OutputRefused(_, stream):
+                self._close_output(stream)
+                if self._terminal:  # closing the last of our ends hangs it up
+                    self._close_input()
+            case Resize(_, terminal) if self._terminal and self._outputs:
+                with contextlib.suppress(OverflowError):
+                    termios.tcsetwinsize(self._outputs[1], (terminal.rows, terminal.columns))
+
+    def desert(self) -> None:
+        """The client has gone. Output is dropped from now on, so that the job can use its grace period."""
+        self._deserted = True
+        for stream, fd in self._outputs.items():
+            self._loop.add_reader(fd, self._read, stream)
+
+    # Output
+
+    def _read(self, stream: int) -> int:
+        try:
+            data = os.read(self._outputs[stream], _CHUNK)
+        except BlockingIOError:
+            return 0
+        except OSError:  # how a terminal ends
+            data = b""
+        if not data:
+            self._close_output(stream)
+            return 0
+        self.tail = (self.tail + data[-LOG_TAIL:])[-LOG_TAIL:]
+        if not self._deserted:
+            self._post.tell(self.client, JobOutput(self._lease, stream, data))
+            self._room[stream] -= len(data)
+            if self._room[stream] <= 0:
+                self._loop.remove_reader(self._outputs[stream])
+                self._timer = self._timer or self._loop.call_later(_CHECK_CLIENT, self._check_client)
+        return len(data)
+
+    def _check_client(self) -> None:
+        self._timer = None
+        if not self._post.may_be_alive(self.client):
+            self.desert()
+        elif min(self._room.values()) <= 0 and not self._deserted:
+            self._timer = self._loop.call_later(_CHECK_CLIENT, self._check_client)
+
+    def _close_output(self, stream: int) -> None:
+        if (fd := self._outputs.pop(stream, None)) is not None:
+            self._loop.remove_reader(fd)
+            os.close(fd)
+
+    # Input
+
+    def _take_input(self, data: bytes) -> None:
+        if data:
+            self._at_line_start = data.endswith(b"\n")
+        elif self._terminal:
+            data = b"\x04" if self._at_line_start else b"\x04\x04"  # the first Ctrl-D only ends an unfinished line
+        else:
+            self._input_ended = True
+        self._unwritten += data
+        self._write()
+
+    def _write(self) -> None:
+        assert self._input is not None
+        try:
+            written = os.write(self._input, self._unwritten)
+        except BlockingIOError:
+            written = 0
+        except OSError:
+            return self._close_input()
+        if written:
+            del self._unwritten[:written]
+            self._post.tell(self.client, InputTaken(written))
+        if self._unwritten:
+            self._loop.add_writer(self._input, self._write)
+        elif self._input_ended:
+            self._close_input()
+        else:
+            self._loop.remove_writer(self._input)
+
+    def _close_input(self) -> None:
+        if self._input is not None:
+            self._loop.remove_writer(self._input)
+            os.close(self._input)
+            self._input = None

@@ -1,0 +1,263 @@
+"""A keeper: the process that runs attempts of jobs, one at a time, and outlives its agent.
+
+Its standard input is a socket on which orders come, and once that closes it exits as soon as it is idle. Signals
+control a running attempt, so that any later agent can. It is a subreaper, and reports only when it has no child left.
+It starts while a person waits, so it imports nothing slow.
+"""
+
+from __future__ import annotations
+
+import _socket
+import marshal
+import os
+import select
+import time
+
+from shoal.agent import keeper_linux
+from shoal.agent.keeper_launch import CannotStart, Launcher
+from shoal.agent.keeper_terms import FORWARD, KILL, SHORT_GRACE, STOP, Exit
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+
+    from shoal.agent.keeper_terms import Order
+else:
+    import _signal as signal
+
+_AGENT = 0
+_CHUNK = 65536
+_KILL_AGAIN = 0.05  # a process may have forked just as it was killed
+_FORWARDED = {number: getattr(signal, name) for name, number in FORWARD.items()}
+
+
+class _Log:
+    """The job writes to a pipe, so that opening /dev/stdout truncates nothing, and a full disk does not fail it."""
+
+    def __init__(self, path: str, account: tuple[int, int, list[int]] | None, exit: Exit) -> None:
+        self._path = path
+        self._exit = exit
+        self._file = -1  # until there is output
+        self._gap = 0  # bytes lost since the last that were written
+        self.pipe, self.entrance = os.pipe()
+        if account:
+            os.fchown(self.entrance, account[0], account[1])
+
+    def copy(self) -> None:
+        self.add(os.read(self.pipe, _CHUNK))
+
+    def add(self, data: bytes) -> None:
+        if self._gap and self._write(b"\nshoal: the disk refused %d bytes of output here.\n" % self._gap):
+            self._gap = 0
+        lost = len(data) - (0 if self._gap else self._write(data))
+        self._gap += lost
+        self._exit.unlogged += lost
+
+    def _write(self, data: bytes) -> int:
+        try:
+            if self._file < 0:
+                self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+            written = os.write(self._file, data)
+        except OSError:
+            return 0
+        self._exit.logged += written
+        return written
+
+    def close(self) -> None:
+        for fd in (self.pipe, self.entrance, self._file):
+            if fd >= 0:
+                os.close(fd)
+
+
+class _Attempt:
+    def __init__(self, order: Order, fds: list[int], launcher: Launcher, signals: int) -> None:
+        self._order = order
+        self._record, *self._others = fds
+        self._launcher = launcher
+        self._signals = signals
+        self._exit = Exit()
+        self._log: _Log | None = None
+        self._pid = 0
+        self._stopping = False  # if so, what the command leaves behind has until the deadline too
+        self._deadline: float | None = None  # for killing all
+
+    def run(self) -> Exit:
+        try:
+            self._start()
+        except CannotStart as error:
+            self._fail(str(error), error.code)
+        except (OSError, ValueError) as error:
+            self._fail(f"could not start on {self._order['node']}: {error}", None)
+        else:
+            self._watch()
+            self._point_out_results()
+        if self._log:
+            self._log.close()
+        for fd in self._others:
+            os.close(fd)
+        self._exit.time = time.time()
+        return self._exit
+
+    def _start(self) -> None:
+        order, streams = self._order, self._others[:3]
+        if order["log"]:
+            self._log = _Log(order["log"], order["account"], self._exit)
+            streams = [self._launcher.nothing, self._log.entrance, self._log.entrance]
+        if order["snapshot"]:
+            from shoal.agent import keeper_snapshots
+
+            keeper_snapshots.prepare(order["snapshot"], self._others[-1], order["account"])
+        os.write(self._record, b"starting\n")
+        self._pid = self._launcher.spawn(order, streams)
+        _append(self._record, b"started %d\n" % self._pid)
+
+    def _fail(self, text: str, code: int | None) -> None:
+        self._exit.failure, self._exit.code = text, code
+        self._say(f"the job {text}.")
+
+    def _point_out_results(self) -> None:
+        if folder := self._order["snapshot"]:
+            from shoal.agent import keeper_snapshots
+
+            if keeper_snapshots.has_results(folder):
+                self._exit.wrote = True
+                place = f"{self._order['node']}:{os.fsdecode(self._order['folder'])}"
+                self._say(f"the job wrote files in its snapshot, {place}. Copy what you need: they expire with its log.")
+
+    def _say(self, text: str) -> None:
+        line = f"shoal: {text}\n".encode(errors="replace")
+        if self._log:
+            self._log.add(line)
+        elif not self._order["log"] and select.select([], self._others[2:3], [], 1)[1]:
+            _append(self._others[2], line[: select.PIPE_BUF])
+
+    def _watch(self) -> None:
+        poll, log = select.poll(), self._log
+        poll.register(self._signals, select.POLLIN)
+        if log:
+            poll.register(log.pipe, select.POLLIN)
+        if self._order["tied"]:
+            poll.register(_AGENT, select.POLLIN)
+        timeout = None
+        while True:
+            ready = dict(poll.poll(timeout))
+            if log and log.pipe in ready:
+                log.copy()
+            if self._signals in ready:
+                signals = keeper_linux.take_signals(self._signals)
+                if not self._reap():  # first, so that a command which has finished does not count as stopped
+                    break
+                for signum in signals:
+                    self._on_signal(signum)
+            if _AGENT in ready:
+                poll.unregister(_AGENT)
+                self._stop(SHORT_GRACE)
+            timeout = self._kill_if_due()
+        while log and select.select([log.pipe], [], [], 0)[0]:
+            log.copy()
+
+    def _reap(self) -> bool:
+        """Whether any process is left."""
+        exit = self._exit
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            exit.peak_memory = max(exit.peak_memory, usage.ru_maxrss * 1024)
+            exit.cpu_time += usage.ru_utime + usage.ru_stime
+            if pid == self._pid and exit.code is None:
+                exit.code = os.waitstatus_to_exitcode(status)
+                if not self._stopping:
+                    self._deadline = 0.0
+
+    def _on_signal(self, signum: int) -> None:
+        if signum == STOP:
+            self._stop(None)  # the agent keeps the time
+        elif signum == KILL:
+            self._stop(0.0)
+        elif signum == signal.SIGTERM:  # the machine is shutting down
+            self._stop(SHORT_GRACE)
+        elif (forwarded := _FORWARDED.get(signum)) == signal.SIGTERM:
+            _signal_all(signal.SIGTERM, signal.SIGCONT)
+        elif forwarded and self._exit.code is None:
+            # A terminal's signals go to the process group. Helpers would die of one that only the command expects.
+            _send(self._pid if forwarded in (signal.SIGUSR1, signal.SIGUSR2) else -self._pid, forwarded)
+
+    def _stop(self, grace: float | None) -> None:
+        self._exit.interrupted |= self._exit.code is None
+        if grace is not None:
+            due = time.monotonic() + grace
+            self._deadline = due if self._deadline is None else min(due, self._deadline)
+        if not self._stopping and grace != 0:
+            _signal_all(signal.SIGTERM, signal.SIGCONT)
+        self._stopping = True
+
+    def _kill_if_due(self) -> float | None:
+        """Gives the milliseconds until it should be called again."""
+        if self._deadline is None:
+            return None
+        if (left := self._deadline - time.monotonic()) <= 0:
+            _signal_all(signal.SIGKILL)
+        return max(left, _KILL_AGAIN) * 1000
+
+
+def _send(pid: int, signum: int) -> None:
+    try:  # noqa: SIM105
+        os.kill(pid, signum)
+    except OSError:
+        pass
+
+
+def _signal_all(*signums: int) -> None:
+    family = keeper_linux.descendants(os.getpid())
+    for signum in signums:
+        for pid in family:
+            _send(pid, signum)
+
+
+def _append(fd: int, line: bytes) -> bool:
+    try:
+        return os.write(fd, line) == len(line)
+    except OSError:
+        return False
+
+
+def _receive(agent: _socket.socket, signals: int) -> tuple[Order, list[int]] | None:
+    # Signals are looked at first. One that is meant for the next attempt is sent after its order, and so is left.
+    poll = select.poll()
+    poll.register(signals, select.POLLIN)
+    poll.register(_AGENT, select.POLLIN)
+    while _AGENT not in dict(poll.poll()):
+        if signal.SIGTERM in keeper_linux.take_signals(signals):
+            return None
+    data, extra, _, _ = agent.recvmsg(_CHUNK, _socket.CMSG_SPACE(5 * 4), _socket.MSG_CMSG_CLOEXEC)
+    if not extra:
+        return None
+    while len(data) < 4 + int.from_bytes(data[:4], "little"):
+        if not (more := agent.recv(16 * _CHUNK)):
+            return None
+        data += more
+    return marshal.loads(data[4:]), memoryview(extra[0][2]).cast("i").tolist()
+
+
+def main() -> None:
+    os.closerange(3, 65536)
+    os.chdir("/")
+    signals, launcher, agent = keeper_linux.become_keeper(), Launcher(), _socket.socket(fileno=_AGENT)
+    try:
+        while received := _receive(agent, signals):
+            order, fds = received
+            line = _Attempt(order, fds, launcher, signals).run().to_line()
+            report = len(line).to_bytes(4, "little") + line
+            recorded = _append(fds[0], line)
+            if not _append(_AGENT, report):
+                while not recorded:  # nobody else knows how it ended, so wait for room on the disk
+                    time.sleep(1)
+                    recorded = _append(fds[0], b"\n" + line)
+            os.close(fds[0])
+    except ConnectionError:
+        pass
+    os._exit(0)

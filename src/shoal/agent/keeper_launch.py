@@ -1,0 +1,108 @@
+"""How a keeper starts a command as its user. Keepers import this module, so it imports nothing slow."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from shoal.agent.keeper_terms import OOM_SCORE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from shoal.agent.keeper_terms import Order
+
+_SIGNALS = [signum for signum in range(1, 65) if signum not in (9, 19, 32, 33, 34)]  # that a program can ignore
+_NO_PROCESS = errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE
+
+
+class CannotStart(Exception):
+    """`code` is what a shell would exit with, or None if the fault is the node's."""
+
+    def __init__(self, text: str, code: int | None = None) -> None:
+        super().__init__(text)
+        self.code = code
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self.nothing = os.open(os.devnull, os.O_RDONLY)
+        self._cores = os.sched_getaffinity(0)
+        self._uids, self._gids = os.getresuid(), os.getresgid()
+        self._score_file = os.open("/proc/self/oom_score_adj", os.O_RDWR)
+        self._score = os.read(self._score_file, 16)
+
+    def spawn(self, order: Order, streams: list[int]) -> int:
+        """The command inherits much that `posix_spawn` cannot set, so this process takes it on for a moment."""
+        try:
+            self._set_score(OOM_SCORE)
+            if order["cores"]:
+                _bind(order["cores"])
+            os.umask(order["umask"])
+            if order["account"]:
+                become(order["account"], for_good=False)
+            return _spawn(order, streams)
+        finally:
+            if order["account"]:  # first, because until then the job can signal this process
+                os.setresuid(*self._uids)
+                os.setresgid(*self._gids)
+            self._set_score(self._score)
+            if order["cores"]:
+                _bind(self._cores)
+            os.umask(0o077)
+            os.chdir("/")
+
+    def _set_score(self, score: bytes) -> None:
+        try:  # noqa: SIM105
+            os.pwrite(self._score_file, score, 0)
+        except OSError:
+            pass  # some sandboxes forbid it
+
+
+def become(account: tuple[int, int, list[int]], *, for_good: bool) -> None:
+    """`execve` overwrites the saved ids, so a command cannot go back to them."""
+    uid, gid, groups = account
+    os.setgroups(groups)
+    os.setresgid(gid, gid, gid if for_good else -1)
+    os.setresuid(uid, uid, uid if for_good else -1)
+
+
+def _bind(cores: set[int] | tuple[int, ...]) -> None:
+    try:  # noqa: SIM105
+        os.sched_setaffinity(0, cores)
+    except OSError:
+        pass  # they have been taken from this node since it started
+
+
+def _spawn(order: Order, streams: list[int]) -> int:
+    argv, environ = order["argv"], order["environ"]
+    try:
+        os.chdir(order["folder"])
+    except OSError as error:
+        advice = ". Submit from a folder that the nodes share, or use --snapshot" if error.errno == errno.ENOENT else ""
+        text = f"could not enter {os.fsdecode(order['folder'])!r} on {order['node']}: {error.strerror}{advice}"
+        raise CannotStart(text, 126) from None
+    actions: list[Any] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
+    if order["terminal"]:  # a session's leader gets its controlling terminal by opening it
+        actions[0] = os.POSIX_SPAWN_OPEN, 0, os.ttyname(streams[0]), os.O_RDWR, 0
+    try:
+        program = _find(argv[0], environ.get(b"PATH", os.defpath.encode()))
+        return os.posix_spawn(
+            program, argv, environ, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
+        )
+    except OSError as error:
+        code = None if error.errno in _NO_PROCESS else 127 if error.errno == errno.ENOENT else 126
+        raise CannotStart(f"could not run {os.fsdecode(argv[0])!r} on {order['node']}: {error.strerror}", code) from None
+
+
+def _find(name: bytes, path: bytes) -> bytes:
+    """As a shell does: the first that can be run, or else one that cannot, so that the error says why."""
+    if b"/" in name:
+        return name
+    folders = path.split(b":")
+    for mode in (os.X_OK, os.F_OK):
+        for folder in folders:
+            if os.access(candidate := (folder or b".") + b"/" + name, mode) and not os.path.isdir(candidate):
+                return candidate
+    raise OSError(errno.ENOENT, "there is no such command on the job's PATH")

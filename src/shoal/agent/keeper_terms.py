@@ -1,0 +1,81 @@
+"""What an agent and its keepers agree on. A newer agent adopts older keepers, so the signals and lines only ever grow.
+
+An attempt's record is a file of lines, each a word and what follows it. The keeper holds a lock on it until the end.
+
+    attempt JSON    the agent, before it gives the order
+    starting        the keeper, before the spawn: from here on the command may have run
+    started PID     the keeper
+    stop JSON       the agent, before it signals
+    ended ...       the keeper, once every process has gone
+
+Keepers import this module, so it imports nothing slow.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import TypedDict
+
+    class Order(TypedDict):
+        """Travels with descriptors: the record, then three streams if there is no log, then the snapshot if any."""
+
+        argv: list[bytes]
+        environ: dict[bytes, bytes]
+        folder: bytes
+        umask: int
+        account: tuple[int, int, list[int]] | None
+        cores: tuple[int, ...]
+        node: str
+        log: str | None
+        terminal: bool
+        snapshot: str | None  # the user's own folder, to unpack it in
+        tied: bool  # whether it ends when its agent does
+
+
+# Real-time signals, by number because C libraries disagree on the first.
+STOP = 40  # send SIGTERM to the whole job, and wait for all of it
+KILL = 41
+FORWARD = {name: 42 + n for n, name in enumerate(("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"))}
+
+SHORT_GRACE = 3.0  # for jobs whose node is stopping
+OOM_SCORE = b"1000"  # the kernel kills such processes first
+
+
+class Exit:
+    """How an attempt ended, as its keeper saw it."""
+
+    def __init__(self) -> None:
+        self.code: int | None = None  # as `subprocess` gives it; None if the node could not start a process
+        self.interrupted = False  # whether the keeper began to stop it before it had exited
+        self.time = 0.0
+        self.peak_memory = 0
+        self.cpu_time = 0.0
+        self.logged = 0  # bytes of output
+        self.unlogged = 0  # and those that the disk refused
+        self.wrote = False  # in its snapshot
+        self.failure = ""  # why the command did not start
+
+    def to_line(self) -> bytes:
+        return b"ended %b %d %f %d %f %d %d %d %b\n" % (
+            b"-" if self.code is None else b"%d" % self.code,
+            self.interrupted,
+            self.time,
+            self.peak_memory,
+            self.cpu_time,
+            self.logged,
+            self.unlogged,
+            self.wrote,
+            self.failure.encode(errors="replace")[:600].hex().encode(),
+        )
+
+    @classmethod
+    def from_line(cls, line: bytes) -> Exit:
+        _, code, interrupted, time, peak, cpu, logged, unlogged, wrote, failure, *_ = line.rstrip(b"\n").split(b" ")
+        self = cls()
+        self.code = None if code == b"-" else int(code)
+        self.interrupted, self.wrote = interrupted == b"1", wrote == b"1"
+        self.time, self.cpu_time = float(time), float(cpu)
+        self.peak_memory, self.logged, self.unlogged = int(peak), int(logged), int(unlogged)
+        self.failure = bytes.fromhex(failure.decode()).decode(errors="replace")
+        return self

@@ -1,0 +1,152 @@
+"""An agent's end of its keepers: those that it starts and reuses, and those that it adopts."""
+
+import asyncio
+import contextlib
+import marshal
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import shoal
+from shoal.agent.keeper_linux import descendants
+from shoal.agent.keeper_terms import Exit
+from shoal.wire.channel import Channel
+from shoal.wire.connection import Connection
+from shoal.wire.frames import frame
+
+if TYPE_CHECKING:
+    from shoal.agent.keeper_terms import Order
+
+_IDLE = 10.0  # how long a keeper waits for its next attempt, at least
+
+# With no `site` and an empty stand-in for the package, a keeper starts about as fast as the interpreter can.
+_PROGRAM = """import sys
+sys.modules["shoal"] = package = type(sys)("shoal")
+package.__path__ = sys.argv[1:2]
+from shoal.agent.keeper import main
+main()"""
+
+
+class Keeper:
+    """`on_exit` is called once for each attempt: with None if the keeper has gone, and then the record must tell."""
+
+    def __init__(self, pid: int) -> None:
+        """Raises `ProcessLookupError` if it has gone."""
+        self.pid = pid
+        self.pidfd = os.pidfd_open(pid)
+        self.connection: Connection | None = None  # None if it is adopted
+        self.on_exit: Callable[[Exit | None], None] | None = None
+        self.signalled = False  # it is then never reused, because the signal might hit its next attempt
+        self.proven = False  # whether it has seen an attempt through
+
+    def signal(self, signum: int) -> None:
+        self.signalled = True
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self.pidfd, signum)
+            signal.pidfd_send_signal(self.pidfd, signal.SIGCONT)  # its job may have stopped it
+
+    def processes(self) -> list[int]:
+        return descendants(self.pid)
+
+
+class Keepers:
+    def __init__(self, spared: set[int]) -> None:
+        """`spared` is kept equal to the ids of all living keepers."""
+        self.pids = spared
+        self._loop = asyncio.get_running_loop()
+        self._idle: list[Keeper] = []  # the most recently used is last
+        self._unused = 0  # how many at its start have been idle since the timer was set
+        self._timer: asyncio.TimerHandle | None = None
+
+    def take(self) -> Keeper:
+        """Raises `OSError`. Follow it with `give` or `put_back`."""
+        if self._idle:
+            self._unused = min(self._unused, len(self._idle) - 1)
+            return self._idle.pop()
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as undo:
+            undo.enter_context(ours)
+            keeper = self.adopt(_spawn(theirs))
+            undo.pop_all()
+        keeper.connection = Connection(Channel(ours, blocking=False), lambda line: self._on_report(keeper, line))
+        return keeper
+
+    def give(self, keeper: Keeper, order: "Order", fds: Sequence[int], on_exit: Callable[[Exit | None], None]) -> None:
+        assert keeper.connection
+        keeper.on_exit = on_exit
+        channel, data = keeper.connection.channel, frame(marshal.dumps(order))
+        try:
+            sent = socket.send_fds(channel.sock, [data], fds)
+        except OSError:
+            return keeper.signal(signal.SIGKILL)  # most likely it has gone already
+        if sent < len(data):
+            channel.write(data[sent:])
+
+    def put_back(self, keeper: Keeper) -> None:
+        if keeper.signalled:
+            return self.dismiss(keeper)
+        self._idle.append(keeper)
+        self._timer = self._timer or self._loop.call_later(_IDLE, self._dismiss_unused)
+
+    def dismiss(self, keeper: Keeper) -> None:
+        """It exits once it is idle."""
+        if keeper.connection and not keeper.connection.closed:
+            keeper.connection.channel.sock.shutdown(socket.SHUT_WR)
+
+    def adopt(self, pid: int) -> Keeper:
+        keeper = Keeper(pid)
+        self.pids.add(pid)
+        self._loop.add_reader(keeper.pidfd, self.on_gone, keeper)
+        return keeper
+
+    def _on_report(self, keeper: Keeper, line: bytes) -> None:
+        on_exit, keeper.on_exit, keeper.proven = keeper.on_exit, None, True
+        self.put_back(keeper)
+        if on_exit:
+            on_exit(Exit.from_line(line))
+
+    def on_gone(self, keeper: Keeper) -> None:
+        if keeper.connection:
+            keeper.connection.finish()
+        self.disown(keeper)
+        with contextlib.suppress(ChildProcessError):  # an adopted keeper is ours if this agent has begun again
+            os.waitpid(keeper.pid, os.WNOHANG)
+        if keeper in self._idle:
+            self._idle.remove(keeper)
+        if keeper.on_exit:
+            keeper.on_exit(None)
+
+    def disown(self, keeper: Keeper) -> None:
+        self._loop.remove_reader(keeper.pidfd)
+        os.close(keeper.pidfd)
+        self.pids.discard(keeper.pid)
+
+    def _dismiss_unused(self) -> None:
+        unused, self._idle = self._idle[: self._unused], self._idle[self._unused :]
+        for keeper in unused:
+            self.dismiss(keeper)
+        self._unused = len(self._idle)
+        self._timer = self._loop.call_later(_IDLE, self._dismiss_unused) if self._idle else None
+
+    def close(self, busy: set[int]) -> None:
+        """End all but the busy ones."""
+        for pid in self.pids - busy:
+            with contextlib.suppress(ChildProcessError):
+                if not os.waitpid(pid, os.WNOHANG)[0]:
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+        self.pids &= busy
+
+
+def _spawn(sock: socket.socket) -> int:
+    return os.posix_spawn(
+        sys.executable,
+        [sys.executable, "-S", "-P", "-c", _PROGRAM, shoal.__path__[0], "shoal: job keeper"],
+        os.environb,
+        file_actions=[(os.POSIX_SPAWN_DUP2, sock.fileno(), 0), (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)],
+        setsid=True,
+        setsigmask=signal.valid_signals(),
+    )
