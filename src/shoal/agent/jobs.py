@@ -192,7 +192,11 @@ class Jobs:
             if (exit := record.exit) is None:
                 assert keeper
                 return self._on_keeper_killed(running, keeper, record)
-        note = f"The disk of {self._node} had no room for {format_size(lost)} of its log" if (lost := exit.unlogged) else ""
+        note = (
+            f"The disk of {self._node} had no room for {format_size(lost)} of its log"
+            if (lost := exit.unlogged)
+            else ""
+        )
         report = self._orders.report(running.lease, exit)
         self._end(running, report, interrupted=exit.interrupted, wrote=exit.wrote, logged=exit.logged > 0, note=note)
 
@@ -226,22 +230,27 @@ class Jobs:
     def _end(
         self, running: _Attempt, report: AttemptEnded, *, interrupted: bool, wrote: bool, logged: bool, note: str = ""
     ) -> None:
-        del self._attempts[running.lease]
+        def finish() -> None:
+            if running.streams:
+                report.log_size, report.log_tail = len(running.streams.tail), running.streams.tail
+            elif logged:
+                report.log_size, report.log_tail = self._logs.end(running.lease)
+            del self._attempts[running.lease]
+            self.book.on_ended(report, interrupted=interrupted, note=note)
+
         self._cards.release(running.lease)
         if running.work:
             self._memory.forget(running)
             report.peak_memory = max(report.peak_memory, running.work.peak)
-        if running.streams:
-            running.streams.close()
-            report.log_size, report.log_tail = len(running.streams.tail), running.streams.tail
-        elif logged:
-            report.log_size, report.log_tail = self._logs.end(running.lease)
         if running.snapshot:
             with contextlib.suppress(OSError):
                 os.utime(running.snapshot)  # its retention counts from now
             for snapshot in self._unpacked.values():
                 snapshot.untouched &= not (wrote and snapshot.folder == running.snapshot)
-        self.book.on_ended(report, interrupted=interrupted, note=note)
+        if running.streams:
+            running.streams.close(finish)
+        else:
+            finish()
 
     def _on_expire(self, message: ExpireLogs) -> None:
         in_use = {running.snapshot for running in self._attempts.values()}
@@ -285,6 +294,6 @@ class Jobs:
                 running.keeper.signal(FORWARD[message.name])
 
     def _on_process_gone(self, process: bytes, node_lost: bool) -> None:
-        for running in self._attempts.values():
+        for running in list(self._attempts.values()):
             if running.streams and running.streams.client == process:
                 running.streams.desert()

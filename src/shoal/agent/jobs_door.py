@@ -1,6 +1,7 @@
 """Loads the node's side of jobs only when it is needed, so that a cluster for one program starts without it."""
 
 import contextlib
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -32,13 +33,17 @@ class JobsDoor:
         self._residents = residents
         self._cleanup = cleanup
         self._home: str | None = None
+        self._parent: int | None = None
         self.end_with_agent = True
         self.head_handlers = dict.fromkeys(_FROM_HEAD, self._from_head)
         self.open_handlers = dict.fromkeys(_FROM_CLIENTS, self._from_client)
 
-    def settle(self, home: str) -> None:
-        """In a standing agent, before it joins: adopt the jobs that are recorded in its home, and leave its own there."""
-        self._home, self.end_with_agent = home, False
+    def settle(self, home: str, parent: int | None) -> None:
+        """In a standing agent, before it joins: adopt the jobs that are recorded in its home, and record its own there.
+
+        Jobs do not outlive a `parent` that the agent ends with.
+        """
+        self._home, self._parent, self.end_with_agent = home, parent, False
         self.on_joining()
 
     def on_joining(self) -> messages.AttemptsHere:
@@ -49,7 +54,9 @@ class JobsDoor:
         from shoal.agent.jobs import Jobs
 
         jobs = Jobs(self._spec, self._post, self._residents, self._home)
-        self._cleanup.callback(lambda: jobs.close(end_all=self.end_with_agent))
+        self._cleanup.callback(
+            lambda: jobs.close(end_all=self.end_with_agent or self._parent not in (None, os.getppid()))
+        )
         return jobs
 
     def _from_head(self, message: Message) -> None:

@@ -5,10 +5,10 @@ import contextlib
 import fcntl
 import os
 import termios
+from collections.abc import Callable
 
 from shoal.agent.apps import Account
 from shoal.agent.post import Post
-from shoal.model.messages import ForProcess
 from shoal.model.messages.attempts import (
     LOG_TAIL,
     WINDOW,
@@ -23,10 +23,10 @@ from shoal.model.messages.attempts import (
     StreamsOpen,
     ToStreams,
 )
-from shoal.wire.codec import encode
 
 _CHUNK = 65536
 _CHECK_CLIENT = 1.0
+_PATIENCE = 5.0  # with a client that does not answer, as when it is suspended
 
 
 class Streams:
@@ -45,6 +45,8 @@ class Streams:
         self._at_line_start = True
         self._terminal = False
         self._deserted = False  # by its client
+        self._unheard = False  # whether news from the head could still reach the client before `StreamsOpen` does
+        self._on_closed: Callable[[], None] | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def open(self, command: JobCommand, rank: int, account: Account | None) -> None:
@@ -71,17 +73,15 @@ class Streams:
             self._loop.add_reader(fd, self._read, stream)
         if rank:
             self._close_input()
-        news = StreamsOpen(self._lease, self._post.node, rank)
-        self._post.tell(self.client, news)
-        if not self._post.is_local(self.client):
-            self._post.head.send(ForProcess(self.client, encode(news)))
+        self._post.tell(self.client, StreamsOpen(self._lease, self._post.node, rank))
+        self._unheard = not self._post.is_local(self.client) and self._post.may_be_alive(self.client)
 
     def hand_over(self) -> None:
         for fd in set(self.theirs):
             os.close(fd)
         self.theirs = []
 
-    def close(self) -> None:
+    def close(self, on_closed: Callable[[], None]) -> None:
         """Call this once the job's processes have gone. What is left fits in a pipe, so it needs no window."""
         self.hand_over()
         for stream, fd in list(self._outputs.items()):
@@ -93,8 +93,20 @@ class Streams:
         if self._timer:
             self._timer.cancel()
         self._post.tell(self.client, StreamsClosed(self._lease))
+        self._on_closed = on_closed
+        if self._unheard:
+            self._timer = self._loop.call_later(_PATIENCE, self._stop_waiting)
+        else:
+            self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        self._unheard = False
+        if on_closed := self._on_closed:
+            self._on_closed = None
+            on_closed()
 
     def on_message(self, message: ToStreams) -> None:
+        self._stop_waiting()
         match message:
             case JobInput(_, data) if self._input is not None and len(self._unwritten) + len(data) <= WINDOW:
                 self._take_input(data)
@@ -115,6 +127,7 @@ class Streams:
         self._deserted = True
         for stream, fd in self._outputs.items():
             self._loop.add_reader(fd, self._read, stream)
+        self._stop_waiting()
 
     # Output
 

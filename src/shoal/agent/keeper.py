@@ -122,7 +122,9 @@ class _Attempt:
             if keeper_snapshots.has_results(folder):
                 self._exit.wrote = True
                 place = f"{self._order['node']}:{os.fsdecode(self._order['folder'])}"
-                self._say(f"the job wrote files in its snapshot, {place}. Copy what you need: they expire with its log.")
+                self._say(
+                    f"the job wrote files in its snapshot, {place}. Copy what you need: they expire with its log."
+                )
 
     def _say(self, text: str) -> None:
         line = f"shoal: {text}\n".encode(errors="replace")

@@ -93,7 +93,9 @@ def _spawn(order: Order, streams: list[int]) -> int:
         )
     except OSError as error:
         code = None if error.errno in _NO_PROCESS else 127 if error.errno == errno.ENOENT else 126
-        raise CannotStart(f"could not run {os.fsdecode(argv[0])!r} on {order['node']}: {error.strerror}", code) from None
+        raise CannotStart(
+            f"could not run {os.fsdecode(argv[0])!r} on {order['node']}: {error.strerror}", code
+        ) from None
 
 
 def _find(name: bytes, path: bytes) -> bytes:

@@ -43,7 +43,6 @@ class Foreground:
         self._pty = pty
         self._changed = threading.Condition()
         self._nodes: dict[int, bytes] = {}  # of the leases whose streams are open
-        self._seen: set[int] = set()
         self._first: int | None = None  # the lease of rank 0
         self._room = WINDOW  # for input
         self._over = False
@@ -103,9 +102,6 @@ class Foreground:
     # From agents
 
     def _on_open(self, message: StreamsOpen) -> None:
-        if message.lease in self._seen:
-            return
-        self._seen.add(message.lease)
         with self._changed:
             self._nodes[message.lease] = message.node
             if message.rank == 0:
@@ -114,6 +110,7 @@ class Foreground:
                     self._modes = termios.tcgetattr(0)
                     tty.setraw(0, termios.TCSADRAIN)  # only now, so that Ctrl-C works while the job waits
             self._changed.notify_all()
+        self._tell(OutputTaken(message.lease, 1, 0))
         if self._pty:
             self._tell(Resize(message.lease, _terminal()))
 

@@ -120,7 +120,7 @@ WINDOW = 2**20  # the bytes of a stream that may be on their way, while the atte
 
 
 class StreamsOpen(Message):
-    """Sent directly and also through the head, so that it comes before the output and before news of the job's end."""
+    """Answer with an `OutputTaken` of nothing. The head hears of the end after that, so it cannot overtake this."""
 
     lease: int
     node: bytes
