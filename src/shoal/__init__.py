@@ -12,6 +12,9 @@ __version__ = SHOAL_VERSION
 
 _NAMES = {
     "client.application": ("Application",),
+    "client.jobs": ("JobClient",),
+    "client.jobs_logs": ("LogPiece",),
+    "client.jobs_run": ("run_job",),
     "client.queries": ("ClusterClient", "NodeReport"),
     "client.token_cache": ("TokenCache",),
     "model.messages.applications": (
@@ -24,6 +27,7 @@ _NAMES = {
         "NodeToken",
         "PreemptionWarning",
     ),
+    "model.jobs": ("JobDetails", "JobPage", "JobReport", "JobState"),
     "model.requests": ("LeaseRequest",),
     "model.devices": ("Device", "DeviceName"),
     "runtime.actors": ("ActorClass", "actor"),
@@ -57,11 +61,18 @@ if TYPE_CHECKING:
     from shoal import testing as testing
     from shoal import util as util
     from shoal.client.application import Application as Application
+    from shoal.client.jobs import JobClient as JobClient
+    from shoal.client.jobs_logs import LogPiece as LogPiece
+    from shoal.client.jobs_run import run_job as run_job
     from shoal.client.queries import ClusterClient as ClusterClient
     from shoal.client.queries import NodeReport as NodeReport
     from shoal.client.token_cache import TokenCache as TokenCache
     from shoal.model.devices import Device as Device
     from shoal.model.devices import DeviceName as DeviceName
+    from shoal.model.jobs import JobDetails as JobDetails
+    from shoal.model.jobs import JobPage as JobPage
+    from shoal.model.jobs import JobReport as JobReport
+    from shoal.model.jobs import JobState as JobState
     from shoal.model.messages.applications import Allocation as Allocation
     from shoal.model.messages.applications import ApplicationReport as ApplicationReport
     from shoal.model.messages.applications import ApplicationState as ApplicationState

@@ -27,6 +27,7 @@ from shoal.model.errors import (
     TaskError,
     UnknownApplicationError,
     UnknownDeviceError,
+    UnknownJobError,
     WorkerCrashedError,
 )
 
@@ -78,5 +79,6 @@ __all__ = [
     "TaskUnschedulableError",
     "UnknownApplicationError",
     "UnknownDeviceError",
+    "UnknownJobError",
     "WorkerCrashedError",
 ]

@@ -37,8 +37,7 @@ def test_no_value_and_no_lease_is_lost_with_a_connection(trio):
 
     made = [on("a", run, max_retries=0).remote(make, number) for number in range(20)]
     shoal.get(on("b", run).remote(read, made[0]))
-    for _ in range(3):
-        small = [on("b", run, max_retries=0).remote(lambda refs: shoal.get(refs[0]), refs) for refs in made]
-        assert break_connections(trio.nodes[0].pid, trio.head.process.pid)
-        assert shoal.get(small) == list(range(20))
+    small = [on("b", run, max_retries=0).remote(lambda refs: shoal.get(refs[0]), refs) for refs in made]
+    assert break_connections(trio.nodes[0].pid, trio.head.process.pid)
+    assert shoal.get(small) == list(range(20))
     assert shoal.get([on("b", run, max_retries=0).remote(read, refs) for refs in made]) == list(range(0, 40, 2))

@@ -252,6 +252,8 @@ def test_a_malformed_request_is_refused_and_costs_nobody_else(trio):
 def test_only_a_node_that_speaks_for_all_is_believed_about_groups(accounts, groups):
     head = Head(Config())
     head.members.groups_of = lambda user: ["as the head knows"]
-    head.join(member := Member(ids.new_node(), "gateway", None, accounts, None, 1), None)
+    head.join(
+        member := Member(ids.new_node(), "gateway", None, accounts, None, 1), Join("", member.id, None, None, None)
+    )
     head.on_payload(member.id, encode(Introduce("mallory", ["admins"])), 0)
     assert head.cluster.users[ids.user_tag("mallory")].groups == groups

@@ -26,6 +26,7 @@ from shoal.model.messages.applications import (
 )
 from shoal.model.messages.cluster import Admitted, Introduce, ProcessGone, Register
 from shoal.model.messages.leases import LeaseEnded, StopLease
+from shoal.model.messages.membership import Join
 from shoal.model.requests import LeaseRequest
 from shoal.wire import node_tokens
 from shoal.wire.codec import decode_reply, encode, outcome
@@ -47,7 +48,7 @@ class World:
 
     def join(self, name, spec):
         member = Member(ids.new_node(), name, spec, None, None, 0)
-        self.head.join(member, None)
+        self.head.join(member, Join("", member.id, spec, None, None))
         return member
 
     def send(self, node, message):

@@ -34,6 +34,7 @@ class Cards:
         self._on_change = on_change
         self._program = program
         self._leases: dict[int, Sequence[int]] = {}  # the places of each
+        self._keepers: dict[int, int] = {}  # the process above each lease that an earlier agent started
         self._users: Counter[int] = Counter()  # leases, by place
         self._locks: dict[int, socket.socket] = {}
         self._real = {place: gpu.selector for place, gpu in enumerate(gpus) if re.fullmatch(_UUID, gpu.selector)}
@@ -71,8 +72,17 @@ class Cards:
             self._publish(self.unavailable | reasons)
         return not reasons
 
+    def adopt(self, lease: int, places: Sequence[int], keeper: int) -> None:
+        """Take the cards of a lease that is already running."""
+        self._keepers[lease] = keeper
+        self._leases[lease] = [place for place in places if place in self._real]
+        self._users.update(self._leases[lease])
+        for place in self._leases[lease]:
+            self._lock(place)
+
     def release(self, lease: int) -> None:
         """Call this once every process of the lease has gone."""
+        self._keepers.pop(lease, None)
         for place in self._leases.pop(lease, ()):
             self._users[place] -= 1
             if not self._users[place] and (lock := self._locks.pop(place, None)):
@@ -89,7 +99,8 @@ class Cards:
             return _LOCKED
         if place not in self._handles:
             return ""
-        process = outsider(self._nvml, self._handles[place], leased=leased, program=self._program)
+        keepers = self._keepers.values()
+        process = outsider(self._nvml, self._handles[place], leased=leased, program=self._program, keepers=keepers)
         return process and f"in use outside Shoal ({process})"
 
     def _lock(self, place: int) -> str:

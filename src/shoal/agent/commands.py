@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from shoal import linux
 from shoal.agent.binding import Binding
 from shoal.agent.cards import Cards
+from shoal.agent.memory import Memory, Work
 from shoal.agent.post import Post
 from shoal.agent.workers import Child, Workers, lease_environ
 from shoal.model import ids
@@ -34,12 +35,13 @@ class _Slot(Struct, eq=False):
 
 class Commands:
     def __init__(
-        self, spec: NodeSpec, post: Post, apps: Mapping[bytes, Workers], cards: Cards, binding: Binding
+        self, spec: NodeSpec, post: Post, apps: Mapping[bytes, Workers], cards: Cards, memory: Memory, binding: Binding
     ) -> None:
         self._spec = spec
         self._post = post
         self._apps = apps
         self._cards = cards
+        self._memory = memory
         self._binding = binding
         self._keys: deque[NodeKey] = deque(maxlen=2)
         self._slots: dict[int, _Slot] = {}
@@ -145,6 +147,10 @@ class Commands:
             slot.child = workers.launch(lease.lease.to_bytes(8), command, launch.title, partial(self._on_exit, slot))
         except OSError as error:
             self._end(slot, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
+        else:
+            self._memory.watch(
+                slot, Work(slot.child.processes, lease.resources.memory, partial(self.stop, lease.lease))
+            )
 
     def _on_exit(self, slot: _Slot, ending: Ending) -> None:
         assert slot.child
@@ -157,5 +163,6 @@ class Commands:
         if slot.timer:
             slot.timer.cancel()
         del self._slots[slot.lease.lease]
+        self._memory.forget(slot)
         self._cards.release(slot.lease.lease)
         self._post.head.send(LeaseEnded(slot.lease.lease, ending, used=slot.child is not None))

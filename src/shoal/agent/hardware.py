@@ -12,7 +12,7 @@ from shoal.model.nodes import NodeSpec
 from shoal.model.resources import Resources
 from shoal.model.text import counted
 
-__all__ = ["DeclaredDevice", "discover", "usable_cpus", "usable_memory"]
+__all__ = ["DeclaredDevice", "discover", "memory_limits", "usable_cpus", "usable_memory"]
 
 _PROCESS = Path("/proc/self")
 
@@ -60,10 +60,14 @@ def usable_cpus() -> int:
 
 def usable_memory() -> int:
     """The machine's memory in bytes, or the lowest cgroup limit above this process if that is less."""
-    limits = [topology.all_memory()]
+    return min([topology.all_memory(), *(limit for _, limit in memory_limits())])
+
+
+def memory_limits() -> Iterator[tuple[Path, int]]:
+    """The folder of each cgroup above this process that has a limit, and the limit."""
     for group in _cgroups("memory"):
-        limits += _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-    return min(limits)
+        for limit in _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
+            yield group, limit
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from shoal.agent.apps import LocalApp
 from shoal.agent.binding import Binding
 from shoal.agent.cards import Cards
 from shoal.agent.commands import Commands
+from shoal.agent.memory import Memory, Work
 from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
 from shoal.agent.workers import Worker, Workers, lease_environ
@@ -54,6 +56,7 @@ class Host(Protocol):
     public_host: str
     orphans: Orphans
     cards: Cards
+    memory: Memory
 
     def welcome(self, app: bytes) -> Welcome: ...
     def adopt(self, process: bytes, sock: socket.socket) -> None: ...
@@ -68,7 +71,7 @@ class Leases:
         self._binding = Binding(spec)
         self.apps: dict[bytes, Workers] = {}
         self._running: dict[int, Worker] = {}
-        self.commands = Commands(spec, post, self.apps, host.cards, self._binding)
+        self.commands = Commands(spec, post, self.apps, host.cards, host.memory, self._binding)
         self.head_handlers = {StartLease: self._on_start, StopLease: self._on_stop, WarnLease: self._on_warn}
         self.open_handlers = {Revoke: self._on_revoke, Kill: self._on_kill}
         self.handlers = {Idle: self._on_idle, Leaving: self._on_leaving}
@@ -101,7 +104,8 @@ class Leases:
         workers.heir = lease.heir
         cores = self._binding.cores(lease.gpus, lease.resources.cpus, lease.need.cpu_device)
         threads = max(1, lease.resources.cpus // UNIT)
-        key = None if lease.actor or lease.gpus else (lease.need.env, threads, cores)
+        memory = lease.need.resources.memory  # what a worker has kept from one lease counts against the next
+        key = None if lease.actor or lease.gpus else (lease.need.env, threads, cores, memory)
         worker = next((worker for worker in reversed(workers.idle) if worker.reusable_for == key), None)
         if worker:
             workers.idle.remove(worker)
@@ -116,6 +120,7 @@ class Leases:
             worker.reusable_for = key
         worker.lease = lease
         self._running[lease.lease] = worker
+        self._host.memory.watch(worker, Work(worker.processes, memory, partial(self._kill_for_memory, worker)))
         self._announce(lease, worker.id, worker.address)
 
     def _fork(self, workers: Workers, lease: StartLease, cores: tuple[int, ...], *, kept: bool) -> Worker:
@@ -191,6 +196,12 @@ class Leases:
     def kill(self, worker: Worker) -> None:
         self.apps[worker.id[ids.APP]].kill(worker)
 
+    def _kill_for_memory(self, worker: Worker, ending: Ending) -> None:
+        worker.ending, worker.reusable_for = worker.ending or ending, None
+        with contextlib.suppress(ValueError):
+            self.apps[worker.id[ids.APP]].idle.remove(worker)
+        self.kill(worker)
+
     def _on_warn(self, message: WarnLease) -> None:
         if worker := self._running.get(message.lease):
             self._post.tell(worker.id, Preempting(message.grace))
@@ -222,5 +233,6 @@ class Leases:
 
     def _on_exit(self, worker: Worker, ending: Ending) -> None:
         worker.reusable_for = None
+        self._host.memory.forget(worker)
         self._host.on_process_gone(worker.id)
         self._end_lease(worker, worker.ending or ending)

@@ -36,6 +36,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     life.be_alone(home.file("agent.lock"), "An agent")
     agent = Agent(membership.name, membership.node, life.cleanup, shared=not os.geteuid())
     agent.residents.address = home.agent
+    agent.jobs.settle(home.path, options.parent)
 
     def join(sock: socket.socket) -> Coroutine[Any, Any, "asyncio.Future[Shutdown | None] | Shutdown | None"]:
         context = tls.context(credentials, server=False)
@@ -43,6 +44,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
 
     def leave(reason: Shutdown) -> None:
         log(reason.reason)
+        agent.jobs.end_with_agent |= not reason.again
         if reason.again and not life.over.is_set():
             again.callback(_begin_again, options, life)
         life.over.set()

@@ -1,7 +1,7 @@
 """Finding the compute processes outside Shoal that run on a card."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,8 @@ _HARMLESS = {
 }
 
 
-def outsider(nvml: Any, handle: object, *, leased: bool, program: int | None) -> str:
-    """One such process in words, or nothing. Neither this agent's descendants nor `program` are outside.
+def outsider(nvml: Any, handle: object, *, leased: bool, program: int | None, keepers: Iterable[int] = ()) -> str:
+    """One such process in words, or nothing. Descendants of this agent or of `keepers` are inside, as is `program`.
 
     In a container, NVML may give the host's process ids, which mean nothing here. Such a process is taken to be a
     lease's own if the card is `leased`.
@@ -35,7 +35,7 @@ def outsider(nvml: Any, handle: object, *, leased: bool, program: int | None) ->
         if parent is None:
             if not leased:
                 return f"pid {pid}"
-        elif name not in _HARMLESS and os.getpid() not in _lineage(parent):
+        elif name not in _HARMLESS and {os.getpid(), *keepers}.isdisjoint(_lineage(parent)):
             return f"{printable(name)}, pid {pid}"
     return ""
 

@@ -13,6 +13,7 @@ from shoal.agent import hardware
 from shoal.agent.apps import Account, LocalApp
 from shoal.agent.cards import Cards
 from shoal.agent.leases import Leases
+from shoal.agent.memory import Memory
 from shoal.agent.objects import Objects
 from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
@@ -66,7 +67,9 @@ class Residents:
         self._shared = shared
         self.folder = self._make_folder(options.temp_dir, cleanup)
         self._spill_root = self._make_folder(options.spill_dir, cleanup) if options.spill_dir else self.folder
-        cleanup.callback(linux.end_descendants)
+        self.spared: set[int] = set()  # the keepers of jobs, which outlive their agent
+        cleanup.callback(linux.end_descendants, self.spared)
+        self.memory = Memory(spec.name)
         self.address = os.path.join(self.folder, "agent")
         self._serials = itertools.count()
         self._apps: dict[bytes, LocalApp] = {}

@@ -10,6 +10,7 @@ from shoal import linux
 from shoal.agent import hardware
 from shoal.agent.access import is_about
 from shoal.agent.cards import Cards
+from shoal.agent.jobs_door import JobsDoor
 from shoal.agent.post import Post
 from shoal.agent.residents import Residents
 from shoal.model import ids
@@ -84,6 +85,7 @@ class Agent:
         self.residents = Residents(
             spec, options or NodeOptions(), post, self._cards, self._on_own_request, cleanup, shared=shared
         )
+        self.jobs = JobsDoor(spec, post, self.residents, cleanup)
         self._make_routers()
 
     def _make_routers(self) -> None:
@@ -105,6 +107,7 @@ class Agent:
             },
             leases.head_handlers,
             leases.commands.head_handlers,
+            self.jobs.head_handlers,
         )
         self._from_peers = Router(
             {
@@ -125,6 +128,7 @@ class Agent:
             orphans.open_handlers,
             leases.open_handlers,
             leases.commands.open_handlers,
+            self.jobs.open_handlers,
         )
         self._from_processes = Router(
             self._from_afar.handlers,
@@ -182,7 +186,10 @@ class Agent:
         connection = Connection(head, on_answer, on_close)
         connection.timeout = loop.call_later(_JOIN_TIMEOUT, connection.close)
         accounts = None if self._shared else (linux.account(os.geteuid())[0],)
-        connection.send(Join(SHOAL_VERSION, self.node, self._spec, self._endpoint, accounts, again=self._joins > 0))
+        attempts = self.jobs.on_joining()
+        connection.send(
+            Join(SHOAL_VERSION, self.node, self._spec, self._endpoint, accounts, attempts, again=self._joins > 0)
+        )
         reply = await answered
         return parted if isinstance(reply, Joined) else reply
 

@@ -14,6 +14,7 @@ from shoal.head.deadlocks import Deadlocks
 from shoal.head.devices import Devices
 from shoal.head.frameworks import Wish
 from shoal.head.groups import Groups
+from shoal.head.jobs import Jobs
 from shoal.head.journal import Journal
 from shoal.head.lease_api import Applications
 from shoal.head.members import Members
@@ -77,6 +78,7 @@ class Head:
             self.members,
             Devices(cluster, self.members),
             self.usage,
+            Jobs(cluster, self.apps),
         )
 
     def add(self, *parts: Part) -> None:

@@ -37,6 +37,10 @@ class UnknownApplicationError(ShoalError, LookupError):
     """This user has no application with that id."""
 
 
+class UnknownJobError(ShoalError, LookupError):
+    """No job has this id, or it has left the history."""
+
+
 class ClusterError(ShoalError, ConnectionError):
     """The cluster cannot be reached, or has been shut down."""
 
