@@ -15,7 +15,9 @@ from shoal.model.errors import (
     LeaseError,
     NameTakenError,
     NodeDiedError,
+    ObjectFetchTimedOutError,
     ObjectLostError,
+    ObjectReconstructionFailedError,
     ObjectStoreFullError,
     OutOfDiskError,
     OutOfMemoryError,
@@ -37,7 +39,7 @@ RayTaskError = TaskError
 RayActorError = ActorPlacementGroupRemoved = ActorError
 RaySystemError = LocalRayletDiedError = ClusterError
 TaskUnschedulableError = ActorUnschedulableError = TaskPlacementGroupRemoved = InfeasibleError
-ObjectFetchTimedOutError = ObjectFreedError = ObjectReconstructionFailedError = ObjectLostError
+ObjectFreedError = ObjectLostError
 
 __all__ = [
     "AccessError",

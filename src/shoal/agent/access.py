@@ -6,12 +6,14 @@ from shoal.model import ids
 from shoal.model.messages import ForProcess, FromProcess, Message
 from shoal.model.messages.actors import Launching
 from shoal.model.messages.cluster import Gone, Printed, Watch
+from shoal.model.messages.custody import Bequeath, Findings, Inquire, Kept, Recover, Survey
 from shoal.model.messages.objects import (
     Allocate,
     Claim,
     Count,
     Declare,
     DeclareActor,
+    DeclareSpares,
     Entrust,
     Fetch,
     LateReply,
@@ -25,8 +27,14 @@ def _subjects(message: Message) -> Iterable[bytes]:
     match message:
         case Count(holder, changes):
             return holder, *(object for object, _ in changes)
-        case Declare(objects) | Fetch(objects):
+        case Declare(objects) | DeclareSpares(objects) | Fetch(objects) | Recover(objects) | Survey(objects):
             return objects
+        case Inquire(id, objects):
+            return id, *objects
+        case Findings(id, _, keepsakes) | Bequeath(id, keepsakes):
+            return id, *(each for it in keepsakes for each in (it.object, it.source, *it.pins))
+        case Kept(giver, object):
+            return giver, object
         case Publish(id, _, pins) | DeclareActor(id, pins) | LateReply(id, _, pins):
             return id, *pins
         case Entrust(call, _, pins, results, _, worker):

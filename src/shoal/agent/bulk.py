@@ -93,6 +93,8 @@ class Bulk:
                 self._shake_hands(secure, place)
                 secure.sendall(request)
                 found = secure.recv(1)
+            if not found:
+                raise ConnectionResetError("the connection closed")
             if found != b"\1":
                 raise FileNotFoundError
             target.write(_receive(secure, target.size))

@@ -33,6 +33,11 @@ class Orphans:
         """The worker is about to be killed to cancel this call. The calls that it made are cancelled too."""
         self._abandoned[worker] = call
 
+    def pins(self) -> set[bytes]:
+        """The refs inside all calls and replies that are kept here."""
+        tables = *self._entrusted.values(), *self._early.values(), self._running
+        return {pin for table in tables for kept in table.values() for pin in kept.pins}
+
     def _on_entrust(self, sender: Sender, message: Entrust) -> None:
         calls = self._entrusted.setdefault(sender.process, {})
         self._let_go([calls.pop(message.call, None)])

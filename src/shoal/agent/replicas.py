@@ -1,8 +1,12 @@
-"""Copies of blobs from other nodes and applications. Each is made once, and kept for as long as its original exists."""
+"""Copies of objects from other nodes and applications. Each is made once, and kept for as long as its original exists.
+
+A copy whose original was lost with its node is an orphan. It stands in for the original until `shoal.agent.census`
+finds that nothing refers to it.
+"""
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,19 +14,28 @@ from shoal.agent.objects import Objects
 from shoal.agent.post import Post
 from shoal.model import ids
 from shoal.model.messages import Refusal
-from shoal.model.messages.objects import Localize, Replica
+from shoal.model.messages.custody import Keepsake
+from shoal.model.messages.objects import Localize, Localized
 from shoal.store.arenas import Arenas, Extent, is_disk_full
-from shoal.wire.codec import LATER, Sender, answer
+from shoal.wire.codec import Sender
 
 Done = Callable[[BaseException | None], None]
 Pull = Callable[[bytes, Extent, Done], None]
+Seek = Callable[[bytes, Callable[[list[Keepsake]], None]], None]
+
+_TRY_AGAIN = 0.25
+_PATIENCE = 60.0  # with a node that cannot be reached, and that the head does not give up
 
 
 @dataclass
 class _Copy:
-    replica: Replica
-    waiters: list[Sender] | None = field(default_factory=list)  # None once it is whole
+    id: bytes
+    size: int
+    offset: int | None = None
+    waiters: list[Done] | None = field(default_factory=list)  # None once it is whole
     wanted: bool = True  # whether the original still exists
+    inherited: bool = False  # whether a draining node relies on it
+    tried: set[bytes] = field(default_factory=set)  # the sources that have failed
 
 
 class Replicas:
@@ -33,31 +46,88 @@ class Replicas:
         self._new_process = new_process
         self._copies: dict[bytes, dict[bytes, _Copy]] = {}  # by original, then by application
         self.pull: Pull = lambda blob, target, done: done(FileNotFoundError())  # from another node
+        self.seek: Seek = lambda blob, then: then([])  # the copies on all nodes
+        self.on_orphan: Callable[[bytes], None] = lambda original: None
         self.handlers = {Localize: self._on_localize}
         post.on_gone.append(self._on_gone)
 
-    def _on_localize(self, sender: Sender, message: Localize) -> object:
-        blob, app = message.object, sender.process[ids.APP]
-        copy = self._copies.get(blob, {}).get(app)
-        if copy and copy.waiters is None:
-            self._objects.hold(sender.process, [copy.replica.object])
-            return copy.replica
-        if copy and copy.waiters is not None:
-            copy.waiters.append(sender)
-            return LATER
-        id = ids.object_id(self._new_process(app), 0)
-        self._objects.ledger.declare(id, id[ids.CALL])
-        copy = _Copy(Replica(id, self._arenas.allocate(id, message.size)), [sender])
-        self._copies.setdefault(blob, {})[app] = copy
-        done = partial(self._on_done, blob, app, copy)
-        try:
-            target = self._arenas.open_blob(id, message.size, create=True)
-        except OSError as error:
-            done(error)
+    def _on_localize(self, sender: Sender, message: Localize) -> None:
+        blob = message.object
+
+        def reply(error: BaseException | None) -> None:
+            if error:
+                return self._post.tell(sender.process, Localized(blob, b"", None, _refusal(error)))
+            self._objects.hold(sender.process, [copy.id])
+            self._post.tell(sender.process, Localized(blob, copy.id, copy.offset, None))
+
+        keepsake = Keepsake(blob, blob, message.size)
+        copy = self._copy(sender.process[ids.APP], keepsake)
+        self._when_whole(sender.process[ids.APP], keepsake, copy, reply)
+
+    def inherit(self, app: bytes, keepsake: Keepsake, then: Callable[[bool], None]) -> None:
+        """`then` is told whether this node has it."""
+        if self._post.is_local(keepsake.object) or not self._arenas.is_open(app):
+            return then(self._post.is_local(keepsake.object))
+        copy = self._copy(app, keepsake)
+        copy.inherited = True
+        self._when_whole(app, keepsake, copy, lambda error: then(error is None))
+
+    def _copy(self, app: bytes, keepsake: Keepsake) -> _Copy:
+        copies = self._copies.setdefault(keepsake.object, {})
+        if app not in copies:
+            id = ids.object_id(self._new_process(app), 0)
+            copy = copies[app] = _Copy(id, keepsake.size)
+            self._objects.ledger.declare(id, id[ids.CALL])
+            if keepsake.size:
+                copy.offset = self._arenas.allocate(id, keepsake.size)
+            else:
+                copy.waiters = None
+                self._objects.hold(id, keepsake.pins)
+                self._objects.settle(id, keepsake.value, keepsake.pins)
+            if keepsake.object[ids.NODE] in self._post.lost:
+                self.on_orphan(keepsake.object)
+        return copies[app]
+
+    def _when_whole(self, app: bytes, keepsake: Keepsake, copy: _Copy, then: Done) -> None:
+        if copy.waiters is None:
+            then(None)
         else:
-            self._post.watch(blob)
-            (self._copy_here if self._post.is_local(blob) else self.pull)(blob, target, partial(_close, target, done))
-        return LATER
+            copy.waiters.append(then)
+            if len(copy.waiters) == 1:
+                self._fill(app, keepsake, copy)
+        self._post.watch(keepsake.object)
+
+    def _fill(self, app: bytes, keepsake: Keepsake, copy: _Copy) -> None:
+        blob, loop = keepsake.object, asyncio.get_running_loop()
+        try:
+            target = self._arenas.open_blob(copy.id, copy.size, create=True)
+        except OSError as error:
+            return self._on_done(blob, app, copy, error)
+        deadline = loop.time() + _PATIENCE
+
+        def take(source: bytes) -> None:
+            (self._copy_here if self._post.is_local(source) else self.pull)(source, target, partial(taken, source))
+
+        def taken(source: bytes, error: BaseException | None) -> None:
+            if error is None or is_disk_full(error):
+                end(error)
+            elif isinstance(error, FileNotFoundError) or source[ids.NODE] in self._post.lost:
+                copy.tried.add(source)
+                self.seek(blob, on_found)
+            elif loop.time() < deadline:  # only the head can say that a node is lost
+                loop.call_later(_TRY_AGAIN, take, source)
+            else:
+                end(error)
+
+        def on_found(found: list[Keepsake]) -> None:
+            sources = [each.source for each in found if each.source not in copy.tried]
+            take(max(sources, key=self._post.is_local)) if sources else end(FileNotFoundError())
+
+        def end(error: BaseException | None) -> None:
+            os.close(target.fd)
+            self._on_done(blob, app, copy, error)
+
+        take(keepsake.source)
 
     def _copy_here(self, blob: bytes, target: Extent, done: Done) -> None:
         def copy() -> None:
@@ -73,17 +143,35 @@ class Replicas:
     def _on_done(self, blob: bytes, app: bytes, copy: _Copy, error: BaseException | None) -> None:
         waiters, copy.waiters = copy.waiters or [], None
         for waiter in waiters:
-            if error is None:
-                self._objects.hold(waiter.process, [copy.replica.object])
-            self._post.tell(waiter.process, _refusal(error) if error else answer(copy.replica), waiter.ticket)
+            waiter(error)
         if error or not copy.wanted:
             self._drop(blob, app)
 
+    def find(self, original: bytes) -> Keepsake | None:
+        whole = (copy for copy in self._copies.get(original, {}).values() if copy.waiters is None)
+        return next((self._objects.keepsake(original, copy.id) for copy in whole), None)
+
+    def orphans(self) -> list[bytes]:
+        """Their originals."""
+        return [original for original in self._copies if original[ids.NODE] in self._post.lost]
+
+    def irreplaceable(self) -> Iterator[tuple[bytes, Keepsake]]:
+        """Copies that may be, or become, the last of their object. Each comes with its application."""
+        for original, copies in self._copies.items():
+            for app, copy in copies.items():
+                is_last = copy.inherited or original[ids.NODE] in self._post.lost
+                if is_last and copy.waiters is None and (keepsake := self._objects.keepsake(original, copy.id)):
+                    yield app, keepsake
+
     def _on_gone(self, id: bytes, with_node: bool) -> None:
-        for app, copy in list(self._copies.get(id, {}).items()):
-            copy.wanted = with_node  # then it may be the only copy left, so it lasts as long as the application
-            if copy.waiters is None and not copy.wanted:
-                self._drop(id, app)
+        if not with_node:
+            self.discard(id)
+
+    def discard(self, original: bytes) -> None:
+        for app, copy in list(self._copies.get(original, {}).items()):
+            copy.wanted = False
+            if copy.waiters is None:
+                self._drop(original, app)
 
     def on_app_closed(self, app: bytes) -> None:
         for blob in list(self._copies):
@@ -91,22 +179,18 @@ class Replicas:
 
     def _drop(self, blob: bytes, app: bytes) -> None:
         if copy := self._copies.get(blob, {}).pop(app, None):
-            self._objects.ledger.drop_holder(copy.replica.object[ids.CALL])
             if not self._copies[blob]:
                 del self._copies[blob]
-
-
-def _close(target: Extent, done: Done, error: BaseException | None) -> None:
-    os.close(target.fd)
-    done(error)
+            self._objects.ledger.drop_holder(copy.id[ids.CALL])
 
 
 def _refusal(error: BaseException) -> Refusal:
+    """Its text completes "The value ..."."""
     if isinstance(error, FileNotFoundError):
-        return Refusal("ObjectLostError", "The value is gone, with the node or the application that made it.")
+        return Refusal("ObjectLostError", "was lost with the node or the application that had it")
     if is_disk_full(error):
-        return Refusal("OutOfDiskError", "The value fits neither in this node's shared memory nor on its disk.")
-    return Refusal("ObjectLostError", f"The value could not be fetched from the node that has it: {error}.")
+        return Refusal("OutOfDiskError", "fits neither in this node's shared memory nor on its disk")
+    return Refusal("ObjectFetchTimedOutError", f"could not be fetched for {_PATIENCE:.0f} s ({error})")
 
 
 def in_thread(work: Callable[[], None], done: Done) -> None:

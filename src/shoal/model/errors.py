@@ -107,8 +107,16 @@ class ObjectLostError(ShoalError):
     """The value is gone."""
 
 
+class ObjectReconstructionFailedError(ObjectLostError):
+    """The value was lost, and no task can make it again."""
+
+
+class ObjectFetchTimedOutError(ObjectLostError):
+    """The node that has the value is in the cluster, but cannot be reached from here."""
+
+
 class OwnerDiedError(ObjectLostError):
-    """The process that made the ref died before the value was ready, and the call may not run twice."""
+    """The value went with the process that made the ref, or was lost and only that process could have rebuilt it."""
 
 
 class ObjectStoreFullError(ShoalError):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import os
 import pickle
+import select
 import sys
 import threading
 import traceback
@@ -11,19 +13,21 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shoal.model import cursor
+from shoal.model import cursor, ids
 from shoal.model.messages.leases import Birth, Cause, Ending, Leaving, Preempting
 from shoal.runtime.api import get
 from shoal.runtime.executor import ActorExit, Executor, crash
 from shoal.runtime.failures import describe
 from shoal.runtime.functions import load_code
 from shoal.runtime.interfaces import BUILT_IN_METHODS, Launch
-from shoal.runtime.peers import Peer
-from shoal.runtime.refs import ObjectRef
+from shoal.runtime.peers import SharingPeer
+from shoal.runtime.refs import PENDING, ObjectRef
 
 if TYPE_CHECKING:
     from shoal.runtime.core import Runtime
     from shoal.runtime.current import Running
+    from shoal.runtime.objects import Ref
+    from shoal.wire.channel import Channel
 
 EXITED = Ending(Cause.FINISHED, "called exit_actor()")
 
@@ -56,6 +60,21 @@ class ActorWorker(Executor):
         self.poll = self.doorway.poll
         self.dispatch: Callable[[Running, Callable[[Any], Any], Any, Any], object] = self.execute
         runtime.session.listen({Preempting: self._on_preempting})
+        self._holding: set[SharingPeer] = set()  # those with calls held back, which are not read meanwhile
+        self._bell = os.eventfd(0)  # readable when one of them may be able to go on
+        self.poll.register(self._bell, select.EPOLLIN)
+        runtime.session.watch_nodes(self._on_node_lost)
+
+    def make_peer(self, channel: Channel) -> SharingPeer:
+        return SharingPeer(self.runtime, channel, self._ring)
+
+    def _ring(self) -> None:
+        os.eventfd_write(self._bell, 1)
+
+    def _on_node_lost(self, node: bytes) -> None:
+        for peer in list(self.doorway.peers.values()):
+            if peer.process[ids.NODE] == node:
+                peer.cut()
 
     def run(self) -> NoReturn:
         self.construct()
@@ -94,24 +113,61 @@ class ActorWorker(Executor):
         """False when it is time to exit."""
         for fd, _ in events:
             if peer := self.doorway.peers.get(fd):
-                self._read(peer)
+                self._read(peer)  # type: ignore[arg-type]
             elif fd == self.retiring:
                 return False
+            elif fd == self._bell:
+                self._resume()
             else:
                 self.doorway.accept(fd)
         return True
 
-    def _read(self, peer: Peer) -> None:
+    def _read(self, peer: SharingPeer) -> None:
         if not (payloads := self.doorway.read(peer)):
             return
         if self._cursor is not None:
             cursor.claim(self._cursor)  # tells the agent that calls may have started
             self._cursor = None
         dispatch, find, turn = self.dispatch, self.find, self._turn
+        lost = self.runtime.objects.lost_nodes
         for payload in payloads:
+            if lost and peer.process[ids.NODE] in lost:
+                return  # stale work, whose arguments nobody holds any more
             for serial, routine, args, kwargs in pickle.loads(payload)[2]:
+                if peer.held or peer.backlog:
+                    peer.held.append(((peer, serial, routine), find, args, kwargs))
+                    self._set_holding(peer, True)
+                    continue
                 with turn:
                     dispatch((peer, serial, routine), find, args, kwargs)
+
+    def _set_holding(self, peer: SharingPeer, holding: bool) -> None:
+        if holding != (peer in self._holding):
+            self._holding ^= {peer}
+            if self.doorway.peers.get(peer.channel.fd) is peer:
+                self.poll.modify(peer.channel.fd, 0 if holding else select.EPOLLIN)
+
+    def _resume(self) -> None:
+        os.eventfd_read(self._bell)
+        for peer in list(self._holding):
+            while peer.held and not peer.backlog and not any(ref._value is PENDING for ref in peer.missing):
+                peer.missing = []
+                with self._turn:
+                    self.dispatch(*peer.held.popleft())
+            self._set_holding(peer, bool(peer.held))
+
+    def postpone(self, call: tuple[Any, ...], lost: tuple[int, ...]) -> bool:
+        """Its caller's later calls may have to wait for it, but those of others never: rebuilding may need them."""
+        (peer, _, _), _, args, kwargs = call
+        values = [*args, *(kwargs or {}).values()]
+        obstacles: list[Ref] = [ref for place in lost if (ref := self.values.transfers.pursue(values[place])[1])]
+        then: Callable[[], object] = partial(self.dispatch, *call)
+        if self.concurrency == 1:
+            peer.held.appendleft(call)
+            peer.missing, then = obstacles[:1], self._ring
+            self._set_holding(peer, True)
+        self.runtime.reactor.run(self.runtime.objects.when_ready, obstacles[0], then) if obstacles else then()
+        return True
 
     def _execute_on_thread(self, *call: Any) -> None:
         try:

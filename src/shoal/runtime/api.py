@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Generator, Iterator, Sequence
+from time import monotonic
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from shoal.model.errors import GetTimeoutError
@@ -74,17 +75,22 @@ def get(refs: Sequence[ObjectRef[T]], /, *, timeout: float | None = None) -> lis
 def get(refs: Any, /, *, timeout: float | None = None) -> Any:
     """The value of a ref, or the values of a list of refs. If a call failed, this raises its error.
 
-    Raises `GetTimeoutError` after `timeout` seconds.
+    Raises `GetTimeoutError` after `timeout` seconds, which also cover fetching values from other nodes.
     """
+    deadline = None
     if timeout is not None:
         _check_timeout(timeout)
+        deadline = monotonic() + timeout
     if type(refs) is ObjectRef:
         runtime = current.of(refs)
         if refs._value is PENDING:
             runtime.blocking.wait((refs,), 1, timeout)
-            if refs._value is PENDING:
-                raise GetTimeoutError(f"The value was not ready after {timeout} s.")
-        return runtime.values.open(refs._value)
+        value = refs._value
+        if deadline is not None and type(value) is tuple and value[3]:
+            (value,) = runtime.values.transfers.gather([value], deadline - monotonic())
+        if value is PENDING:
+            raise GetTimeoutError(f"The value was not ready after {timeout} s.")
+        return runtime.values.open(value)
 
     if isinstance(refs, ObjectRefGenerator):
         return refs
@@ -104,7 +110,11 @@ def get(refs: Any, /, *, timeout: float | None = None) -> Any:
     if pending:
         runtime.blocking.wait(pending, len(pending), timeout, stop_at_failure=True)
     values = [ref._value for ref in refs]
-    if pending and (late := values.count(PENDING)):
+    late = values.count(PENDING) if pending else 0
+    if not late and runtime.calls.credentials and tuple in map(type, values):
+        values = runtime.values.transfers.gather(values, None if deadline is None else deadline - monotonic())
+        late = values.count(PENDING)
+    if late:
         for value in values:
             if type(value) is Failure:
                 runtime.values.open(value)
@@ -135,6 +145,8 @@ def wait(
         raise ValueError("wait() takes each ref only once.")
     if not 0 < num_returns <= len(refs):
         raise ValueError(f"num_returns must be between 1 and the number of refs, {len(refs)}, not {num_returns}.")
+    if (runtime := current.runtime) and runtime.objects.lost_nodes:
+        refs = list(map(runtime.values.transfers.stand_in, refs))
 
     places = _first_ready(refs, num_returns)
     if len(places) < num_returns:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from shoal.model import ids
 from shoal.runtime import current
 from shoal.runtime.actor_worker import ActorWorker
-from shoal.runtime.executor import CHECK_CALLER, ActorExit, Emitter
+from shoal.runtime.executor import CHECK_CALLER, ActorExit, ArgumentError, Emitter
 from shoal.runtime.targets import STREAMING
 
 if TYPE_CHECKING:
@@ -48,7 +48,10 @@ class AsyncActorWorker(ActorWorker):
         self._started.add(key)
         try:
             self.raise_if_cancelled(running)
-            value = self.invoke(self.find(routine[1]), args, kwargs)  # type: ignore[arg-type]
+            try:
+                value = self.invoke(self.find(routine[1]), args, kwargs)  # type: ignore[arg-type]
+            except ArgumentError:
+                value = await self._invoke_later(self.find(routine[1]), args, kwargs)  # type: ignore[arg-type]
             if inspect.iscoroutine(value):
                 value = await value
             if routine[2] == STREAMING:
@@ -67,6 +70,18 @@ class AsyncActorWorker(ActorWorker):
             self.cancelled.discard(peer.call_id(serial))
         if self._waiting:
             self._dispatch(*self._waiting.popleft())
+
+    async def _invoke_later(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Once the arguments that were lost have been rebuilt."""
+        while True:
+            try:
+                return self.invoke(method, args, kwargs)
+            except ArgumentError as error:
+                if not (lost := error.failure.lost):
+                    raise
+            values = [*args, *(kwargs or {}).values()]
+            for place in lost:
+                await self.runtime.futures.readable(values[place])
 
     async def _stream_async(self, running: Running, items: Any) -> None:
         with Emitter(self, running) as emitter:

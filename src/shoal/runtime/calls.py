@@ -26,6 +26,7 @@ from shoal.runtime.values import SCALARS, Values, holder_of_most
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from shoal.runtime.lineage import Lineage
     from shoal.runtime.links import Link
 
 _running = current.running.get
@@ -100,6 +101,7 @@ class Calls:
     """Methods must be called inside `reactor.run`, unless they say otherwise."""
 
     credentials: Credentials | None = None  # the user's, if the cluster can have other nodes
+    lineage: Lineage | None = None  # in such a cluster
     open_route: Callable[[Need | ActorKey], Route]
 
     def __init__(self, session: Session, objects: Objects, values: Values) -> None:
@@ -187,8 +189,14 @@ class Calls:
         """End a call with its reply. Several results come as a list."""
         if call.done:
             return
-        if type(value) is Failure and value.retryable and call.retries and not call.cancelled:
-            return self.retry(call, spend=True)
+        kind = type(value)
+        if kind is Failure:
+            if value.lost:
+                return self._rebuild_arguments(call, value.lost)
+            if value.retryable and call.retries and not call.cancelled:
+                return self.retry(call, spend=True)
+        elif self.lineage and (kind is list or (kind is tuple and value[3])):
+            value = self.lineage.on_results(call, value)
         call.done = True
         del self.pending[call.serial]
         others = call.others
@@ -207,6 +215,21 @@ class Calls:
         if call.link is None:
             call.args, call.kwargs, call.others = (), None, None  # it may stay in a queue for a while
             del call.ref
+
+    def _rebuild_arguments(self, call: Call, lost: tuple[int, ...]) -> None:
+        """Its worker has sent it back, so that it holds no room that the rebuilding may need."""
+        call.link, call.key = None, call.target.key
+        if call.cancelled:
+            return self.finish(call, cancellation(call.target.title))
+        values, count = [*call.args, *(call.kwargs or {}).values()], len(call.args)
+        for place in lost:
+            values[place] = self._values.transfers.rebuild(values[place])
+        call.args, call.kwargs = tuple(values[:count]), dict(zip(call.kwargs or (), values[count:], strict=True))
+        self._run(self._begin_again, call)  # not while its route is reading replies
+
+    def _begin_again(self, call: Call) -> None:
+        if not call.done:
+            self.begin(call, list(call.dependencies()))
 
     def retry(self, call: Call, *, spend: bool) -> None:
         call.retries -= spend
@@ -227,7 +250,7 @@ class Calls:
     def on_item(self, serial: int, value: Any, index: int) -> None:
         call = self.pending.get(serial)
         if call and isinstance(call.others, Stream):
-            call.others.add(index, value)
+            call.others.add(index, self.lineage.on_item(call, index, value) if self.lineage else value)
 
     def _on_crowded(self, message: Crowded) -> None:
         call = self.pending.get(ids.split_call(message.call)[1])

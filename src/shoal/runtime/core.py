@@ -12,7 +12,8 @@ from shoal.client.devices import DeviceResolver
 from shoal.client.session import Session, greet
 from shoal.model import ids
 from shoal.model.errors import ClusterError
-from shoal.model.messages.cluster import Welcome
+from shoal.model.messages.cluster import Credentials, Welcome
+from shoal.model.messages.custody import Enrol, Present, RollCall
 from shoal.model.messages.leases import Need
 from shoal.runtime import current
 from shoal.runtime.blocking import Blocking
@@ -20,6 +21,7 @@ from shoal.runtime.calls import Calls, Route
 from shoal.runtime.futures import Futures
 from shoal.runtime.groups import GroupWatches
 from shoal.runtime.handover import Handover
+from shoal.runtime.lineage import Lineage
 from shoal.runtime.lines import Line, Lines
 from shoal.runtime.objects import Objects
 from shoal.runtime.pool import Pool
@@ -61,6 +63,21 @@ class Runtime:
         self.groups = GroupWatches(session, self.objects)
         self.devices = DeviceResolver(session)
         self.handover = Handover(self.calls, self.pools, mortal=role != "program")
+        self._role = role
+        self._lineage = Lineage(self.calls)
+        self.values.transfers.wait_for_calls = self.blocking.wait
+        self.values.transfers.rebuild_own = self._lineage.rebuild
+        session.listen({RollCall: self._on_roll_call})
+
+    def admit(self, credentials: Credentials | None) -> None:
+        """Without credentials there can be no other node, so nothing is kept against the loss of one."""
+        if credentials:
+            self.calls.credentials, self.calls.lineage = credentials, self._lineage
+            self.session.send(Enrol())
+
+    def _on_roll_call(self, message: RollCall) -> None:
+        held = [id for id in message.objects if id in self.objects.shared]
+        self.session.send(Present(message.round, held, self._role == "program" or bool(self.calls.pending)))
 
     def start(self, early: list[bytes], on_lost: Callable[[], None] | None = None) -> None:
         self.session.start(on_lost or self._fail_all, early)
@@ -71,6 +88,7 @@ class Runtime:
     def _fail_all(self) -> None:
         self.calls.fail_all()
         self.objects.fail_all()
+        self.values.transfers.fail_all()
         self.groups.fail_all()
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import select
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from shoal.model import ids
@@ -16,11 +16,15 @@ from shoal.wire.channel import Channel, private
 if TYPE_CHECKING:
     from shoal.runtime.core import Runtime
 
+_LAST_REPLIES = 10.0  # how long an exit waits for a stalled caller to read them
 _MAX_STRANGERS = 256  # connections that have not yet shown the user's certificate; the oldest makes way
 
 
 class Doorway:
-    def __init__(self, runtime: Runtime, listeners: Sequence[int], retiring: int) -> None:
+    def __init__(
+        self, runtime: Runtime, listeners: Sequence[int], retiring: int, make_peer: Callable[[Channel], Peer]
+    ) -> None:
+        self._make_peer = make_peer
         self._runtime = runtime
         self._listeners = {fd: private(socket.socket(fileno=fd)) for fd in listeners}
         self.peers: dict[int, Peer] = {}
@@ -41,14 +45,14 @@ class Doorway:
             return
         runtime = self._runtime
         if sock.family == socket.AF_UNIX:  # only the user may open its file
-            peer = Peer(runtime, Channel(sock, blocking=True))
+            peer = self._make_peer(Channel(sock, blocking=True))
         else:
             from shoal.wire import tls
 
             assert runtime.calls.credentials
             user = runtime.session.process[ids.USER]
-            peer = Peer(
-                runtime, tls.same_user(sock, runtime.calls.credentials, user, runtime.session.revoked, server=True)
+            peer = self._make_peer(
+                tls.same_user(sock, runtime.calls.credentials, user, runtime.session.revoked, server=True)
             )
             self._strangers[peer] = None
             if len(self._strangers) > _MAX_STRANGERS:
@@ -83,6 +87,8 @@ class Doorway:
 
     def see_off(self) -> None:
         """Before exiting. Closing a TCP socket with unread calls in it would discard the replies that have not left."""
+        for peer in list(self.peers.values()):
+            peer.flush(_LAST_REPLIES)
         remote = [peer for peer in self.peers.values() if peer.process and peer.channel.sock.family != socket.AF_UNIX]
         for peer in remote:
             peer.stop_replying()

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from shoal.model.errors import ObjectLostError
 from shoal.model.messages.leases import Birth, Cancel, Credit, Crowded, Ending, Leaving, Retire
 from shoal.runtime import current
 from shoal.runtime.calls import cancellation
 from shoal.runtime.doorway import Doorway
 from shoal.runtime.failures import Failure, capture
-from shoal.runtime.refs import ObjectRef
-from shoal.runtime.streams import UNLIMITED
+from shoal.runtime.peers import Peer
+from shoal.runtime.refs import PENDING, ObjectRef
+from shoal.runtime.streams import DEFAULT_WINDOW, UNLIMITED
 from shoal.runtime.targets import STREAMING
 from shoal.runtime.values import SCALARS
 
@@ -24,8 +26,10 @@ if TYPE_CHECKING:
     from shoal.runtime.core import Runtime
     from shoal.runtime.current import Running
     from shoal.runtime.objects import Ref
+    from shoal.wire.channel import Channel
 
 CHECK_CALLER = 0.5  # how often a generator that waits for credit looks whether its caller is still there
+_UNHEEDED_LIMIT = 4  # reports of crowding that a stalled caller is given, before the default window gives way
 _ATEXIT_LIMIT = 3.0
 
 _set_running = current.running.set
@@ -33,6 +37,13 @@ _set_running = current.running.set
 
 class ActorExit(BaseException):
     """Raised by `exit_actor`."""
+
+
+class ArgumentError(BaseException):
+    """A call cannot start. Either its failure has places in `lost`, which are worth rebuilding, or it is final."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 class Emitter:
@@ -45,6 +56,8 @@ class Emitter:
         self._sent = 0
         self.limit = routine[5] or UNLIMITED
         self.gate: Ref | None = None
+        self._may_give_way = routine[5] == DEFAULT_WINDOW
+        self._unheeded = 0
 
     def __enter__(self) -> Emitter:
         self._executor.emitters[self._id] = self
@@ -56,17 +69,24 @@ class Emitter:
     def emit(self, encoded: object) -> None:
         self._peer.reply(-self._serial, encoded, self._sent)
         self._sent += 1
+        self._unheeded = 0
 
     def closed_gate(self) -> Ref | None:
         """None if another item may be produced; otherwise what to wait for before asking again."""
-        if self._sent < self.limit:
+        if not self._is_held_back():
             return None
         self.gate = ObjectRef(self._executor.runtime.objects, 0)
-        return self.gate if self._sent >= self.limit and self._peer.is_listening() else None
+        return self.gate if self._is_held_back() and self._peer.is_listening() else None
+
+    def _is_held_back(self) -> bool:
+        return self._sent >= self.limit or self._peer.is_swamped()
 
     def report_crowding(self) -> None:
         if self._sent >= self.limit and self._executor.is_crowded():
             self._executor.runtime.session.tell(self._peer.process, Crowded(self._id))
+            self._unheeded += 1
+            if self._may_give_way and self._unheeded > _UNHEEDED_LIMIT:
+                self.limit = UNLIMITED
 
 
 class Executor:
@@ -82,9 +102,12 @@ class Executor:
         self.emitters: dict[bytes, Emitter] = {}
         self.interruptible: Running | None = None  # the call whose own code is running
         self.retiring = os.eventfd(0)  # readable once this worker should exit
-        self.doorway = Doorway(runtime, listeners, self.retiring)
+        self.doorway = Doorway(runtime, listeners, self.retiring, self.make_peer)
         runtime.executor = self
         runtime.session.listen({Cancel: self._on_cancel, Credit: self._on_credit, Retire: lambda _: self.retire()})
+
+    def make_peer(self, channel: Channel) -> Peer:
+        return Peer(self.runtime, channel)
 
     def execute(self, running: Running, find: Callable[[Any], Any], args: Any, kwargs: dict[str, Any] | None) -> None:
         began = perf_counter()
@@ -110,13 +133,39 @@ class Executor:
                 self.interruptible = None
         except BaseException as error:
             value = self.to_failure(running, error)
+            if value.lost and self.postpone((running, find, args, kwargs), value.lost):
+                return
         peer.reply(serial, value, perf_counter() - began)
         if self.cancelled:
             self.cancelled.discard(peer.call_id(serial))
 
-    def invoke(self, function: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any] | None) -> Any:
+    def invoke(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any] | None) -> Any:
         decode = self.values.decode
-        return function(*map(decode, args), **{name: decode(value) for name, value in (kwargs or {}).items()})
+        if self.runtime.calls.credentials:
+            args, kwargs = self._bring(args, kwargs)
+        # Not by `map`, which would take a StopIteration from unpickling for its own end.
+        values = [decode(value) for value in args]
+        return (
+            function(*values, **{name: decode(value) for name, value in kwargs.items()})
+            if kwargs
+            else function(*values)
+        )
+
+    def _bring(self, args: Any, kwargs: dict[str, Any] | None) -> tuple[Any, dict[str, Any] | None]:
+        """Fetch all the large arguments at once. Raises `ArgumentError`."""
+        transfers, values = self.values.transfers, (*args, *kwargs.values()) if kwargs else args
+        if transfers.are_here(values):
+            return args, kwargs
+        values = transfers.gather(values, None, rebuild=False)
+        if failed := next((value for value in values if type(value) is Failure), None):
+            raise ArgumentError(failed)
+        if lost := tuple(place for place, value in enumerate(values) if value is PENDING):
+            raise ArgumentError(Failure(ObjectLostError, "", lost=lost))
+        return values[: len(args)], dict(zip(kwargs or (), values[len(args) :], strict=True))
+
+    def postpone(self, call: tuple[Any, ...], lost: tuple[int, ...]) -> bool:
+        """Whether this worker will execute the call again once these arguments are rebuilt, or else sends it back."""
+        return False
 
     def encode_results(self, running: Running, value: Any) -> Any:
         title, _, returns, *_ = running[2]
@@ -161,6 +210,8 @@ class Executor:
         title, _, _, retry_on, *_ = running[2]
         if self.is_cancelled(running):
             return cancellation(title)
+        if isinstance(error, ArgumentError):
+            return error.failure
         retryable = retry_on if isinstance(retry_on, bool) else isinstance(error, self.values.decode(retry_on))
         return capture(error, title, self.values.encode, retryable)
 

@@ -22,6 +22,7 @@ class Failure(NamedTuple):
     args: tuple[Any, ...] = ()
     attributes: tuple[tuple[str, Any], ...] = ()
     retryable: bool = False
+    lost: tuple[int, ...] = ()  # the places of arguments that must be rebuilt; the task has not started
 
 
 def failure(kind: type[ShoalError], text: str) -> Failure:

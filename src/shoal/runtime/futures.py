@@ -24,7 +24,7 @@ class Futures:
         self._objects = objects
         self._values = values
         self._blocking = blocking
-        self._ready: SimpleQueue[tuple[Future[Any], Ref] | None] = SimpleQueue()
+        self._ready: SimpleQueue[tuple[Future[Any], Any] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._batches: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
 
@@ -39,6 +39,14 @@ class Futures:
         future = asyncio.get_running_loop().create_future()
         self._reactor.run(self._when_ready, ref, lambda: self._add_to_batch(future))
         return future
+
+    async def readable(self, encoded: Any) -> Any:
+        """The value in a form that can be read without holding up the loop."""
+        while True:
+            encoded, obstacle = self._values.transfers.pursue(encoded)
+            if obstacle is None:
+                return encoded
+            await self.ready(obstacle)
 
     def _add_to_batch(self, future: asyncio.Future[None]) -> None:
         if not self._batches:
@@ -55,27 +63,32 @@ class Futures:
         from concurrent.futures import Future
 
         future: Future[Any] = Future()
-        self._reactor.run(self._when_ready, ref, lambda: self._hand_to_thread(future, ref))
+        self._reactor.run(self._when_ready, ref, lambda: self._hand_to_thread(future, ref._value))
         return future
 
-    def _hand_to_thread(self, future: Future[Any], ref: Ref) -> None:
+    def _hand_to_thread(self, future: Future[Any], encoded: Any) -> None:
         """Unpickling and a future's callbacks are users' code, which must not run under the reactor's lock."""
         if self._thread is None:
             self._thread = threading.Thread(target=self._serve, name="shoal-futures", daemon=True)
             self._thread.start()
-        self._ready.put((future, ref))
+        self._ready.put((future, encoded))
 
     def _serve(self) -> None:
         while self._settle(self._ready.get()):
             pass
 
-    def _settle(self, item: tuple[Future[Any], Ref] | None) -> bool:
-        if item and item[0].set_running_or_notify_cancel():
+    def _settle(self, item: tuple[Future[Any], Any] | None) -> bool:
+        if item is None:
+            return False
+        future, (encoded, obstacle) = item[0], self._values.transfers.pursue(item[1])
+        if obstacle is not None:  # other futures must not wait behind it
+            self._reactor.run(self._objects.when_ready, obstacle, lambda: self._ready.put((future, encoded)))
+        elif future.set_running_or_notify_cancel():
             try:
-                item[0].set_result(self._values.open(item[1]._value))
+                future.set_result(self._values.open(encoded))
             except Exception as error:
-                item[0].set_exception(error)
-        return item is not None
+                future.set_exception(error)
+        return True
 
     def close(self) -> None:
         self._ready.put(None)

@@ -158,7 +158,8 @@ def init(
         found = find_or_start(address, cleanup, node, os.fsencode(config) if config else None)
         runtime = _connect(found.agent, program, log_to_driver is not False, cleanup)
         admitted = runtime.session.ask(Register(program, queue, priority, home_lease()), Admitted, head=True)
-        state.queue, runtime.calls.credentials = admitted.queue, admitted.credentials
+        state.queue = admitted.queue
+        runtime.admit(admitted.credentials)
         if _is_talkative(ray_options):
             print(f"shoal: {found.how}", file=sys.stderr)
         state.cleanup = cleanup.pop_all()

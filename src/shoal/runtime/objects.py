@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 from shoal.client.session import Session
 from shoal.model import ids
 from shoal.model.errors import ClusterError, NodeDiedError, ObjectLostError, OwnerDiedError
-from shoal.model.messages.objects import Claim, Count, Declare, Fetch, Fetched, Publish
+from shoal.model.messages.custody import Recover
+from shoal.model.messages.objects import Claim, Count, Declare, DeclareSpares, Fetch, Fetched, Publish
 from shoal.runtime.failures import Failure, failure
 from shoal.runtime.refs import PENDING, Hold, ObjectRef, ship
 from shoal.wire.reactor import Timer, Waiter
@@ -55,6 +56,9 @@ class Objects:
         self.shared: weakref.WeakValueDictionary[bytes, Ref] = weakref.WeakValueDictionary()
         # Called when the ref of a pending call is first shipped; gives more refs that this has shipped.
         self.on_escape: Callable[[Call], list[Ref]] | None = None
+        self.lend_spare: Callable[[Ref], bool] = lambda ref: False  # see `shoal.runtime.lineage`
+        self.lost_nodes: set[bytes] = set()
+        self.on_node_lost: Callable[[], None] = lambda: None
         self._pinned: set[Ref] = set()
         self._interning = threading.RLock()
         self._released: deque[tuple[bytes, int]] = deque()
@@ -101,20 +105,39 @@ class Objects:
                 ref._hold.fetching = True
                 by_node.setdefault(ref._hold.id[ids.NODE], []).append(ref._hold.id)
         for node, objects in by_node.items():
-            self._session.tell_agent(node, Fetch(objects))
+            if node in self.lost_nodes:
+                self._session.send(Recover(objects))
+            else:
+                self._session.tell_agent(node, Fetch(objects))
 
     def _on_node_lost(self, node: bytes) -> None:
-        lost = failure(OwnerDiedError, f"This ref was made on node {node.hex()}, which was lost with its value.")
-        for id, ref in list(self.shared.items()):
-            if id[ids.NODE] == node and ref._call is None:
-                self.resolve(ref, lost)
+        if node in self.lost_nodes:
+            return
+        self.lost_nodes.add(node)
+        unanswered = [
+            id
+            for id, ref in list(self.shared.items())
+            if id[ids.NODE] == node and ref._value is PENDING and ref._hold and ref._hold.fetching
+        ]
+        if unanswered:
+            self._session.send(Recover(unanswered))
+        self.on_node_lost()
 
     def _on_fetched(self, message: Fetched) -> None:
         for fetched in message.values:
             # Unpickled even if the ref has gone, since that counts the holds that came with it.
-            value = pickle.loads(fetched.value) if fetched.value else _OWNER_DIED
+            value = pickle.loads(fetched.value) if fetched.value else None
             if (ref := self.shared.get(fetched.object)) is not None:
-                self.resolve(ref, value)
+                self.resolve(ref, value if fetched.value else self._epitaph(ref))
+
+    def _epitaph(self, ref: Ref) -> Failure:
+        assert ref._hold
+        node = ref._hold.id[ids.NODE]
+        if node in self.lost_nodes:
+            text = f"{ref!r} was made by a process on node {node.hex()}, which was lost with its value."
+        else:
+            text = f"The process that made {ref!r} has gone, and its value with it."
+        return ref._hold.epitaph or failure(OwnerDiedError, text)
 
     def fail_all(self) -> None:
         for ref in list(self.shared.values()):
@@ -137,8 +160,12 @@ class Objects:
 
     def export(self, refs: list[Ref]) -> None:
         while fresh := [ref for ref in dict.fromkeys(refs) if ref._hold is None]:
+            if spares := [ref for ref in fresh if ref._call is None and ref._value is PENDING and self.lend_spare(ref)]:
+                self._session.send(DeclareSpares([self.share(ref).id for ref in spares]))
+                fresh = [ref for ref in fresh if ref._hold is None]
             holds = [self.share(ref) for ref in fresh]
-            self._session.send(Declare([hold.id for hold in holds]))
+            if holds:
+                self._session.send(Declare([hold.id for hold in holds]))
             refs = []
             for ref, hold in zip(fresh, holds, strict=True):
                 if ref._value is not PENDING:
@@ -191,8 +218,8 @@ class Objects:
         self._reactor.run(self.export, [ref])
 
     def new_shared(self) -> Ref:
-        """A ref with no value, for a message other than `Declare` to declare."""
-        ref: Ref = ObjectRef(self, next(self.serials), 0, None)
+        """A ref that never has a value, for a message other than `Declare` to declare."""
+        ref: Ref = ObjectRef(self, next(self.serials))
         self.share(ref)
         return ref
 
@@ -214,6 +241,3 @@ class Objects:
 
     def maker(self, ref: Ref) -> bytes:
         return ref.binary()[ids.PROCESS]
-
-
-_OWNER_DIED = failure(OwnerDiedError, "The process that made this ref has gone, and its value with it.")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from shoal.runtime.calls import Call
+    from shoal.runtime.failures import Failure
     from shoal.runtime.objects import Objects
 
 T_co = TypeVar("T_co", covariant=True)
@@ -25,7 +26,7 @@ PENDING: Any = object()
 class Hold:
     """This process's holds on an object that its agent counts. Only a ref that has left its maker has any."""
 
-    __slots__ = ("count", "fetching", "id", "objects", "owed")
+    __slots__ = ("count", "epitaph", "fetching", "id", "objects", "owed")
 
     def __init__(self, objects: Objects, id: bytes, count: int) -> None:
         self.objects = objects
@@ -33,6 +34,7 @@ class Hold:
         self.count = count
         self.owed = False  # whether this process must publish the value when it has it
         self.fetching = False
+        self.epitaph: Failure | None = None  # its value if its maker goes first, where more can be said than that
 
     def __del__(self) -> None:
         self.objects.release(self.id, self.count)
@@ -75,7 +77,10 @@ class ObjectRef(Generic[T_co]):
         runtime = current.of(self)
         if self._value is PENDING:
             yield from runtime.futures.ready(self).__await__()
-        return runtime.values.open(self._value)  # type: ignore[no-any-return]
+        value = self._value
+        if type(value) is tuple and value[3]:
+            value = yield from runtime.futures.readable(value).__await__()
+        return runtime.values.open(value)  # type: ignore[no-any-return]
 
     def __copy__(self) -> ObjectRef[T_co]:
         return self

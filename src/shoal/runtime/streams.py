@@ -35,6 +35,7 @@ class Stream:
         self._serial = call.serial
         self._window = call.target.routine[5] or UNLIMITED
         self._received = 0
+        self.position = 0  # the index of the next item that the present attempt will yield
         self.taken = 0
         self._taken_before = -1  # at the last look
         self._limit = self._window  # what the producer has been told
@@ -58,7 +59,7 @@ class Stream:
             self._calls.objects.resolve(ref, value)
 
     def add(self, index: int, value: object) -> None:
-        self._started = True
+        self._started, self.position = True, index + 1
         if index == self._received:  # a retry yields the earlier items again
             self._push(value)
         self.credit()
@@ -73,7 +74,7 @@ class Stream:
     def restart(self) -> None:
         assert self._call
         self._limit = self._call.target.routine[5] or UNLIMITED
-        self._started = False
+        self._started, self.position = False, 0
 
     def credit(self) -> None:
         call = self._call

@@ -2,7 +2,7 @@
 
 An encoded value is either the value itself, if it is small, immutable and built in, or a tuple: the pickle, its
 out-of-band buffers, the refs inside it, and its place in shared memory. In a large value the first two are empty, the
-place says where they lie, and the last ref stands for that range.
+place says where they lie (`shoal.runtime.places`), and the last ref stands for that range.
 """
 
 from __future__ import annotations
@@ -22,11 +22,13 @@ import cloudpickle
 
 from shoal.client.session import Session
 from shoal.model import ids
-from shoal.model.messages.objects import Allocate, Localize, Replica
+from shoal.model.messages.objects import Allocate
 from shoal.runtime import current, tensors
 from shoal.runtime.failures import Failure, revive
 from shoal.runtime.objects import Objects, Ref
+from shoal.runtime.places import STORED
 from shoal.runtime.refs import ObjectRef
+from shoal.runtime.transfers import Transfers
 from shoal.runtime.writable import Private, Writable
 from shoal.store.views import Views, blob_size
 
@@ -154,7 +156,7 @@ class Values:
         self._objects = objects
         self.views = views
         self._picklers: list[_Pickler] = []
-        self._replicas: weakref.WeakKeyDictionary[Ref, tuple[Ref, int | None]] = weakref.WeakKeyDictionary()
+        self.transfers = Transfers(session, objects)
 
     def encode(self, value: Any, *, inline: bool = False) -> Any:
         """A copy that later changes to the value do not reach. With `inline`, it uses no shared memory."""
@@ -188,7 +190,7 @@ class Values:
         blob = self._objects.new_shared()
         offset: int | None = self._session.ask(Allocate(blob.binary(), blob_size(sizes)), int | None)  # type: ignore[arg-type]
         self.views.write(blob.binary(), offset, parts)
-        return b"", (), (*refs, blob), (offset, sizes)
+        return b"", (), (*refs, blob), (offset, sizes, "", STORED)
 
     def decode(self, encoded: Any) -> Any:
         if type(encoded) is not tuple:
@@ -199,7 +201,9 @@ class Values:
         if not refs:
             return pickle.loads(data, buffers=buffers)
         if place:
-            blob, offset = self._localize(refs[-1], *place)
+            if (found := self.transfers.locate(encoded)) is None:
+                return self.open(*self.transfers.gather([encoded], None))
+            blob, offset = found
             read = self.views.read_private if private else self.views.read
             data, *buffers = read(blob.binary(), offset, place[1], keep=blob)
         outer, _loading.refs = _loading.refs, refs
@@ -207,16 +211,6 @@ class Values:
             return pickle.loads(data, buffers=buffers)
         finally:
             _loading.refs = outer
-
-    def _localize(self, blob: Ref, offset: int | None, sizes: tuple[int, ...]) -> tuple[Ref, int | None]:
-        """The blob itself if it is in this process's arena, or else a copy that is."""
-        id = blob.binary()
-        if id[: ids.APP.stop] == self._session.process[: ids.APP.stop]:
-            return blob, offset
-        if (found := self._replicas.get(blob)) is None:
-            replica = self._session.ask(Localize(id, blob_size(sizes)), Replica)
-            found = self._replicas[blob] = self._objects.borrow(replica.object), replica.offset
-        return found
 
     def open(self, encoded: Any) -> Any:
         """What `get` gives for a ref's value."""

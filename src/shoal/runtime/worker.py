@@ -39,7 +39,7 @@ def run(control: int, cursor: int, arena: int, *listeners: int) -> NoReturn:
     runtime = current.runtime = Runtime(
         channel, birth.welcome, arena, birth.namespace, scope, "actor" if birth.actor else "tasks"
     )
-    runtime.calls.credentials = birth.credentials
+    runtime.admit(birth.credentials)
     worker = _actor(runtime, birth, listeners, cursor) if birth.actor else TaskWorker(runtime, birth, listeners, cursor)
     runtime.start(payloads[1:], on_lost=lambda: os._exit(1))
     del payloads

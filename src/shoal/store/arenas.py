@@ -88,6 +88,10 @@ class Arenas:
     def has(self, blob: bytes) -> bool:
         return blob[ids.APP] in self._arenas and blob in self._arenas[blob[ids.APP]].blobs
 
+    def size(self, blob: bytes) -> int:
+        """0 if there is no such blob."""
+        return self._arenas[blob[ids.APP]].blobs[blob][1] if self.has(blob) else 0
+
     def open_blob(self, blob: bytes, size: int, *, create: bool = False) -> Extent:
         """From any thread. Raises `FileNotFoundError` if there is no such blob."""
         with self._closing:

@@ -53,6 +53,9 @@ class Ledger:
             del self._held[holder]
         self._collect()
 
+    def held_by(self, holders: Callable[[bytes], bool]) -> set[bytes]:
+        return set().union(*(held for holder, held in self._held.items() if holders(holder)))
+
     def drop_holder(self, holder: bytes, sparing: Callable[[bytes], bool] = lambda object: False) -> None:
         """Take off its holds."""
         held = [object for object in self._held.get(holder, ()) if not sparing(object)]

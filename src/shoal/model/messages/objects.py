@@ -6,13 +6,19 @@ Whoever sends a ref first adds a hold for the receiver, and the receiver later t
 
 from msgspec import Struct
 
-from shoal.model.messages import Message
+from shoal.model.messages import Message, Refusal
 
 # From a process to its agent
 
 
 class Declare(Message):
     """The sender made these objects, and holds each once."""
+
+    objects: list[bytes]
+
+
+class DeclareSpares(Message):
+    """Like `Declare`, for objects that get a value only on demand. Each ends in `SpareWanted` or `SpareFreed`."""
 
     objects: list[bytes]
 
@@ -54,15 +60,10 @@ class Fetch(Message):
 
 
 class Localize(Message):
-    """Copy a blob of another node or application here. The answer is a `Replica`, of which the asker gets a hold."""
+    """Copy a blob of another node or application here. The reply is `Localized`."""
 
     object: bytes
     size: int
-
-
-class Replica(Struct):
-    object: bytes
-    offset: int | None
 
 
 class Pull(Message):
@@ -108,6 +109,21 @@ class Value(Struct, array_like=True, gc=False):
 
 class Fetched(Message):
     values: list[Value]
+
+
+class Localized(Message):
+    object: bytes
+    copy: bytes  # of which the asker has been given a hold
+    offset: int | None
+    error: Refusal | None
+
+
+class SpareWanted(Message):
+    object: bytes
+
+
+class SpareFreed(Message):
+    object: bytes
 
 
 class Inherit(Message):

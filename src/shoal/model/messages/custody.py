@@ -1,0 +1,106 @@
+"""Objects whose node is lost or about to go: moving them, finding their copies, and learning who needs them."""
+
+from msgspec import Struct
+
+from shoal.model.messages import Message
+
+
+class Keepsake(Struct, array_like=True, gc=False):
+    """An object as some node has it: a blob that can be pulled, or a published value."""
+
+    object: bytes
+    source: bytes  # its id on that node
+    size: int  # of a blob; 0 for a value
+    value: bytes = b""
+    pins: list[bytes] = []
+
+
+# Between a process and its agent
+
+
+class Enrol(Message):
+    """The sender holds refs in a cluster that can lose nodes, and will answer each `RollCall`."""
+
+
+class RollCall(Message):
+    round: int
+    objects: list[bytes]
+
+
+class Present(Message):
+    round: int
+    held: list[bytes]
+    busy: bool  # whether it is a program, or has made calls that have not ended
+
+
+class Recover(Message):
+    """Like `Fetch`, for objects of a lost node."""
+
+    objects: list[bytes]
+
+
+class Survey(Message):
+    """Of these blobs of a lost node, say in `Missing` which have no copy left."""
+
+    objects: list[bytes]
+
+
+class Missing(Message):
+    objects: list[bytes]
+
+
+# Between agents
+
+
+class Inquire(Message):
+    """Which of these objects does this node have copies of or, with `holders`, refer to?"""
+
+    inquiry: bytes  # like the id of a process, of the asking node and the objects' user
+    objects: list[bytes]
+    holders: bool
+
+
+class Findings(Message):
+    inquiry: bytes
+    node: bytes
+    found: list[Keepsake]
+
+
+class Bequeath(Message):
+    """Keep copies of these for an application."""
+
+    giver: bytes  # like the id of a process, of the draining node and that application
+    keepsakes: list[Keepsake]
+
+
+class Kept(Message):
+    giver: bytes
+    object: bytes
+    node: bytes
+    whole: bool  # or else the copy could not be made
+
+
+# Between an agent and the head
+
+
+class ListHosts(Message):
+    inquiry: bytes
+
+
+class Hosts(Message):
+    """The nodes on which the inquiry's user has an application."""
+
+    inquiry: bytes
+    nodes: list[bytes]
+
+
+class Evacuate(Message):
+    """To a draining node: at once, and then in reply to each `Evacuating`."""
+
+    heirs: dict[bytes, list[bytes]]  # by application: nodes; none if it has ended, and one empty id if none will do
+    vacant: bool  # whether the node has no lease left, and so can make nothing new
+
+
+class Evacuating(Message):
+    apps: list[bytes]  # that need something which lies there
+    done: bool  # whether the node was vacant, and all that is needed has a copy elsewhere
