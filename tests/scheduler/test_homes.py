@@ -133,3 +133,12 @@ def test_the_newest_leases_above_a_guarantee_are_the_borrowed_ones():
     cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=4)
     leases = cluster.start("a", 1, count=3)
     assert cluster.scheduler.borrowed() == {leases[2].id}
+
+
+def test_opportunistic_work_of_a_guaranteed_job_stays_outside_its_lease():
+    cluster = Cluster().node(cpus=1)
+    (job,) = cluster.start("a", 1)
+    (parent,) = cluster.start("a", 1, kind=TASK, home=job.id)
+    child, stuck = cluster.ask("a", 1, kind=TASK, depth=1, opportunistic=True, home=job.id), {job.id, parent.id}
+    assert not cluster.block(parent).granted
+    assert cluster.scheduler.is_walled_in(child, stuck, 0) and cluster.scheduler.rescue(child, stuck, 0) is Rescue.NEVER

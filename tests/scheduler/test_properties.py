@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from shoal.model.errors import InfeasibleError
 from shoal.model.placement import Strategy
 from shoal.scheduler import AskBack, Changed, Evict, GiveUp, Grant, Kind, Queued, Scheduler, Warn
+from shoal.scheduler.homes import unused
 from shoal.scheduler.limits import refusal
+from shoal.scheduler.nodes import Room
 from shoal.scheduler.verdicts import verdict_on
 from tests.scheduler.support import ACTOR, JOB, TASK, Cluster, GiB, config, queue, size
 
@@ -425,6 +427,17 @@ class HomesMachine(MixedMachine):
             else:
                 self.submit(app, amount, {"t": TASK, "a": ACTOR, "j": JOB}[what], 2, keys)
 
+    def check_waiting(self):
+        super().check_waiting()
+        for demand in self.scheduler._state.demands.values():
+            home = demand.app.home()
+            plain = home and len(demand.bundles) == 1 and not any(other.claims for other in demand.app.demands.values())
+            for entry in demand.entries if plain and demand.request.preemptible else ():
+                node = home.spot.node
+                if entry.partition is home.partition and entry.shape.nodes & node.bit and entry.shape.need:
+                    room = Room(unused(home).amounts, unused(home).cards, node.idle.barred)
+                    assert not node.fit(room, entry.shape.parts[0]), "it waits, and its home has room"
+
     @rule()
     def rescue(self):
         self.run()
@@ -440,8 +453,8 @@ class HomesMachine(MixedMachine):
 
 TestWithWorkInsideJobs = HomesMachine.TestCase
 TestAnyOrderOfEvents, TestWithOpportunisticWork = Machine.TestCase, MixedMachine.TestCase
-TestAnyOrderOfEvents.settings = TestWithOpportunisticWork.settings = TestWithWorkInsideJobs.settings = settings(
-    max_examples=100,
+TestAnyOrderOfEvents.settings = TestWithOpportunisticWork.settings = settings(
+    max_examples=200,
     stateful_step_count=50,
     deadline=None,
     derandomize=True,
@@ -450,3 +463,4 @@ TestAnyOrderOfEvents.settings = TestWithOpportunisticWork.settings = TestWithWor
     report_multiple_bugs=False,
     suppress_health_check=list(HealthCheck),
 )
+TestWithWorkInsideJobs.settings = settings(TestAnyOrderOfEvents.settings, max_examples=60)

@@ -15,9 +15,10 @@ from shoal.model.resources import UNIT
 from shoal.scheduler.amounts import CPU, amounts_of, dominant, with_cpus
 from shoal.scheduler.displacement import real_room, told
 from shoal.scheduler.entries import all_candidates, home_of, time_limit_of
+from shoal.scheduler.homes import home_on
 from shoal.scheduler.lines import join_line
 from shoal.scheduler.nodes import Node, Spot
-from shoal.scheduler.records import Demand, Entry, Tenancy, Waiter
+from shoal.scheduler.records import App, Demand, Entry, Tenancy, Waiter
 from shoal.scheduler.shapes import ShapeKey
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Kind, Lease
@@ -38,13 +39,13 @@ def adopt(state: State, demand: Demand, lease: Lease, host: Node, in_gang: bool,
     entry = Entry(demand, partition, partition.shapes.get(key))
     spot = Spot(partition.pool.nodes[host.place], need, lease.gpus)
     tenancy = state.place(Tenancy(lease, entry, spot, dominant(need, partition.pool.capacity), 0.0))
-    inner = demand.app.inner.get(lease.id)  # its work may have come back before it
-    for each in (tenancy, *(inner.tenancies.values() if inner else ())):
-        state.lodge(each)
+    inner = demand.app if demand.app.parent else demand.app.inner.get(lease.id)  # a job may come back after its work
+    _lodge_anew(state, inner, spot.node)
     all_classes = (host.twin or host).idle
     if all_classes.overdrawn(Spot(host, with_cpus(need, 0), lease.gpus)) or not _share_cpus(state, host):
         tenancy.withheld = True  # so it leaves no past use behind
         state.release(tenancy, now)
+        _lodge_anew(state, inner, spot.node)
         return False
     tenancy.adopted = True
     if in_gang:
@@ -63,6 +64,16 @@ def adopt_queued(state: State, demand: Demand, lease: Lease, host: Node) -> bool
             join_line(state, Waiter(lease, entry, entry.partition.pool.nodes[host.place]))
             return True
     return False
+
+
+def _lodge_anew(state: State, inner: App | None, node: Node) -> None:
+    """The oldest first, since only the newer ones can borrow CPUs instead."""
+    if inner and home_on(inner, node):
+        own = [tenancy for _, tenancy in sorted(node.tenancies.items()) if tenancy.demand.app is inner]
+        for tenancy in own:
+            state.dislodge(tenancy)
+        for tenancy in own:
+            state.lodge(tenancy)
 
 
 def _join_gang(tenancy: Tenancy) -> None:
@@ -99,7 +110,7 @@ def _share_cpus(state: State, host: Node) -> bool:
                 _lend(state, lender, borrower, cpus)
                 if (short := lacking(len(layers) > 1)) <= 0:
                     break
-    apps = {tenancy.demand.app for tenancy in (*opportunists, *host.tenancies.values()) if tenancy.yields}
+    apps = {tenancy.demand.app for tenancy in host.tenancies.values()}
     for tenancy in opportunists:
         if tenancy.demand.app in apps and (short := lacking(True)) > 0:
             tenancy.doubled = min(tenancy.cpus, tenancy.doubled + short)

@@ -44,7 +44,9 @@ class Offers:
                 self._offer(partition, now)
             # A grant can clear the way for a sublet, lift a user limit in another partition that the request waited
             # in, or end a claim and so free the room that it held.
-            again = len(state.tenancies) > leases and (bool(state.sublets.apps) or len(self._partitions) > 1)
+            again = len(state.tenancies) > leases and bool(
+                state.sublets.apps or state.asking_jobs or len(self._partitions) > 1
+            )
             for partition in self._partitions.values():
                 again = again or bool(partition.pool.freed)
 

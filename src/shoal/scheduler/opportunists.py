@@ -57,7 +57,8 @@ class IdleOffers(Offers):
                 continue
             while seat.lanes:
                 doubled = sum(other.doubled for other in twin.tenancies.values() if other.demand.app is app)
-                spare = spare_on(app, host) - doubled
+                charged = sum(other.cpus for other in host.tenancies.values() if other.demand.app is app)
+                spare = min(charged, spare_on(app, host)) - doubled  # those inside a job's lease stay the job's
                 if spare <= 0 or not (found := self._first_to_sublet(seat.heads(), twin, spare, now)):
                     break
                 self._grant_overlapping(*found, now)

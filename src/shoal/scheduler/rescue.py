@@ -62,7 +62,7 @@ class _Outlook(Planner):
     def room(self, node: Node) -> Room:
         room = super().room(node)
         for other in node.host.tenancies.values() if node.host and self._patient and not self.indoors else ():
-            if not self.keeper(other):
+            if self._may_go is _anyone or not self.keeper(other):  # opportunistic work has nothing evicted for it
                 room.add(other.spot)
         return room
 
@@ -78,6 +78,10 @@ class _Outlook(Planner):
         return [*keeper.mates(), *(inner.tenancies.values() if inner else ())]
 
 
+def _anyone(keeper: Tenancy) -> bool:
+    return True
+
+
 def _fits(state: State, demand: Demand, now: float, stuck: Collection[int], may_go: Callable[[Tenancy], bool]) -> bool:
     return any(_Outlook(state, entry, now, stuck, may_go).plan() for entry in demand.entries)
 
@@ -86,7 +90,7 @@ def is_walled_in(state: State, demand: Demand, stuck: Collection[int], now: floa
     """Whether it would find no room if all went but the stuck leases, and would if they went too."""
     if demand.widening or _fits(state, demand, now, stuck, lambda keeper: False):
         return False
-    return _fits(state, demand, now, stuck, lambda keeper: True)
+    return _fits(state, demand, now, stuck, _anyone)
 
 
 def rescue(

@@ -195,9 +195,9 @@ class State(Ledger):
 
     def release(self, tenancy: Tenancy, now: float) -> None:
         if tenancy.inside:
-            self._dislodge(tenancy)
+            self.dislodge(tenancy)
         for lodger in lodgers(tenancy) if tenancy.unused else ():  # so their room is free only when they too have gone
-            self._dislodge(lodger)
+            self.dislodge(lodger)
         id, spot, demand = tenancy.lease.id, tenancy.spot, tenancy.demand
         node = spot.node
         del self.tenancies[id], node.tenancies[id], demand.app.tenancies[id], tenancy.shelf[tenancy]
@@ -285,7 +285,7 @@ class State(Ledger):
     def lodge(self, tenancy: Tenancy) -> None:
         """Put as much of a lease inside its home as there is room for."""
         if home := home_on(tenancy.demand.app, tenancy.spot.node):
-            self._dislodge(tenancy)
+            self.dislodge(tenancy)
             inside, rest = split(tenancy.spot, unused(home))
             if inside.need:
                 tenancy.inside, tenancy.spot = inside, rest
@@ -295,7 +295,7 @@ class State(Ledger):
                 self._charge(tenancy, inside, -1)
                 rest.node.gain()
 
-    def _dislodge(self, tenancy: Tenancy) -> None:
+    def dislodge(self, tenancy: Tenancy) -> None:
         if (inside := tenancy.inside) and (home := tenancy.demand.app.home()):
             tenancy.spot, tenancy.inside = whole(tenancy), None
             unused(home).add(inside)
