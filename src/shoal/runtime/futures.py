@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +26,7 @@ class Futures:
         self._objects = objects
         self._values = values
         self._blocking = blocking
-        self._ready: SimpleQueue[tuple[Future[Any], Any] | None] = SimpleQueue()
+        self._ready: SimpleQueue[tuple[Callable[[Ref], object], Ref] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._batches: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
 
@@ -63,32 +65,44 @@ class Futures:
         from concurrent.futures import Future
 
         future: Future[Any] = Future()
-        self._reactor.run(self._when_ready, ref, lambda: self._hand_to_thread(future, ref._value))
+        self.call_back(ref, lambda ref: self._settle(future, ref._value))
         return future
 
-    def _hand_to_thread(self, future: Future[Any], encoded: Any) -> None:
-        """Unpickling and a future's callbacks are users' code, which must not run under the reactor's lock."""
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="shoal-futures", daemon=True)
-            self._thread.start()
-        self._ready.put((future, encoded))
-
-    def _serve(self) -> None:
-        while self._settle(self._ready.get()):
-            pass
-
-    def _settle(self, item: tuple[Future[Any], Any] | None) -> bool:
-        if item is None:
-            return False
-        future, (encoded, obstacle) = item[0], self._values.transfers.pursue(item[1])
+    def _settle(self, future: Future[Any], encoded: Any) -> None:
+        encoded, obstacle = self._values.transfers.pursue(encoded)
         if obstacle is not None:  # other futures must not wait behind it
-            self._reactor.run(self._objects.when_ready, obstacle, lambda: self._ready.put((future, encoded)))
+            again = partial(self._hand_to_thread, lambda ref: self._settle(future, encoded), obstacle)
+            self._reactor.run(self._objects.when_ready, obstacle, again)
         elif future.set_running_or_notify_cancel():
             try:
                 future.set_result(self._values.open(encoded))
             except Exception as error:
                 future.set_exception(error)
-        return True
+
+    def call_back(self, ref: Ref, callback: Callable[[Ref], object]) -> Callable[[], bool]:
+        token = threading.Lock()  # for whichever comes first, the value or the withdrawal
+
+        def on_ready() -> None:
+            if token.acquire(False):
+                self._hand_to_thread(callback, ref)
+
+        self._reactor.run(self._when_ready, ref, on_ready)
+        return partial(token.acquire, False)
+
+    def _hand_to_thread(self, callback: Callable[[Ref], object], ref: Ref) -> None:
+        """Unpickling and callbacks are users' code, which must not run under the reactor's lock."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="shoal-futures", daemon=True)
+            self._thread.start()
+        self._ready.put((callback, ref))
+
+    def _serve(self) -> None:
+        while item := self._ready.get():
+            try:
+                item[0](item[1])
+            except BaseException:
+                traceback.print_exc()  # stopping would hang every other future
+            del item
 
     def close(self) -> None:
         self._ready.put(None)

@@ -17,6 +17,7 @@ from shoal.model.cursor import LAST_EPOCH
 from shoal.model.errors import (
     InfeasibleError,
     NodeDiedError,
+    OutOfMemoryError,
     PreemptedError,
     RuntimeEnvSetupError,
     ShoalError,
@@ -49,7 +50,7 @@ _MAX_WINDOW = 1024
 _BATCH = 64
 _WORTH_MOVING = 0.002  # a queue shorter than this is done before it could be taken back
 _FRUITLESS_LIMIT = 10  # workers in a row that die before they start a task
-_ERRORS = {Cause.PREEMPTED: PreemptedError, Cause.NODE_LOST: NodeDiedError}
+_ERRORS = {Cause.PREEMPTED: PreemptedError, Cause.NODE_LOST: NodeDiedError, Cause.OUT_OF_MEMORY: OutOfMemoryError}
 
 
 class Pool:

@@ -67,6 +67,13 @@ class ObjectRef(Generic[T_co]):
         """A `concurrent.futures.Future` of the value."""
         return current.of(self).futures.concurrent(self)
 
+    def add_done_callback(self, callback: Callable[[ObjectRef[T_co]], object]) -> Callable[[], bool]:
+        """Have this ref passed to `callback` once it is ready. One background thread runs all callbacks, in turn.
+
+        Gives a function that withdraws the callback, and says whether it was in time.
+        """
+        return current.of(self).futures.call_back(self, callback)
+
     def as_future(self) -> asyncio.Future[T_co]:
         """An asyncio future of the value, on the running loop."""
         import asyncio
