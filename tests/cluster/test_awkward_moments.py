@@ -113,7 +113,7 @@ def test_a_plain_actor_restarts_when_its_bundle_is_replaced(fresh):
 def test_a_transfer_from_a_silent_node_ends_when_the_node_is_lost(fresh, tmp_path):
     (config := tmp_path / "queues.toml").write_text('[scheduler]\nnode_timeout = "1s"')
     cluster = fresh(A, config=config)
-    ref = run.remote(np.ones, 100_000)
+    ref = run.options(max_retries=0).remote(np.ones, 100_000)
     shoal.wait([ref])
     with paused(cluster.nodes[0].pid), pytest.raises(ObjectLostError) as caught:
         shoal.get(ref)

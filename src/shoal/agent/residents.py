@@ -12,6 +12,7 @@ from shoal import linux
 from shoal.agent import hardware
 from shoal.agent.apps import Account, LocalApp
 from shoal.agent.cards import Cards
+from shoal.agent.custody import Custody
 from shoal.agent.leases import Leases
 from shoal.agent.memory import Memory
 from shoal.agent.objects import Objects
@@ -86,6 +87,7 @@ class Residents:
         self.objects = Objects(post, self.arenas)
         self.replicas = Replicas(post, self.objects, self.arenas, self._new_process)
         self.orphans = Orphans(post, self.objects, self._heir)
+        self.custody = Custody(post, self.objects, self.replicas, self.orphans)
         self.leases = Leases(self, spec, post)
 
     def _make_folder(self, parent: bytes | None, cleanup: contextlib.ExitStack) -> str:

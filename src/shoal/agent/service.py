@@ -105,6 +105,7 @@ class Agent:
                 Relay: lambda message: self._peers.on_relay(message) if self._peers else None,
                 Shutdown: lambda message: self._parted.set_result(message),
             },
+            residents.custody.head_handlers,
             leases.head_handlers,
             leases.commands.head_handlers,
             self.jobs.head_handlers,
@@ -119,6 +120,7 @@ class Agent:
                 Watch: lambda message: post.on_watch(message, message.id in post.processes or objects.has(message.id)),
                 Gone: post.note_gone,
             },
+            residents.custody.peer_handlers,
         )
         post.deliver = lambda message: self._from_peers.handlers[type(message)](message)
         # What a process on any node may ask, and then what only one on this node may.
@@ -140,6 +142,7 @@ class Agent:
             },
             objects.handlers,
             residents.replicas.handlers,
+            residents.custody.handlers,
             orphans.handlers,
             leases.handlers,
         )

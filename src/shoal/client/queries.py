@@ -19,7 +19,7 @@ class NodeReport(Struct, frozen=True):
     rack: str
     partition: str
     labels: dict[str, str]
-    state: Literal["up", "draining", "away"]
+    state: Literal["up", "draining", "drained", "away"]
     resources: dict[str, float]
     available: dict[str, float]
 

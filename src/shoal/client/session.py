@@ -121,7 +121,15 @@ class Session:
             except OSError:
                 return  # the agent has gone, which reading reports
 
-    def ask(self, message: Message, kind: type[T], *, head: bool = False, node: bytes | None = None) -> T:
+    def ask(
+        self,
+        message: Message,
+        kind: type[T],
+        *,
+        head: bool = False,
+        node: bytes | None = None,
+        timeout: float | None = None,
+    ) -> T:
         """Ask the head, or a node's agent, by default this one's. Raises `NodeDiedError` if that node is lost."""
         ticket, question = next(self._tickets), _Question()
         question.node, question.for_head = node, None
@@ -133,7 +141,8 @@ class Session:
                     self._bear_with_head(question)
                 else:
                     self.tell_agent(node or self.node, message, ticket)
-                self.reactor.wait(question)
+                if not self.reactor.wait(question, timeout) and timeout is not None:
+                    raise TimeoutError
         finally:
             del self._questions[ticket]
         if self.lost:

@@ -38,6 +38,7 @@ class Member:
     users: set[bytes] = field(default_factory=set)  # those that it has introduced
     processes: set[bytes] = field(default_factory=set)  # those that the head has heard from
     draining: bool = False
+    drained: bool = False  # it has no lease, and all that is needed of its objects has a copy elsewhere
     unavailable: dict[int, str] = field(default_factory=dict)  # why, by card
 
 

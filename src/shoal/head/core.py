@@ -12,6 +12,7 @@ from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
 from shoal.head.deadlocks import Deadlocks
 from shoal.head.devices import Devices
+from shoal.head.draining import Draining
 from shoal.head.frameworks import Wish
 from shoal.head.groups import Groups
 from shoal.head.jobs import Jobs
@@ -77,6 +78,7 @@ class Head:
             self.groups,
             self.members,
             Devices(cluster, self.members),
+            Draining(cluster),
             self.usage,
             Jobs(cluster, self.apps),
         )

@@ -11,6 +11,7 @@ from shoal.head.part import Part
 from shoal.head.pools import Pools, lost_with
 from shoal.model import ids
 from shoal.model.messages.cluster import Endpoint, Introduce, ListNodes, Locate, Located, NodeInfo, NodeLost
+from shoal.model.messages.custody import Evacuate
 from shoal.model.messages.leases import LeaseEnded
 from shoal.model.messages.membership import Relay
 from shoal.model.nodes import NodeSpec
@@ -102,10 +103,12 @@ class Members(Part):
 
     def set_draining(self, name: str, draining: bool) -> None:
         member = self._cluster.nodes[name]
-        member.draining = draining
+        member.draining, member.drained = draining, False
         self.save(member, present=member.id in self._cluster.members)
         if member.id in self._cluster.members:
             self._scheduler.set_draining(name, draining, self._cluster.now)
+            if draining:
+                self._cluster.outbox.append((member.id, Evacuate({}, vacant=False)))
 
     def remove(self, name: str, *, for_good: bool = False) -> None:
         """Forget a node that is away. `for_good` frees its number in the names of devices too."""
@@ -155,6 +158,6 @@ class Members(Part):
             free = self._scheduler.available(name, *lender) + leaving.get(name, Resources()) if up else Resources()
             free = replace(free, cpus=min(free.cpus, member.spec.resources.cpus))  # what leaves may have been sublet
             host = member.endpoint.host if member.endpoint else ""
-            state = "away" if not up else "draining" if member.draining else "up"
+            state = "away" if not up else "drained" if member.drained else "draining" if member.draining else "up"
             nodes.append(NodeInfo(member.id, self._indexes[name], member.spec, state, host, free))  # type: ignore[arg-type]
         return nodes

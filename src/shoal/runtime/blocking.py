@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable
+from time import monotonic
 from types import NoneType
 from weakref import WeakKeyDictionary
 
@@ -26,6 +27,7 @@ from shoal.wire.reactor import Timer, Waiter
 # sublease for them all, and the head is not on the path of those calls.
 _LEND_AFTER = 0.002
 _RESUME_AFTER = 0.005
+_ROUND_TRIP = 2.0  # the most that an agent which has not stalled takes to answer
 
 
 class Blocking:
@@ -67,7 +69,7 @@ class Blocking:
                 return
             if borrowed:
                 self._reactor.run(objects.fetch, borrowed)
-                if timeout is not None:
+                if timeout is not None and timeout < _ROUND_TRIP:
                     self._await_fetches(borrowed)
             if timeout is None:
                 watch.serial = next(self._serials)
@@ -84,10 +86,11 @@ class Blocking:
             raise ClusterError(self._session.lost)
 
     def _await_fetches(self, borrowed: list[Ref]) -> None:
-        """What is ready elsewhere is ready, however short the timeout."""
+        """What is ready elsewhere is ready, however short the timeout, unless its node has stalled."""
+        deadline = monotonic() + _ROUND_TRIP
         for node in {ref.binary()[ids.NODE] for ref in borrowed}:
-            with contextlib.suppress(NodeDiedError):
-                self._session.ask(Sync(), NoneType, node=node)
+            with contextlib.suppress(NodeDiedError, TimeoutError):
+                self._session.ask(Sync(), NoneType, node=node, timeout=max(0, deadline - monotonic()))
 
     # Inside `reactor.run`
 

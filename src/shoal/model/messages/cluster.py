@@ -109,7 +109,7 @@ class NodeInfo(Struct):
     id: bytes  # new each time that its agent starts
     index: int  # kept for its name
     spec: NodeSpec
-    state: Literal["up", "draining", "away"]
+    state: Literal["up", "draining", "drained", "away"]
     host: str
     available: Resources
 
