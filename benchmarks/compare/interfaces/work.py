@@ -1,0 +1,33 @@
+"""The large inputs, and what is done with them."""
+
+from typing import Any
+
+LARGE_BYTES = 16_000_000
+LARGE_CALLS = 8
+
+
+def large_array() -> Any:
+    import numpy as np
+
+    return np.ones(LARGE_BYTES // 8)
+
+
+def total(array: Any) -> int:
+    """Reads all of it."""
+    return int(array.sum())
+
+
+def doubled(array: Any) -> Any:
+    """Reads all of it, and gives as much back."""
+    return array * 2
+
+
+def doubled_in_place(array: Any) -> int:
+    """The worst case for memory that is copied when it is written to."""
+    array *= 2
+    return total(array)
+
+
+class Doubler:
+    def doubled(self, array: Any) -> Any:
+        return doubled(array)
