@@ -56,6 +56,38 @@ def _footprint(tenancy: Tenancy) -> Spot:
     return Spot(spot.node, with_cpus(spot.need, tenancy.cpus - tenancy.doubled), spot.cards)
 
 
+class _RealRooms:
+    """`real_room` with the leases that are told, kept up to date while many more are."""
+
+    def __init__(self) -> None:
+        self._rooms: dict[Node, Room] = {}
+        self._unmatched: dict[Node, Counter[App]] = {}  # `doubled` CPUs, less those of the guaranteed leases
+
+    def admit(self, tenancies: list[Tenancy]) -> bool:
+        """Count them all in, if they really have room."""
+        for tenancy in tenancies:
+            self._count(tenancy, 1)
+        if not any(self._rooms[tenancy.spot.node].overdrawn(tenancy.spot) for tenancy in tenancies):
+            return True
+        for tenancy in tenancies:
+            self._count(tenancy, -1)
+        return False
+
+    def _count(self, tenancy: Tenancy, sign: int) -> None:
+        node, app = tenancy.spot.node, tenancy.demand.app
+        if node not in self._rooms:
+            self._rooms[node], self._unmatched[node] = real_room(node, []), Counter()
+            for other in _opportunists(node):
+                self._unmatched[node][other.demand.app] += other.doubled
+            for other in told(node):
+                self._count(other, 1)
+        room, unmatched = self._rooms[node], self._unmatched[node]
+        room.add(tenancy.spot, -sign)
+        room.amounts[CPU] += max(0, unmatched[app])
+        unmatched[app] -= sign * tenancy.cpus
+        room.amounts[CPU] -= max(0, unmatched[app])
+
+
 class Displacer:
     def __init__(self, state: State) -> None:
         self._state = state
@@ -76,11 +108,12 @@ class Displacer:
                 self._end_overlaps(node, now)
                 self._overlap(node)
                 self._clear(node, now)
-        over = self._get_under_caps(now)
+        over, rooms = self._get_under_caps(now), _RealRooms()
+        tried: set[Tenancy] = set()
         for tenancy in sorted(withheld, key=lambda tenancy: tenancy.lease.id):
-            if tenancy.withheld and all(self._may_start(member, over) for member in tenancy.mates()):
-                for member in tenancy.mates():
-                    self._tell(member, now)
+            if tenancy.withheld and (gang := tenancy.mates())[0] not in tried:
+                tried.add(gang[0])
+                self._tell_if_clear(gang, over, rooms, now)
         for tenancy in due:
             tenancy.deadline = None  # it was evicted, or else its room is no longer needed
 
@@ -192,15 +225,15 @@ class Displacer:
 
     # Telling
 
-    @staticmethod
-    def _may_start(tenancy: Tenancy, over: set[tuple[QueueShare, str]]) -> bool:
-        if over and any((queue, name) in over for queue in tenancy.seat.leaf.capped for name in tenancy.spot.need):
-            return False
-        node = tenancy.spot.node
-        if not node.pool.crowded & node.bit:
-            return True
-        beside = [mate for mate in tenancy.mates() if mate.spot.node is node]
-        return not real_room(node, told(node) + beside).overdrawn(tenancy.spot)
+    def _tell_if_clear(
+        self, gang: list[Tenancy], over: set[tuple[QueueShare, str]], rooms: _RealRooms, now: float
+    ) -> None:
+        for member in gang if over else ():
+            if any((queue, name) in over for queue in member.seat.leaf.capped for name in member.spot.need):
+                return
+        if rooms.admit([member for member in gang if member.spot.node.pool.crowded & member.spot.node.bit]):
+            for member in gang:
+                self._tell(member, now)
 
     def _tell(self, tenancy: Tenancy, now: float) -> None:
         state = self._state
