@@ -23,6 +23,8 @@ class Card:
     levels: dict = field(default_factory=dict)  # of the common PCIe ancestor with the card on each other bus
     pids: list | None = field(default_factory=list)  # with a compute context
     mps_pids: list | None = None
+    utilization: int | None = None
+    memory_used: int = 0
 
 
 def named(start, kind="GPU"):
@@ -64,7 +66,9 @@ def functions(cards, seen):
         "DeviceGetPciInfo": lambda card: pynvml.nvmlPciInfo_t(bus=card.bus),
         "DeviceGetUUID": lambda card: card.uuid,
         "DeviceGetName": lambda card: card.model,
-        "DeviceGetMemoryInfo": lambda card: pynvml.c_nvmlMemory_t(total=supported(card.memory)),
+        "DeviceGetMemoryInfo": lambda card: pynvml.c_nvmlMemory_t(total=supported(card.memory), used=card.memory_used),
+        "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=supported(card.utilization)),
+        "SystemGetDriverVersion": lambda: "550.54",
         "DeviceGetMigMode": lambda card: supported([1, 1] if card.instances else None),
         "DeviceGetMaxMigDeviceCount": lambda card: 7,
         "DeviceGetMigDeviceHandleByIndex": lambda card, slot: supported(

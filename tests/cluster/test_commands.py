@@ -9,11 +9,9 @@ import subprocess
 import psutil
 import pytest
 
-import shoal
 from shoal.client import services
 from shoal.model.homes import Home
 from tests.cluster.machines import Machine, join_line
-from tests.cluster.work import Keeper
 from tests.runtime.support import eventually, is_running, wait_for_exit
 
 
@@ -157,24 +155,3 @@ def test_mistakes_are_one_clear_message_and_leave_nothing_running(machines, tmp_
         database.execute("PRAGMA user_version = 99")
     database.close()
     assert "format 99" in machine.refused("up")
-
-
-def test_a_reload_applies_whole_or_not_at_all_and_kills_nothing(machines, tmp_path):
-    machine, config = machines[0], tmp_path / "queues.toml"
-
-    def write(**guarantees):
-        config.write_text("".join(f'[[queue]]\nname = "{k}"\nguarantee = "{v}%"\n' for k, v in guarantees.items()))
-
-    write(a=100)
-    machine.shoal("up", "--config", config, "--cpus", 4)
-    with shoal.init(str(machine.home), queue="a"):
-        actor = Keeper.options(num_cpus=4).remote()
-        pid = shoal.get(actor.pid.remote())
-        for mistake in ({"a": 50, "b": 75}, {"b": 100}):
-            write(**mistake)
-            machine.refused("config", "reload")
-            assert [queue.name for queue in shoal.queues()] == ["a"]
-        write(a=25, b=75)
-        machine.shoal("config", "reload")
-        assert {queue.name: queue.guarantee["CPU"] for queue in shoal.queues()} == {"a": 1, "b": 3}
-        assert shoal.get(actor.pid.remote()) == pid

@@ -16,6 +16,8 @@ from contextlib import suppress
 
 from shoal.agent import nvml
 from shoal.agent.outsiders import outsider
+from shoal.agent.utilization import Meter
+from shoal.model.messages.devices import CardUse
 from shoal.model.nodes import Gpu
 
 _SHARE = "SHOAL_SHARE_GPUS"
@@ -37,21 +39,31 @@ class Cards:
         self._keepers: dict[int, int] = {}  # the process above each lease that an earlier agent started
         self._users: Counter[int] = Counter()  # leases, by place
         self._locks: dict[int, socket.socket] = {}
-        self._real = {place: gpu.selector for place, gpu in enumerate(gpus) if re.fullmatch(_UUID, gpu.selector)}
-        if os.environ.get(_SHARE) == "1":
-            self._real = {}
-        self._nvml = nvml.start() if self._real else None
+        real = {place: gpu.selector for place, gpu in enumerate(gpus) if re.fullmatch(_UUID, gpu.selector)}
+        self._real = {} if os.environ.get(_SHARE) == "1" else real  # those to keep apart
+        self._nvml = nvml.start() if real else None
         self._handles = {}
         if self._nvml:
-            for place, uuid in self._real.items():
+            for place, uuid in real.items():
                 with suppress(self._nvml.NVMLError):  # declared, and not on this machine
                     self._handles[place] = self._nvml.nvmlDeviceGetHandleByUUID(uuid)
+        self.on_use: Callable[[dict[int, CardUse]], None] = lambda uses: None
+        self._meter = Meter(self._nvml, self._handles)
+        self._timer: asyncio.TimerHandle | None = None
 
     def watch(self) -> None:
-        """Look at every card now, and from now on."""
-        if self._real:
-            asyncio.get_running_loop().call_later(_PERIOD, self.watch)
-            self.look()
+        """Look at every card now, and from now on. Each call has their use reported anew."""
+        self._meter.reset()
+        if self._timer:
+            self._timer.cancel()
+        if self._real or self._handles:
+            self._tick()
+
+    def _tick(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_PERIOD, self._tick)
+        self.look()
+        if uses := self._meter.sample():
+            self.on_use(uses)
 
     def look(self) -> None:
         self._publish({place: reason for place in self._real if (reason := self._why_not(place))})

@@ -1,8 +1,9 @@
 """Opening NVIDIA's management library, where there is one."""
 
 import ctypes
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -37,3 +38,22 @@ def opened() -> Iterator[Any]:
     finally:
         if library:
             library.nvmlShutdown()
+
+
+def driver_state() -> tuple[str, str]:
+    """The driver's version, and what is wrong with it. A machine with no NVIDIA card has neither."""
+    if not has_driver():
+        return "", "libnvidia-ml.so.1 cannot be loaded" if os.path.exists("/dev/nvidiactl") else ""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with suppress(pynvml.NVMLError_NoPermission, pynvml.NVMLError_NotSupported):
+                    pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(index))  # fails for a lost card
+            return str(pynvml.nvmlSystemGetDriverVersion()), ""
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        return "", str(error)

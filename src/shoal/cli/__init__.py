@@ -25,14 +25,21 @@ SECTIONS: dict[str, dict[str, str]] = {
         "jobs_logs": "logs",
     },
     "Look at the cluster": {
+        "status": "status queues",
         "nodes": "nodes",
         "devices": "devices",
         "jobs_usage": "usage export",
+        "applications": "apps kill",
     },
     "Run the cluster": {
-        "cluster": "up join down head agent",
-        "nodes": "drain resume remove token",
+        "cluster": "up join restart down head agent",
+        "nodes": "drain resume remove",
         "config": "config",
+        "doctor": "doctor",
+    },
+    "Get in": {
+        "access": "login logout token",
+        "completion": "completion",
     },
     "Plan and grow": {
         "simulate": "simulate",

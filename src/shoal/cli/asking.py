@@ -38,8 +38,11 @@ def address() -> str | None:
 def client() -> "ClusterClient":
     """It is closed when the command ends."""
     from shoal.client.queries import ClusterClient
+    from shoal.client.visit import PATIENCE
 
-    return click.get_current_context().with_resource(ClusterClient(address()))
+    context = click.get_current_context()
+    patience = 0.0 if context.resilient_parsing else PATIENCE  # completion must not hold up the shell
+    return context.with_resource(ClusterClient(address(), patience=patience))
 
 
 def ask_head(message: "Message", kind: type[T]) -> T:
@@ -63,9 +66,7 @@ def completer(names: Callable[[], Iterable[str]]) -> Callable[[click.Context, An
 
 
 def _queue_names() -> list[str]:
-    from shoal.model.messages.cluster import ListQueues, QueueInfo
-
-    return [queue.name for queue in ask_head(ListQueues(), list[QueueInfo]) if queue.leaf]
+    return list(dict.fromkeys(queue.name for queue in client().queues() if queue.leaf))
 
 
 complete_node = completer(lambda: [node.name for node in client().nodes()])

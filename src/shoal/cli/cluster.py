@@ -1,22 +1,26 @@
-"""`shoal up`, `join` and `down`, and the two services in the foreground."""
+"""`shoal up`, `join`, `restart` and `down`, and the two services in the foreground."""
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from shoal.cli.output import FILE, note, say
+from shoal.cli.output import FILE, confirm, note, say
+from shoal.model.text import counted
 
 if TYPE_CHECKING:
-    from shoal.model.messages.services import HeadStarted, NodeOptions
+    from shoal.model.messages.services import NodeOptions
 
 Command = Callable[..., None]
 
-_CONFIG = click.option("--config", type=FILE, help="The queues, as a TOML file.")
-_LISTEN = click.option("--listen", metavar="HOST:PORT", help="Let other machines join here. Without it, none can.")
+_CONFIG = click.option("--config", type=FILE, help="The queues, as a TOML file. [default: those last applied]")
+_LISTEN = click.option(
+    "--listen", metavar="HOST:PORT", help="Let other machines join here. [default: as before, at first nowhere]"
+)
 
 
 def _pairs(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -26,7 +30,7 @@ def _pairs(context: click.Context, option: click.Parameter, given: tuple[str, ..
 
 
 def _describes_a_node(command: Command) -> Command:
-    """Gives the command `name` and `node`."""
+    """Gives the command `name` and `node`, and `gateway`."""
 
     @click.option("--name", help="The node's name. [default: the host's]")
     @click.option("--cpus", type=float, help="Offer this many CPUs. [default: all]")
@@ -41,7 +45,7 @@ def _describes_a_node(command: Command) -> Command:
     @click.option("--spill-dir", type=FILE, help="Where a full object store spills. [default: the temporary folder]")
     @click.option("--gateway", is_flag=True, help="Let programs here use the cluster, but run no work here.")
     @functools.wraps(command)
-    def with_node(name: str | None, gateway: bool, **given: Any) -> None:
+    def with_node(**given: Any) -> None:
         import msgspec
 
         from shoal.model.errors import ConfigError
@@ -65,49 +69,47 @@ def _describes_a_node(command: Command) -> Command:
             )
         except ValueError as error:
             raise ConfigError(str(error)) from None
-        command(name=name or os.uname().nodename, node=None if gateway else node, **given)
+        command(node=node, **given)
 
     return with_node
 
 
-def say_join_line(started: "HeadStarted") -> None:
-    from shoal.wire import tcp
-
-    if started.listen is None:
+def say_join_line(address: str | None, token: str) -> None:
+    if address is None:
         return say("No other machine can join. To let them, start it with --listen HOST:PORT.")
-    host, port = tcp.split_address(started.listen)
-    address = tcp.join_address(os.uname().nodename if tcp.is_wildcard(host) else host, port)
     say("To add a machine, run this on it:")
     say()
-    say(f"  shoal join {address} --token {started.token}")
+    say(f"  shoal join {address} --token {token}")
 
 
 @click.command()
 @_CONFIG
 @_LISTEN
+@click.option("--forget", is_flag=True, help="Drop the queues, address and node options of earlier starts.")
 @_describes_a_node
-def up(config: Path | None, listen: str | None, name: str, node: "NodeOptions | None") -> None:
-    """Start a cluster, with this machine as its head and first node.
+def up(
+    config: Path | None, listen: str | None, forget: bool, name: str | None, node: "NodeOptions", gateway: bool
+) -> None:
+    """Start a cluster with this machine as its head and first node, or start again what ran here.
+
+    Whatever is not given stays as it was at the last start.
 
     \b
     Examples:
       shoal up
       shoal up --config queues.toml --listen 10.0.0.5:7460
     """
-    from shoal.client import services
+    from shoal.client import machine
+    from shoal.client.queries import public_address
     from shoal.model.homes import own_home
-    from shoal.model.messages.services import Membership
 
     home = own_home()
-    head, started = services.start_head(home, config, listen)
-    try:
-        services.enrol(home, Membership(head=home.head, name=name, listen=started.listen, node=node), started.token)
-        services.start_agent(home)
-    except BaseException:
-        head.stop()
-        raise
-    say(f"The cluster is up. Its state and logs are in {home.path}.")
-    say_join_line(started)
+    membership, head, notes = machine.up(home, config, listen, name, node, gateway=gateway, forget=forget)
+    say(f"{'The cluster' if head else membership.name} is up. Its state and logs are in {home.path}.")
+    for text in notes:
+        say(text)
+    if head:
+        say_join_line(head.listen and public_address(head.listen), head.token)
 
 
 @click.command()
@@ -116,19 +118,23 @@ def up(config: Path | None, listen: str | None, name: str, node: "NodeOptions | 
 @click.option("--host", help="Where other nodes reach this one. [default: its address on the way to the head]")
 @click.option("--no-start", is_flag=True, help="Only get the credentials, for `shoal agent` to use.")
 @_describes_a_node
-def join(head: str, token: str, host: str | None, no_start: bool, name: str, node: "NodeOptions | None") -> None:
+def join(
+    head: str, token: str, host: str | None, no_start: bool, name: str | None, node: "NodeOptions", gateway: bool
+) -> None:
     """Make this machine a node of a cluster.
 
     \b
     Example:
       shoal join 10.0.0.5:7460 --token TOKEN --rack r2
     """
-    from shoal.client import services
+    from shoal.client import machine, services
     from shoal.model.homes import own_home
     from shoal.model.messages.services import Membership
 
-    home = own_home()
-    services.enrol(home, Membership(head=head, name=name, host=host, node=node), token)
+    home, name, cards = own_home(), name or os.uname().nodename, os.environ.get(machine.VISIBLE_CARDS)
+    os.environ.pop("SHOAL_TOKEN", None)  # the agent has no use for it
+    membership = Membership(head=head, name=name, host=host, node=None if gateway else node, visible_cards=cards)
+    services.enrol(home, membership, token)
     if no_start:
         return say(f"{name} may now join {head}. Start it with `shoal agent`.")
     services.start_agent(home)
@@ -136,43 +142,92 @@ def join(head: str, token: str, host: str | None, no_start: bool, name: str, nod
 
 
 @click.command()
-def down() -> None:
-    """On the head's machine, stop the whole cluster. On another, stop that node."""
-    from shoal.client import services
+def restart() -> None:
+    """Restart this machine's services, as after an upgrade. No job is lost.
+
+    Tasks and actors on this node, and programs that run here, end with its agent.
+
+    \b
+    Example:
+      pip install --upgrade shoal && shoal restart
+    """
+    from shoal.client import machine
     from shoal.model.homes import own_home
 
-    stopped = services.stop(own_home())
-    if not stopped:
-        return note(f"Nothing is running in {own_home().path}.")
-    say("The cluster has stopped." if "head" in stopped else "This node has stopped.")
+    say(f"Restarted the {' and the '.join(machine.restart(own_home()))}.")
+
+
+@click.command()
+@click.option("--yes", "-y", is_flag=True, help="Do not ask, even if work is running.")
+def down(yes: bool) -> None:
+    """On the head's machine, stop the whole cluster. On another, stop that node.
+
+    The work there ends. On a terminal, it asks first if there is any.
+
+    \b
+    Examples:
+      shoal down
+      shoal drain gpu-03 --wait && shoal down
+    """
+    from shoal.client import machine, services
+    from shoal.model.homes import own_home
+
+    home = own_home()
+    if not yes and sys.stdin.isatty() and (leases := machine.work_at_stake(home)):
+        confirm(f"This ends the work in {counted(leases, 'lease')}; `shoal restart` would keep jobs. Stop?", yes)
+    if stopped := services.stop(home):
+        return say("The cluster has stopped." if "head" in stopped else "This node has stopped.")
+    note(f"Nothing is running in {home.path}.")
 
 
 @click.command()
 @_CONFIG
 @_LISTEN
 def head(config: Path | None, listen: str | None) -> None:
-    """Run the head in the foreground, as for systemd. `shoal up` once beforehand makes this machine a node too."""
+    """Run the head in the foreground, as for systemd.
+
+    `shoal up` once beforehand makes this machine a node too. --config counts only if that file has changed since the
+    last start, so it does not undo `shoal config apply`.
+
+    \b
+    Example:
+      shoal head --listen 10.0.0.5:7460
+    """
+    from shoal.client import machine
+    from shoal.client.queries import public_address
     from shoal.client.services import head_options
     from shoal.head.main import start
     from shoal.model.homes import own_home
     from shoal.wire.service import serve
 
     def on_ready(started: Any) -> None:
-        if os.isatty(1):  # and not a log
-            say_join_line(started)
+        machine.mark_foreground(own_home(), "head")
+        if options.invite:
+            say_join_line(started.listen and public_address(started.listen), started.token)
 
-    serve("head", start, head_options(own_home(), config, listen), on_ready)
+    options = head_options(own_home(), config, listen)
+    options.invite = os.isatty(1)  # and not a log
+    serve("head", start, options, on_ready)
 
 
 @click.command()
 def agent() -> None:
-    """Run this machine's agent in the foreground, as for systemd. The machine must have joined a cluster."""
+    """Run this machine's agent in the foreground, as for systemd.
+
+    \b
+    Example:
+      shoal join 10.0.0.5:7460 --token TOKEN --no-start && shoal agent
+    """
     from shoal.agent.main import start
+    from shoal.client import machine
     from shoal.model.homes import own_home
     from shoal.model.messages.services import AgentOptions
     from shoal.wire.service import serve
 
-    serve("agent", start, AgentOptions(os.fsencode(own_home().path), patient=True), lambda node: None)
+    home = own_home()
+    machine.keep_visible_cards(home)
+    options = AgentOptions(os.fsencode(home.path), patient=True)
+    serve("agent", start, options, lambda node: machine.mark_foreground(home, "agent"))
 
 
-commands = [up, join, down, head, agent]
+commands = [up, join, restart, down, head, agent]

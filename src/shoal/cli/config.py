@@ -6,17 +6,23 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shoal.cli.asking import ask_head
-from shoal.cli.output import FILE, amount, check_output, note, print_json, print_table, say, tree_name
-from shoal.model.text import counted
+from shoal.cli.asking import ADDRESS, JSON, client
+from shoal.cli.output import FILE, check_output, confirm, note, print_json, print_table, say, styled, tree_name
+from shoal.model.text import counted, printable
 
 if TYPE_CHECKING:
     from shoal.model.config import Config, Queue, Share
+    from shoal.model.messages.services import ConfigChange
 
 
 @click.group("config")
 def group() -> None:
-    """Check, reload and convert the queues' configuration."""
+    """Check, apply, show and convert the queues' configuration.
+
+    \b
+    Example:
+      shoal config show > queues.toml; $EDITOR queues.toml; shoal config apply queues.toml
+    """
 
 
 @group.command()
@@ -32,6 +38,7 @@ def check(file: Path, nodes: Path | None, as_json: bool) -> None:
       shoal config check queues.toml --nodes nodes.csv
     """
     from shoal.model.config import DEFAULT_PARTITION, load
+    from shoal.model.config_words import rules, share_words
 
     config = load(file)
     partitions = dict.fromkeys([DEFAULT_PARTITION, *(name for queue in config.queues for name in queue.capacity)])
@@ -45,7 +52,12 @@ def check(file: Path, nodes: Path | None, as_json: bool) -> None:
         if partition:
             say(f"Partition {partition} ({'exclusive' if config.is_exclusive(partition) else 'shared'})")
         rows = [
-            [tree_name(name), _words(guarantee) or "none", _words(most), "" if place else _rules(config.by_name[name])]
+            [
+                tree_name(name),
+                share_words(guarantee) or "none",
+                share_words(most),
+                "" if place else "; ".join(rules(config.by_name[name])),
+            ]
             for name, (guarantee, most) in claims.items()
         ]
         columns = 4 if any(row[3] for row in rows) else 3
@@ -53,11 +65,70 @@ def check(file: Path, nodes: Path | None, as_json: bool) -> None:
 
 
 @group.command()
-def reload() -> None:
-    """Have the running head read its file again. A mistake changes nothing."""
-    from shoal.model.messages.services import Reload
+@click.argument("file", type=FILE)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--dry-run", is_flag=True, help="Only show the change.")
+@JSON
+@ADDRESS
+def apply(file: Path, yes: bool, dry_run: bool, as_json: bool) -> None:
+    """Show what a TOML file would change in the running cluster, ask, and apply it.
 
-    say(f"Reloaded {ask_head(Reload(), str)}.")
+    It is applied whole or not at all, and is what the head uses after a restart.
+
+    \b
+    Examples:
+      shoal config apply queues.toml
+      shoal config apply queues.toml --dry-run
+    """
+    from shoal.model.config_reader import read_source
+
+    text, _ = read_source(file)
+    cluster = client()
+    change = cluster.apply_config(text, dry_run=True)
+    differs = bool(change.queues or change.settings)
+    if as_json:
+        print_json(change)
+    elif differs:
+        _print_change(change)
+    else:
+        say("No queue or setting would change.")
+    if not dry_run:
+        confirm("Apply this?", yes or not differs)
+        cluster.apply_config(text, base=change.base)
+        if not as_json:
+            say(f"{file} is in force.")
+
+
+def _print_change(change: "ConfigChange") -> None:
+    marks = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "yellow")}
+    for queue in change.queues:
+        mark, colour = marks[queue.change]
+        print(styled(printable(f"{mark} queue {queue.name}"), colour))
+        for line in queue.details:
+            say(f"    {line}")
+    for line in change.settings:
+        print(styled(printable(f"~ {line}"), "yellow"))
+    say()
+    for line in change.effects or ["No running work is affected."]:
+        say(line)
+
+
+@group.command()
+@ADDRESS
+def show() -> None:
+    """Print the TOML that is in force.
+
+    \b
+    Example:
+      shoal config show > queues.toml
+    """
+    text = client().config()
+    if not text:
+        note("No configuration has been given, so there is one queue, default, open to everyone.")
+    elif sys.stdout.isatty():
+        print(*(printable(line.expandtabs()) for line in text.splitlines()), sep="\n")
+    else:
+        sys.stdout.buffer.write(text.encode())
 
 
 @group.command("import", short_help="Convert Hadoop's capacity-scheduler.xml.")
@@ -100,71 +171,28 @@ def _written(config: "Config", partition: str) -> Claims:
 
 
 def _resolved(config: "Config", nodes: Path) -> dict[str, Claims]:
-    from shoal.model.config import Share
+    from shoal.model.config_words import as_shares
     from shoal.simulator import read_nodes
     from shoal.simulator.report import partition_totals
-
-    def shares(amounts: dict[str, int]) -> dict[str, Share]:
-        return {resource: Share("absolute", value) for resource, value in amounts.items()}
 
     resolved = {}
     for partition, total in partition_totals(read_nodes(nodes, note)).items():
         limits = config.resolve(total, partition)
         names = [queue.name for queue in config.queues if queue.may_use(partition)]
-        resolved[partition] = {name: (shares(limits[name].guarantee), shares(limits[name].max)) for name in names}
+        resolved[partition] = {name: (as_shares(limits[name].guarantee), as_shares(limits[name].max)) for name in names}
     return resolved
-
-
-def _values(shares: dict[str, "Share"]) -> dict[str, float | str]:
-    """As the file would spell them, with memory in bytes."""
-    from shoal.model.config_reader import RESOURCE_KEYS
-    from shoal.model.resources import UNIT
-
-    def value(resource: str, share: "Share") -> float | str:
-        if share.kind == "absolute":
-            return share.value if resource == "memory" else share.value / UNIT
-        return f"{share.value:g}{'%' if share.kind == 'percent' else 'w'}"
-
-    keys = {ours: key for key, ours in RESOURCE_KEYS.items()}
-    return {keys.get(resource, resource): value(resource, share) for resource, share in shares.items()}
 
 
 def _as_json(queue: "Queue", shares: dict[str, Claims]) -> dict[str, object]:
     from msgspec.structs import asdict
 
+    from shoal.model.config_words import share_values
+
     claims = {partition: claims[queue.name] for partition, claims in shares.items() if queue.name in claims}
-    capacity = {name: {"guarantee": _values(least), "max": _values(most)} for name, (least, most) in claims.items()}
+    capacity = {
+        name: {"guarantee": share_values(least), "max": share_values(most)} for name, (least, most) in claims.items()
+    }
     return asdict(queue) | {"capacity": capacity}
-
-
-def _words(shares: dict[str, "Share"]) -> str:
-    from shoal.model.config import EVERY_RESOURCE
-    from shoal.model.units import format_size
-
-    def words(key: str, value: float | str) -> str:
-        if isinstance(value, str):
-            share = f"weight {value[:-1]}" if value.endswith("w") else value
-            return share if key == EVERY_RESOURCE else f"{share} of {key}"
-        return format_size(value) if key == "memory" else f"{amount(value)} {key}"
-
-    return ", ".join(words(key, value) for key, value in _values(shares).items())
-
-
-def _rules(queue: "Queue") -> str:
-    """The settings that differ from the defaults, under the file's keys."""
-    from msgspec.structs import asdict
-
-    from shoal.model.units import format_duration
-
-    def spell(key: str, value: object) -> str:
-        if isinstance(value, tuple):
-            return " ".join(value) or "none"
-        if isinstance(value, float):
-            return format_duration(value) if key == "max_run_time" else f"{value:g}"
-        return str(value).lower() if isinstance(value, bool) else str(value)
-
-    defaults = asdict(type(queue)(queue.name, queue.capacity))
-    return "; ".join(f"{key} {spell(key, value)}" for key, value in asdict(queue).items() if value != defaults[key])
 
 
 commands = [group]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from shoal.cli.asking import ADDRESS, JSON, address
 from shoal.cli.output import print_json, say
 
 if TYPE_CHECKING:
@@ -13,11 +14,17 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("pattern", default="")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@JSON
+@ADDRESS
 def devices(pattern: str, as_json: bool) -> None:
     """Draw each node's CPUs and GPUs, and the links between its GPUs.
 
     PATTERN is a full or partial device name, such as /task:2 or /device:GPU:*.
+
+    \b
+    Examples:
+      shoal devices
+      shoal devices /task:2 --json
     """
     from shoal.client.devices import list_devices
     from shoal.client.visit import visit
@@ -27,7 +34,7 @@ def devices(pattern: str, as_json: bool) -> None:
         wanted = DeviceName.parse(pattern)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="PATTERN") from None
-    with visit() as session:
+    with visit(address()) as session:
         nodes = list_devices(session, wanted)
     found = [(node, [device for device in node.devices() if wanted.matches(device)]) for node in nodes]
     if as_json:

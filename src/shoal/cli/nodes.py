@@ -1,115 +1,163 @@
-"""`shoal nodes`, `drain`, `resume`, `remove` and `token`."""
+"""`shoal nodes`, `drain`, `resume` and `remove`."""
 
 import time
-from typing import Literal
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import click
 
-from shoal.cli.asking import ask_head
-from shoal.cli.cluster import say_join_line
-from shoal.cli.output import amount, print_json, print_table, say
+from shoal.cli.asking import ADDRESS, JSON, client, complete_node
+from shoal.cli.output import amount, print_json, print_table, say, table_lines
+from shoal.model.errors import ConfigError
+from shoal.model.text import counted, shown
 
-_JSON = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+if TYPE_CHECKING:
+    from shoal.client.queries import ClusterClient
+    from shoal.model.messages.status import CardStatus, GpuCounts, NodeStatus
+
+GIB = 2**30
+_POLL = 1.0
+_NODES = click.argument("names", metavar="NODE...", nargs=-1, required=True, shell_complete=complete_node)
+
+
+def ratio(used: Mapping[str, float], has: Mapping[str, float], name: str) -> str:
+    unit = GIB if name == "memory" else 1
+    return f"{amount(used.get(name, 0) / unit)}/{amount(has[name] / unit) if name in has else '-'}"
+
+
+def busy(gpus: "GpuCounts") -> str:
+    if gpus.held and gpus.unmeasured >= gpus.held - 1e-6:
+        return "?"
+    return amount(gpus.busy)
+
+
+def _mark(card: "CardStatus") -> str:
+    if card.outside:
+        return "x"
+    return "." if not card.holders else "?" if card.utilization is None else "#" if card.busy else "o"
+
+
+MARKS = "# held and busy   o held and idle   ? held, use unknown   x in outside use   . free"
+
+
+def node_lines(nodes: Sequence["NodeStatus"], *, wide: bool) -> list[str]:
+    """Columns that would be empty are left out."""
+    rows = [
+        {
+            "Node": node.name,
+            "State": node.state,
+            "CPUs": ratio(node.used, node.resources, "CPU"),
+            "GiB": ratio(node.used, node.resources, "memory"),
+            "GPUs": ratio(node.used, node.resources, "GPU") if node.cards else "",
+            "Busy": busy(node.gpus) if node.cards else "",
+            "Cards": "".join(map(_mark, node.cards)) if node.state != "away" else "",
+            "Partition": node.partition,
+            "Rack": node.rack if wide else "",
+            "Model": ", ".join(dict.fromkeys(card.model for card in node.cards)) if wide else "",
+            "Accounts": ("any" if node.accounts is None else ", ".join(node.accounts)) if wide else "",
+        }
+        for node in nodes
+    ]
+    headings = [key for key in rows[0] if any(row[key] for row in rows)]
+    left = [place for place, key in enumerate(headings) if key not in ("CPUs", "GiB", "GPUs", "Busy")]
+    return table_lines(headings, ([row[key] for key in headings] for row in rows), left)
+
+
+def _card_rows(nodes: Iterable["NodeStatus"]) -> Iterable[list[str]]:
+    from shoal.model.units import format_duration
+
+    for node in nodes:
+        for card in node.cards:
+            use = "" if card.utilization is None else f"{card.utilization}%"
+            memory = "" if card.memory_used is None else f"{amount(card.memory_used / GIB)}/{amount(card.memory / GIB)}"
+            start = [node.name, str(card.index), card.model, use, memory]
+            for holder in card.holders:
+                work = f"job {holder.job} ({holder.name})" if holder.job else holder.name
+                held = [amount(holder.share), format_duration(holder.seconds), holder.user, holder.queue]
+                yield [*start, *held, work + " (opportunistic)" * holder.opportunistic]
+            if card.outside or not card.holders:
+                yield [*start, "", "", "", "", card.outside or ("away" if node.state == "away" else "free")]
+
+
+def _find(cluster: "ClusterClient", names: Sequence[str]) -> list["NodeStatus"]:
+    known = {node.name: node for node in cluster.status().nodes}
+    if unknown := [name for name in names if name not in known]:
+        raise ConfigError(f"There is no node {shown(unknown[0])}. `shoal nodes` shows them.")
+    return [known[name] for name in names or known]
 
 
 @click.command()
-@_JSON
-def nodes(as_json: bool) -> None:
-    """List the nodes, with what is in use on each."""
-    from shoal.model.messages.cluster import ListNodes, NodeInfo
+@click.argument("names", metavar="[NODE]...", nargs=-1, shell_complete=complete_node)
+@click.option("--cards", is_flag=True, help="List each GPU, with who holds it and how busy it is.")
+@JSON
+@ADDRESS
+def nodes(names: tuple[str, ...], cards: bool, as_json: bool) -> None:
+    """List the nodes, with what is in use on each.
 
-    found = [
-        (node, node.spec.resources.amounts(), node.available.amounts())
-        for node in ask_head(ListNodes(), list[NodeInfo])
-    ]
+    \b
+    Examples:
+      shoal nodes
+      shoal nodes gpu-03 --cards
+    """
+    found = _find(client(), names)
     if as_json:
-        fields = "name", "rack", "partition", "labels", "accounts"
-        return print_json(
-            [
-                {field: getattr(node.spec, field) for field in fields}
-                | {"id": node.id.hex(), "state": node.state, "resources": has, "available": free}
-                for node, has, free in found
-            ]
-        )
-    rows = []
-    for node, has, free in found:
-        cells = []
-        for name, unit in (("CPU", 1), ("GPU", 1), ("memory", 2**30)):
-            used = "-" if node.state == "away" else amount((has.get(name, 0) - free.get(name, 0)) / unit)
-            cells.append(f"{used}/{amount(has.get(name, 0) / unit)}")
-        accounts = "any" if node.spec.accounts is None else ", ".join(node.spec.accounts)
-        rows.append([node.spec.name, node.state, *cells, node.spec.rack, node.spec.partition, accounts])
-    print_table(["Node", "State", "CPUs", "GPUs", "GiB", "Rack", "Partition", "Accounts"], rows, left=(0, 1, 5, 6, 7))
+        print_json(found)
+    elif cards:
+        headings = ["Node", "GPU", "Model", "Use", "GiB", "Held", "For", "User", "Queue", "Work"]
+        print_table(headings, _card_rows(found), left=(0, 2, 7, 8, 9))
+    else:
+        print(*node_lines(found, wide=True) if found else ["The cluster has no nodes."], sep="\n")
 
 
-def _change(change: Literal["drain", "resume", "remove"], help: str, done: str) -> click.Command:
-    @click.command(change, help=help)
-    @click.argument("node")
-    def command(node: str) -> None:
-        from shoal.model.messages.services import ChangeNode
+@click.command()
+@_NODES
+@click.option("--wait", is_flag=True, help="Return only once nothing runs there.")
+@ADDRESS
+def drain(names: tuple[str, ...], wait: bool) -> None:
+    """Start nothing new on a node, and let its work finish.
 
-        ask_head(ChangeNode(node, change), type(None))
-        say(f"{node} {done}.")
-
-    return command
-
-
-@click.group()
-def token() -> None:
-    """Make, list and revoke the tokens that let machines join."""
-
-
-@token.command()
-@click.option("--lifetime", default="24h", show_default=True, help="How long it can be used to join.")
-@click.option("--account", multiple=True, help="Limit its nodes to these accounts. [default: all that you may act as]")
-def create(lifetime: str, account: tuple[str, ...]) -> None:
-    """Make a token, and print the line that joins with it."""
-    from shoal.model.messages.services import CreateToken, HeadStarted
-    from shoal.model.units import parse_duration
-
-    try:
-        seconds = parse_duration(lifetime)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--lifetime") from None
-    say_join_line(ask_head(CreateToken(seconds, account or None), HeadStarted))
+    \b
+    Examples:
+      shoal drain gpu-03 gpu-04
+      shoal drain gpu-03 --wait && ssh gpu-03 reboot
+    """
+    cluster = client()
+    for node in _find(cluster, names):
+        cluster.drain(node.name)
+        work = f", with work in {counted(node.leases, 'lease')}" if node.leases else ""
+        say(f"{node.name} is draining{work}.")
+    while wait and any(node.leases for node in _find(cluster, names)):
+        time.sleep(_POLL)
 
 
-@token.command("list")
-@_JSON
-def list_(as_json: bool) -> None:
-    """List the tokens that can still be used. Their secrets are not kept."""
-    from shoal.model.messages.services import ListTokens, TokenInfo
+@click.command()
+@_NODES
+@ADDRESS
+def resume(names: tuple[str, ...]) -> None:
+    """Use a drained node again.
 
-    tokens = ask_head(ListTokens(), list[TokenInfo])
-    if as_json:
-        return print_json(tokens)
-    rows = [
-        [
-            each.id,
-            each.issuer,
-            "any" if each.accounts is None else ", ".join(each.accounts),
-            time.strftime("%Y-%m-%d %H:%M", time.localtime(each.expires)),
-        ]
-        for each in tokens
-    ]
-    print_table(["Token", "Issuer", "Accounts", "Expires"], rows, left=range(4))
+    \b
+    Example:
+      shoal resume gpu-03
+    """
+    cluster = client()
+    for node in _find(cluster, names):
+        cluster.resume(node.name)
+        say(f"{node.name} takes work again{' once it is back' if node.state == 'away' else ''}.")
 
 
-@token.command()
-@click.argument("id")
-def revoke(id: str) -> None:
-    """Stop a token from letting in more machines. `shoal remove` expels one that has joined."""
-    from shoal.model.messages.services import RevokeToken
+@click.command()
+@click.argument("node", shell_complete=complete_node)
+@ADDRESS
+def remove(node: str) -> None:
+    """Stop a node and its work, forget it and revoke its credentials.
 
-    id = id.partition(".")[0]
-    ask_head(RevokeToken(id), type(None))
-    say(f"Token {id} is revoked.")
+    \b
+    Example:
+      shoal drain gpu-03 --wait && shoal remove gpu-03
+    """
+    client().remove(node)
+    say(f"{node} has been removed.")
 
 
-commands = [
-    nodes,
-    _change("drain", "Start nothing new on a node, and let its work finish.", "is draining"),
-    _change("resume", "Use a drained node again.", "takes work again"),
-    _change("remove", "Stop a node, forget it and revoke its credentials.", "has been removed"),
-    token,
-]
+commands = [nodes, drain, resume, remove]

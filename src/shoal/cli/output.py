@@ -3,14 +3,16 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
-from shoal.model.errors import ConfigError
+from shoal.model.errors import ConfigError, ShoalError
+from shoal.model.resources import describe
 from shoal.model.text import printable
+from shoal.model.wording import amount as amount
 
 FILE = click.Path(path_type=Path, readable=False)  # the readers say what is wrong with a file
 
@@ -83,9 +85,23 @@ def tree_name(name: str) -> str:
     return "  " * name.count(".") + name.rpartition(".")[2]
 
 
-def amount(number: float) -> str:
-    """Three digits or so, and never an exponent."""
-    return f"{number:,.0f}" if number >= 99.95 else f"{round(number, 1 if number >= 1 else 3):g}"
+def amounts(named: Mapping[str, float]) -> str:
+    return ", ".join(describe(name, value) for name, value in named.items() if value) or "nothing"
+
+
+def date(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Return only if the person agrees, or has given --yes."""
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise ShoalError("Nothing was changed, since there is no terminal to ask on. Add --yes to go ahead.")
+    sys.stdout.flush()
+    if not click.confirm(printable(question), err=True):
+        raise ShoalError("Nothing was changed.")
 
 
 def check_output(path: Path | None, *others: Path | None) -> None:

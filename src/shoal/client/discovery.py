@@ -6,7 +6,7 @@ import shutil
 from typing import NamedTuple
 
 from shoal.model.errors import ClusterError
-from shoal.model.homes import Home, homes
+from shoal.model.homes import Home, homes, login_home
 from shoal.model.messages.services import EmbeddedOptions, NodeOptions
 from shoal.wire.channel import connect
 from shoal.wire.launch import Service
@@ -17,7 +17,7 @@ class Found(NamedTuple):
     how: str  # a sentence for the user
 
 
-def _answers(path: str) -> bool:
+def answers(path: str) -> bool:
     try:
         connect(path).close()
     except OSError:
@@ -25,9 +25,21 @@ def _answers(path: str) -> bool:
     return True
 
 
+def _is_ready(home: Home) -> bool:
+    """A login's gateway is started if need be. If that fails it is an error, lest work go to another cluster."""
+    if answers(home.agent):
+        return True
+    if home.path != login_home().path or not os.path.exists(home.membership):
+        return False
+    from shoal.client.login import wake
+
+    wake(home)
+    return True
+
+
 def local_agent() -> str | None:
-    """The agent of the cluster that this machine belongs to, if it is running."""
-    return next((home.agent for home in homes() if _answers(home.agent)), None)
+    """The agent of the running cluster that this machine belongs to, or that this account has logged in to."""
+    return next((home.agent for home in homes() if _is_ready(home)), None)
 
 
 def standing_agent(address: str | None = None) -> str:
@@ -40,15 +52,17 @@ def standing_agent(address: str | None = None) -> str:
     if address == "auto":
         if agent := local_agent():
             return agent
-        raise ClusterError("This machine is in no running cluster. Start one with `shoal up`, or use `shoal join`.")
+        raise ClusterError(
+            "This machine is in no running cluster. Start one with `shoal up`, or reach one with `shoal login`."
+        )
     from shoal.client.services import belongs_to
 
     for home in homes():
-        if _answers(home.agent) and belongs_to(home, address):
+        if belongs_to(home, address) and _is_ready(home):
             return home.agent
     raise ClusterError(
-        f"This machine is not a node of a cluster at {address}. Programs reach a cluster through their own machine's "
-        "agent: run `shoal join` here, with --gateway if the machine should run no work."
+        f"This machine is not a node of a cluster at {address}. Run `shoal login {address}` to use that cluster from "
+        "here, or `shoal join` to add this machine to it."
     )
 
 

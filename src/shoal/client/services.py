@@ -9,6 +9,8 @@ import socket
 import struct
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from shoal import linux
 from shoal.model.errors import ClusterError
 from shoal.model.homes import Home
@@ -25,6 +27,7 @@ from shoal.wire.launch import Service
 
 T = TypeVar("T")
 
+SERVICES = "head", "agent"
 _STOP_TIMEOUT = 30.0
 _LOCK = struct.Struct("hhqqi4x")  # `struct flock`
 
@@ -37,16 +40,14 @@ def _start(home: Home, service: str, options: ServiceOptions, kind: type[T]) -> 
 
 
 def start_head(
-    home: Home, config: str | os.PathLike[str] | None, listen: str | None, parent: int | None = None
+    home: Home, config: str | os.PathLike[str] | None, listen: str | None, parent: int | None = None, **flags: bool
 ) -> tuple[Service, HeadStarted]:
-    return _start(home, "head", head_options(home, config, listen, parent), HeadStarted)
+    """`flags` are those of `HeadOptions`."""
+    return _start(home, "head", replace(head_options(home, config, listen), parent=parent, **flags), HeadStarted)
 
 
-def head_options(
-    home: Home, config: str | os.PathLike[str] | None, listen: str | None, parent: int | None = None
-) -> HeadOptions:
-    path = os.fsencode(os.path.abspath(config)) if config else None
-    return HeadOptions(os.fsencode(home.path), path, listen, parent=parent)
+def head_options(home: Home, config: str | os.PathLike[str] | None, listen: str | None) -> HeadOptions:
+    return HeadOptions(os.fsencode(home.path), os.fsencode(os.path.abspath(config)) if config else None, listen)
 
 
 def start_agent(home: Home, parent: int | None = None) -> tuple[Service, bytes]:
@@ -63,9 +64,20 @@ def enrol(home: Home, membership: Membership, token: str) -> None:
     credentials = enrolment.enrol(membership.head, Token.parse(token), membership.name)
     home.make()
     home.save(home.credentials, credentials)
-    home.save(home.membership, membership)
+    save_membership(home, membership)
+
+
+def save_membership(home: Home, membership: Membership) -> None:
     # Any account may read where this machine belongs.
-    home.save(home.file("cluster.json"), (membership.head, membership.listen), public=True)
+    home.save(home.cluster, (membership.head, membership.listen), public=True)
+    home.save(home.membership, membership)
+
+
+def membership(home: Home) -> Membership | None:
+    try:
+        return home.load(home.membership, Membership)
+    except FileNotFoundError:
+        return None
 
 
 def belongs_to(home: Home, address: str) -> bool:
@@ -76,8 +88,10 @@ def belongs_to(home: Home, address: str) -> bool:
             return {found[4][0] for found in socket.getaddrinfo(host, None)}
         return {host}
 
-    head, listen = home.load(home.file("cluster.json"), tuple[str, str | None])
     host, port = tcp.split_address(address)
+    if not os.access(home.cluster, os.R_OK):
+        return False
+    head, listen = home.load(home.cluster, tuple[str, str | None])
     if head.startswith("/") and not listen:
         return False
     own_host, own_port = tcp.split_address(listen or head)
@@ -94,13 +108,21 @@ def running(home: Home, service: str) -> int | None:
     return None if kind == fcntl.F_UNLCK else int(pid)
 
 
+def stop_service(home: Home, service: str, signum: int) -> bool:
+    """Whether it ran. With SIGTERM its jobs go on, and with `STOP_CLUSTER` they end."""
+    if not (pid := running(home, service)):
+        return False
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb") as process:
+        signal.pidfd_send_signal(process.fileno(), signum)
+        if not select.select([process], [], [], _STOP_TIMEOUT)[0]:
+            signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+            select.select([process], [], [])
+    return True
+
+
 def stop(home: Home) -> list[str]:
-    """Stop this machine's services and, if one is the head, every node of its cluster. Gives those that ran."""
-    pids = {service: pid for service in ("agent", "head") if (pid := running(home, service))}
-    for service, pid in pids.items():
-        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb") as process:
-            signal.pidfd_send_signal(process.fileno(), linux.STOP_CLUSTER if service == "head" else signal.SIGTERM)
-            if not select.select([process], [], [], _STOP_TIMEOUT)[0]:
-                signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
-                select.select([process], [], [])
-    return list(pids)
+    """Stop this machine's services and their work and, if one is the head, every node. Gives those that ran."""
+    found = [service for service in SERVICES if running(home, service)]
+    for service in found:  # the head first, or it would move this node's work to others that are about to stop
+        stop_service(home, service, linux.STOP_CLUSTER)
+    return found

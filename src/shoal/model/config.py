@@ -252,9 +252,9 @@ def _names(queues: Collection[Queue]) -> str:
 
 def load(path: str | os.PathLike[str]) -> Config:
     """Read and check a TOML file. Raises `ConfigError`."""
-    from shoal.model.config_reader import read_file
+    from shoal.model.config_reader import read_source
 
-    return read_file(path)
+    return read_source(path)[1]
 
 
 def loads(text: str) -> Config:

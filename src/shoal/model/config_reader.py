@@ -66,10 +66,11 @@ _INHERITED = (
 )
 
 
-def read_file(path: str | os.PathLike[str]) -> Config:
+def read_source(path: str | os.PathLike[str]) -> tuple[str, Config]:
+    """A file's text, and what it says."""
     text = read_utf8(path, MAX_BYTES)
     try:
-        return read_text(text)
+        return text, read_text(text)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
 

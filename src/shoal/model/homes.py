@@ -17,6 +17,7 @@ class Home:
         self.head = self.file("head")
         self.membership = self.file("node.json")
         self.credentials = self.file("credentials.json")
+        self.cluster = self.file("cluster.json")
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
@@ -45,12 +46,22 @@ def own_home() -> Home:
     """Where this account runs services. Machines often share home folders, so each has its own inside."""
     if chosen := os.environ.get("SHOAL_HOME"):
         return Home(chosen)
-    if not os.geteuid():
+    if not os.geteuid() or _owns(SYSTEM):  # as a shared account does
         return Home(SYSTEM)
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Home(os.path.join(state, "shoal", os.uname().nodename))
 
 
+def _owns(path: str) -> bool:
+    return os.path.isdir(path) and os.stat(path).st_uid == os.geteuid()
+
+
+def login_home() -> Home:
+    """Of the private gateway that `shoal login` sets up."""
+    return Home(own_home().file("login"))
+
+
 def homes() -> list[Home]:
     """Where a cluster that this account can use may be, in order."""
-    return [own_home()] if os.environ.get("SHOAL_HOME") or not os.geteuid() else [own_home(), Home(SYSTEM)]
+    own = [own_home(), login_home()]
+    return own if os.environ.get("SHOAL_HOME") or own[0].path == SYSTEM else [*own, Home(SYSTEM)]

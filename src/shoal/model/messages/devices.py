@@ -1,6 +1,10 @@
 """Asking about devices, and reporting the cards that others use."""
 
+from msgspec import Struct
+
 from shoal.model.messages import Message
+
+BUSY_PERCENT = 5  # a card that is utilized less than this is idle
 
 
 class LocalDevices(Message):
@@ -17,3 +21,16 @@ class CardsUnavailable(Message):
     """From an agent to the head, whenever this changes: the cards that something outside the cluster uses."""
 
     reasons: dict[int, str]  # by place in `NodeSpec.gpus`
+
+
+class CardUse(Struct, frozen=True, array_like=True, gc=False):
+    """None where NVML cannot say."""
+
+    utilization: int | None = None  # percent
+    memory: int | None = None  # bytes
+
+
+class CardsUsed(Message):
+    """From an agent to the head, when it has joined and whenever this has changed much."""
+
+    uses: dict[int, CardUse]  # by place in `NodeSpec.gpus`

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, to_builtins
 
 from shoal.model.messages import Message
+from shoal.model.messages.cluster import Credentials
 from shoal.model.resources import Resources
 
 
@@ -57,13 +58,17 @@ class EmbeddedOptions(ServiceOptions):
 
 class HeadOptions(ServiceOptions):
     home: bytes
-    config: bytes | None = None
-    listen: str | None = None
+    config: bytes | None = None  # a path; None for the configuration that was last applied
+    listen: str | None = None  # None for where it last listened
+    insist: bool = False  # on `config`, even if that file is as it was before something else was applied
+    forget: bool = False  # the last configuration and address
+    invite: bool = True  # whether to make a join token
 
 
 class HeadStarted(Struct):
     listen: str | None  # with the port that was bound
     token: str
+    notes: list[str] = []  # what it has kept from its last life
 
 
 class AgentOptions(ServiceOptions):
@@ -78,6 +83,8 @@ class Membership(Struct, kw_only=True):
     host: str | None = None  # where other nodes reach it; None for its address on the way to the head
     listen: str | None = None  # on the head's machine: where the head listens
     node: NodeOptions | None = None  # None for a gateway
+    visible_cards: str | None = None  # CUDA_VISIBLE_DEVICES, as it was when the node was made
+    acts_as: str | None = None  # after `shoal login`: the token's account
 
 
 # To the head, from a machine that has no certificate yet
@@ -95,11 +102,36 @@ class Enrol(Message):
     name: str
 
 
+class LogIn(Message):
+    """With a personal token. The answer is `LoggedIn`."""
+
+    token: str
+    secret: bytes
+
+
+class LoggedIn(Struct):
+    account: str
+    gateway: str  # the name that this machine goes by
+    expires: float
+    credentials: Credentials
+
+
 # To the head, from a person on a node
 
 
+class LogOut(Message):
+    """Revoke the credentials of the login that this comes through."""
+
+
+class CreatePersonalToken(Message):
+    """The answer is a `HeadStarted`."""
+
+    lifetime: float
+    account: str | None  # None for the asker's own
+
+
 class CreateToken(Message):
-    """The answer is the token's text, and where to use it."""
+    """The answer is a `HeadStarted`: the token's text, and where to use it."""
 
     lifetime: float
     accounts: tuple[str, ...] | None  # None for all that the issuer may give
@@ -114,14 +146,37 @@ class TokenInfo(Struct):
     issuer: str
     accounts: tuple[str, ...] | None
     expires: float
+    kind: Literal["join", "personal"] = "join"
+    logins: int = 0  # machines that have logged in with it
 
 
 class RevokeToken(Message):
     id: str
 
 
-class Reload(Message):
-    """Read the configuration file again. The answer is its path."""
+class GetConfig(Message):
+    """The answer is the TOML that is in force."""
+
+
+class ApplyConfig(Message):
+    """The answer is a `ConfigChange`."""
+
+    text: str
+    dry_run: bool
+    base: str | None  # as a dry run gave it: refuse unless that is still in force
+
+
+class QueueChange(Struct, frozen=True):
+    name: str
+    change: Literal["added", "removed", "changed"]
+    details: list[str]
+
+
+class ConfigChange(Struct, frozen=True):
+    settings: list[str]  # all but the queues
+    queues: list[QueueChange]
+    effects: list[str]  # on running work and on people
+    base: str  # names the configuration that it was compared with
 
 
 class ChangeNode(Message):

@@ -1,0 +1,36 @@
+"""Opening the agent's files to a user, whether their work runs as them or as the shared account."""
+
+import contextlib
+import os
+import pwd
+import struct
+
+from shoal import linux
+from shoal.agent.apps import Account
+
+# As in linux/posix_acl.h.
+_OWNER, _NAMED, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20
+_NO_ID = 2**32 - 1
+_VERSION = 2
+
+
+def own_account() -> str:
+    return linux.account(os.geteuid())[0]
+
+
+def hand_over(path: str, user: str) -> None:
+    """Let a user's own programs, and the processes that run their work, use a folder or a socket."""
+    if account := Account.of(user):
+        account.give(path)
+    elif user != own_account():
+        with contextlib.suppress(KeyError):  # with no account here, they run no program here
+            _share(path, pwd.getpwnam(user).pw_uid)
+
+
+def _share(path: str, uid: int) -> None:
+    """By an ACL, since only root can give a file away. In a folder, both accounts get all that is later made there."""
+    both = [(_NAMED, 7, each) for each in sorted({uid, os.geteuid()})]
+    entries = [(_OWNER, 7, _NO_ID), *both, (_GROUP, 0, _NO_ID), (_MASK, 7, _NO_ID), (_OTHERS, 0, _NO_ID)]
+    acl = struct.pack("<I", _VERSION) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    for kind in ("access", "default") if os.path.isdir(path) else ("access",):
+        os.setxattr(path, f"system.posix_acl_{kind}", acl)

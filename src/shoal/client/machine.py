@@ -1,0 +1,143 @@
+"""A machine's services across their lives: starting them as they were, and restarting them under running jobs."""
+
+import contextlib
+import os
+import signal
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict, replace
+
+from shoal.client import services
+from shoal.client.queries import ClusterClient
+from shoal.model.errors import ClusterError, ConfigError, ShoalError
+from shoal.model.homes import Home, login_home
+from shoal.model.messages.services import HeadStarted, Membership, NodeOptions
+
+VISIBLE_CARDS = "CUDA_VISIBLE_DEVICES"
+_OPTIONS = {"num_cpus": "cpus", "num_gpus": "gpus", "resources": "resource", "labels": "label"}  # where they differ
+
+
+class Up(NamedTuple):
+    membership: Membership
+    head: HeadStarted | None  # if one was started
+    notes: list[str]  # what was kept from earlier starts
+
+
+def _given(node: NodeOptions) -> dict[str, Any]:
+    defaults = asdict(NodeOptions())
+    return {key: value for key, value in asdict(node).items() if value != defaults[key]}
+
+
+def _merged(before: Membership, name: str | None, node: NodeOptions, gateway: bool) -> tuple[Membership, list[str]]:
+    given, earlier = _given(node), _given(before.node or NodeOptions())
+    cards = os.environ.get(VISIBLE_CARDS, before.visible_cards)
+    if gateway or (before.node is None and not given):
+        options, kept = None, [] if gateway else ["--gateway"]
+    else:
+        options = NodeOptions(**earlier | given)
+        kept = [f"--{_OPTIONS.get(key, key).replace('_', '-')}" for key in earlier if key not in given]
+        kept += [f"{VISIBLE_CARDS}={cards}"] if cards is not None and VISIBLE_CARDS not in os.environ else []
+    notes = [f"Kept this node's {', '.join(kept)} as before; --forget drops them."] if kept else []
+    return replace(before, name=name or before.name, node=options, visible_cards=cards), notes
+
+
+def up(
+    home: Home,
+    config: os.PathLike[str] | None,
+    listen: str | None,
+    name: str | None,
+    node: NodeOptions,
+    *,
+    gateway: bool = False,
+    forget: bool = False,
+) -> Up:
+    """Start whichever of this machine's services is not running. What is not given stays as it was."""
+    before = services.membership(home)
+    has_head, has_agent = (services.running(home, service) for service in services.SERVICES)
+    elsewhere = before is not None and not before.head.startswith("/")
+    if has_agent and (has_head or elsewhere):
+        raise ClusterError(
+            f"Shoal is already running in {home.path}. `shoal restart` restarts it; `shoal down` stops it."
+        )
+    base = Membership(head=home.head, name=os.uname().nodename, node=NodeOptions())
+    if before and not elsewhere:
+        base.name = before.name  # its jobs and its history go by that
+    wanted, notes = _merged(base if forget or before is None else before, name, node, gateway)
+
+    if has_head or (elsewhere and not forget):
+        if before is None or config or listen or forget or wanted.name != before.name:
+            raise ConfigError(
+                f"This machine is a node of the cluster at {wanted.head}. A bare `shoal up` starts that node again; "
+                "`shoal up --forget` starts a cluster of its own."
+                if not has_head
+                else f"A head is already running in {home.path}. `shoal down` stops it."
+            )
+        services.save_membership(home, wanted)
+        _start_agent(home)
+        return Up(wanted, None, notes)
+
+    head, started = services.start_head(home, config, listen, insist=True, forget=forget)
+    wanted = replace(wanted, head=home.head, listen=started.listen)
+    if not has_agent or wanted != before:  # an agent that has outlived its head finds the new one by itself
+        try:
+            services.stop_service(home, "agent", signal.SIGTERM)
+            services.enrol(home, wanted, started.token)
+            _start_agent(home)
+        except BaseException:
+            head.stop()
+            if before:  # options that do not work are not remembered
+                services.save_membership(home, before)
+            else:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(home.membership)
+            raise
+    return Up(wanted, started, started.notes + notes)
+
+
+def keep_visible_cards(home: Home) -> None:
+    """For an agent that is about to start: cards that were withheld stay so, whichever shell starts it."""
+    if (membership := services.membership(home)) and membership.visible_cards is not None:
+        os.environ[VISIBLE_CARDS] = membership.visible_cards
+
+
+def _start_agent(home: Home) -> None:
+    keep_visible_cards(home)
+    services.start_agent(home)
+
+
+def mark_foreground(home: Home, service: str) -> None:
+    home.save(home.file(f"{service}.foreground"), os.getpid())
+
+
+def _is_foreground(home: Home, service: str) -> bool:
+    mark = home.file(f"{service}.foreground")
+    return os.path.exists(mark) and home.load(mark, int) == services.running(home, service)
+
+
+def restart(home: Home) -> list[str]:
+    """Jobs go on meanwhile, and the new services adopt them. Gives the services that ran."""
+    found = [service for service in services.SERVICES if services.running(home, service)]
+    if supervised := [service for service in found if _is_foreground(home, service)]:
+        raise ClusterError(
+            f"The {supervised[0]} runs in the foreground. Restart it with what started it, such as "
+            f"`systemctl restart shoal-{supervised[0]}`; that costs no job either."
+        )
+    gateway = services.stop_service(login_home(), "agent", signal.SIGTERM)  # the next command starts it
+    if not found and not gateway:
+        raise ClusterError(f"Nothing is running in {home.path}. `shoal up` starts it.")
+    for service in reversed(found):  # the head sees this node go, and so does not wait for it as it recovers
+        services.stop_service(home, service, signal.SIGTERM)
+    if "head" in found:
+        services.start_head(home, None, None, invite=False)
+    if "agent" in found:
+        _start_agent(home)
+    return found + ["login's gateway"] * gateway
+
+
+def work_at_stake(home: Home) -> int:
+    """The leases that stopping this machine's services would end, as far as the head can say."""
+    membership, has_head = services.membership(home), services.running(home, "head")
+    with contextlib.suppress(ShoalError), ClusterClient(home.agent, patience=0) as cluster:
+        nodes = cluster.status().nodes
+        return sum(node.leases for node in nodes if has_head or (membership and node.name == membership.name))
+    return 0
