@@ -10,11 +10,13 @@ from types import ModuleType
 
 from benchmarks.compare.measure import Effort
 
+_RAY_API = ("on_ray_api", "on_ray_cluster", "interfaces.on_ray_util", "interfaces.on_process_pool")
 SYSTEMS = {
-    "shoal": ("on_ray_api", "on_ray_cluster"),
-    "ray": ("on_ray_api", "on_ray_cluster"),
+    "shoal": (*_RAY_API, "interfaces.on_executor", "interfaces.on_joblib"),
+    "ray": _RAY_API,
     "dask": ("on_dask",),
-    "pool": ("on_pool",),
+    "pool": ("on_pool", "interfaces.on_process_pool", "interfaces.on_executor"),
+    "loky": ("interfaces.on_joblib",),
     "ideal": ("on_ideal", "on_bare_tls"),
 }
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
