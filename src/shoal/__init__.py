@@ -28,6 +28,9 @@ _NAMES = {
         "PreemptionWarning",
     ),
     "model.jobs": ("JobDetails", "JobPage", "JobReport", "JobState"),
+    "model.messages.health": ("Finding",),
+    "model.messages.services": ("ConfigChange",),
+    "model.messages.status": ("ClusterStatus",),
     "model.requests": ("LeaseRequest",),
     "model.devices": ("Device", "DeviceName"),
     "runtime.actors": ("ActorClass", "actor"),
@@ -81,6 +84,9 @@ if TYPE_CHECKING:
     from shoal.model.messages.applications import Lease as Lease
     from shoal.model.messages.applications import NodeToken as NodeToken
     from shoal.model.messages.applications import PreemptionWarning as PreemptionWarning
+    from shoal.model.messages.health import Finding as Finding
+    from shoal.model.messages.services import ConfigChange as ConfigChange
+    from shoal.model.messages.status import ClusterStatus as ClusterStatus
     from shoal.model.requests import LeaseRequest as LeaseRequest
     from shoal.runtime.actors import ActorClass as ActorClass
     from shoal.runtime.actors import actor as actor

@@ -19,8 +19,11 @@ class Account(NamedTuple):
 
     @classmethod
     def of(cls, user: str) -> "Account | None":
-        """Raises `OSError` if this node has no such account."""
-        if user == linux.account(os.geteuid())[0]:
+        """Raises `OSError` if this node has no such account.
+
+        An ordinary account's agent is given others' work only if that is the shared account, as which all work runs.
+        """
+        if os.geteuid() or user == linux.account(os.geteuid())[0]:
             return None
         try:
             entry = pwd.getpwnam(user)

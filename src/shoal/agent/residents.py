@@ -10,7 +10,7 @@ from functools import partial
 
 from shoal import linux
 from shoal.agent import hardware
-from shoal.agent.apps import Account, LocalApp
+from shoal.agent.apps import LocalApp
 from shoal.agent.cards import Cards
 from shoal.agent.custody import Custody
 from shoal.agent.leases import Leases
@@ -19,6 +19,7 @@ from shoal.agent.objects import Objects
 from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
 from shoal.agent.replicas import Replicas
+from shoal.agent.sharing import hand_over, own_account
 from shoal.model import ids
 from shoal.model.messages import Message, Refusal
 from shoal.model.messages.cluster import (
@@ -67,11 +68,12 @@ class Residents:
         self._on_request = on_request
         self._shared = shared
         self.folder = self._make_folder(options.temp_dir, cleanup)
-        self._spill_root = self._make_folder(options.spill_dir, cleanup) if options.spill_dir else self.folder
+        self.spill_root = self._make_folder(options.spill_dir, cleanup) if options.spill_dir else self.folder
         self.spared: set[int] = set()  # the keepers of jobs, which outlive their agent
         cleanup.callback(linux.end_descendants, self.spared)
         self.memory = Memory(spec.name)
         self.address = os.path.join(self.folder, "agent")
+        self.acts_as: str | None = None  # after `shoal login`: who this agent's own account is to the cluster
         self._serials = itertools.count()
         self._apps: dict[bytes, LocalApp] = {}
         self._users: dict[str, Introduce] = {}
@@ -105,6 +107,13 @@ class Residents:
         serve(listen(self.address), lambda sock: greeted_by(Channel(sock, blocking=False), self._on_greeting))
         os.chmod(self.address, 0o666 if self._shared else 0o600)
 
+    def open_if_shared(self) -> None:
+        """An ordinary account's agent lets others in once the head has said that it is the shared account's."""
+        if not (self._shared or self.acts_as or self.accounts in ((), (own_account(),))):
+            for folder in (os.path.dirname(self.address), self.folder, self.spill_root):
+                os.chmod(folder, 0o711)
+            os.chmod(self.address, 0o666)
+
     # Processes
 
     def _new_process(self, app: bytes) -> bytes:
@@ -124,7 +133,7 @@ class Residents:
     def _on_greeting(self, connection: Connection, payload: bytes) -> None:
         _, greeting = _decode_greeting(payload)
         sock = connection.channel.sock
-        user, groups = linux.account(linux.peer_credentials(sock)[1])  # the kernel says who it is
+        user, groups = self._identify(linux.peer_credentials(sock)[1], greeting.app)  # the kernel says who it is
         app = greeting.app or ids.new_app(ids.user_tag(user))
         if refusal := self._refusal(greeting, user):
             with contextlib.suppress(OSError):
@@ -145,6 +154,14 @@ class Residents:
             socket.send_fds(sock, [encode(answer(welcome))], [self.arenas.descriptor(app)])
         except OSError:
             connection.close()
+
+    def _identify(self, uid: int, app: bytes | None) -> tuple[str, list[str]]:
+        if uid == os.geteuid():
+            if self.acts_as:
+                return self.acts_as, []
+            if uid and app in self._apps:  # under a shared account, anyone's work has this uid
+                return self._apps[app].user, []
+        return linux.account(uid)
 
     def _refusal(self, greeting: Hello | ReadLogs, user: str) -> Message | None:
         if isinstance(greeting, Hello) and greeting.version != SHOAL_VERSION:
@@ -181,11 +198,11 @@ class Residents:
     # Applications
 
     def _add_app(self, app: bytes, user: str) -> LocalApp:
-        local = self._apps[app] = LocalApp(user, os.path.join(self._spill_root, app.hex()))
+        local = self._apps[app] = LocalApp(user, os.path.join(self.spill_root, app.hex()))
         os.mkdir(local.folder, 0o700)
         with contextlib.suppress(OSError):  # without the account no worker starts, and its lease says so
-            if account := Account.of(user):
-                account.give(local.folder)
+            if not self.acts_as:
+                hand_over(local.folder, user)
         self.arenas.open(app, os.fsencode(local.folder))
         return local
 

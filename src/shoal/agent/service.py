@@ -33,7 +33,8 @@ from shoal.model.messages.cluster import (
     Sync,
     Watch,
 )
-from shoal.model.messages.devices import CardsUnavailable, LocalDevices
+from shoal.model.messages.devices import CardsUnavailable, CardsUsed, LocalDevices
+from shoal.model.messages.health import Probe
 from shoal.model.messages.membership import Join, Joined, Received, Relay
 from shoal.model.messages.objects import Count
 from shoal.model.messages.services import NodeOptions
@@ -82,6 +83,7 @@ class Agent:
         self.node = post.node
         spec = self._spec or NodeSpec(name, Resources())
         self._cards = Cards(spec.gpus, lambda reasons: post.head.send(CardsUnavailable(reasons)), program)
+        self._cards.on_use = lambda uses: post.head.send(CardsUsed(uses))
         self.residents = Residents(
             spec, options or NodeOptions(), post, self._cards, self._on_own_request, cleanup, shared=shared
         )
@@ -95,6 +97,7 @@ class Agent:
         self._from_head = Router(
             {
                 ForProcess: lambda message: post.forward(message.process, message.payload),
+                Probe: self._on_probe,
                 Received: post.head.on_received,
                 OpenApp: residents.on_open_app,
                 CloseApp: residents.on_close_app,
@@ -188,7 +191,7 @@ class Agent:
 
         connection = Connection(head, on_answer, on_close)
         connection.timeout = loop.call_later(_JOIN_TIMEOUT, connection.close)
-        accounts = None if self._shared else (linux.account(os.geteuid())[0],)
+        accounts = None if self._shared else (self.residents.acts_as or linux.account(os.geteuid())[0],)
         attempts = self.jobs.on_joining()
         connection.send(
             Join(SHOAL_VERSION, self.node, self._spec, self._endpoint, accounts, attempts, again=self._joins > 0)
@@ -220,6 +223,7 @@ class Agent:
     def _restate(self) -> None:
         """Have all said again that a head keeps only in memory."""
         self._post.head.send(CardsUnavailable(self._cards.unavailable))
+        self._cards.watch()
         self.residents.leases.commands.catch_up()
         if self._peers:
             self._peers.on_head_back()
@@ -230,6 +234,13 @@ class Agent:
         if self._peers:
             self._peers.close_revoked()
         self._post.tell_all(message)
+
+    def _on_probe(self, message: Probe) -> None:
+        from shoal.agent.health import examine
+
+        residents = self.residents
+        folders = [os.path.dirname(residents.address), residents.folder, residents.spill_root]
+        examine(message, folders, residents.head_host, self._post.head.send)
 
     # Requests
 

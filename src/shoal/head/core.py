@@ -19,6 +19,7 @@ from shoal.head.jobs import Jobs
 from shoal.head.journal import Journal
 from shoal.head.lease_api import Applications
 from shoal.head.members import Members
+from shoal.head.overview import Overview
 from shoal.head.part import Part
 from shoal.head.past_use import PastUses
 from shoal.head.pools import Pools
@@ -81,6 +82,7 @@ class Head:
             Draining(cluster),
             self.usage,
             Jobs(cluster, self.apps),
+            Overview(cluster),
         )
 
     def add(self, *parts: Part) -> None:

@@ -60,7 +60,9 @@ class HeadService:
         spec, name, accounts = join.spec, join.spec.name if join.spec else "", None
         if peer:
             name, accounts = peer.name, peer.accounts
-            if join.accounts is not None:
+            # The shared account's agent can run anyone's work, so only its certificate limits it.
+            shared = self._head.cluster.scheduler.config.scheduler.shared_account
+            if join.accounts is not None and join.accounts != (shared,):
                 accounts = tuple(each for each in join.accounts if accounts is None or each in accounts)
         if earlier := self._by_name.get(name):
             earlier.send(Shutdown("Another agent has joined with this node's credentials."))

@@ -1,4 +1,4 @@
-"""Reaching the head, and trading a join token for a node's credentials."""
+"""Reaching the head, and trading a token for a node's credentials."""
 
 import hmac
 import socket
@@ -8,7 +8,7 @@ from typing import TypeVar
 from shoal.model.errors import ClusterError
 from shoal.model.messages import Message
 from shoal.model.messages.cluster import Credentials
-from shoal.model.messages.services import Enrol, GetAuthority
+from shoal.model.messages.services import Enrol, GetAuthority, LoggedIn, LogIn
 from shoal.model.tokens import Token, fingerprint
 from shoal.wire import tcp, tls
 from shoal.wire.channel import connect
@@ -50,8 +50,16 @@ def _ask(head: str, authority: bytes, question: Message, kind: type[T]) -> T:
         raise ClusterError(f"What answers at {head} is not a Shoal head: {error}.") from None
 
 
-def enrol(head: str, token: Token, name: str) -> Credentials:
+def _authority(head: str, token: Token) -> bytes:
     authority = _ask(head, b"", GetAuthority(), bytes)
     if not hmac.compare_digest(fingerprint(authority), token.pin):
         raise ClusterError(f"The token is not for the cluster at {head}. Its secret was not sent.")
-    return _ask(head, authority, Enrol(token.id, token.secret, name), Credentials)
+    return authority
+
+
+def enrol(head: str, token: Token, name: str) -> Credentials:
+    return _ask(head, _authority(head, token), Enrol(token.id, token.secret, name), Credentials)
+
+
+def log_in(head: str, token: Token) -> LoggedIn:
+    return _ask(head, _authority(head, token), LogIn(token.id, token.secret), LoggedIn)
