@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures as cf
 import os
+import signal
 import threading
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
@@ -30,7 +31,7 @@ def make(request):
 
 def test_it_calls_whatever_a_process_pool_would_and_more(make):
     executor, base = make(), 10
-    assert executor.submit(work.echo, 1, fn=2, self=3, chunked=4).result() == ((1,), {"fn": 2, "self": 3, "chunked": 4})
+    assert executor.submit(work.echo, 1, fn=2, self=3, form=4).result() == ((1,), {"fn": 2, "self": 3, "form": 4})
     assert executor.submit(partial(work.echo, 1, a=2), 3, a=4).result() == ((1, 3), {"a": 4})
     assert executor.submit(dict, a=1).result() == {"a": 1}
     assert executor.submit("a-b".split, "-").result() == ["a", "b"]
@@ -99,6 +100,18 @@ def test_a_waiting_call_can_be_cancelled_and_a_running_one_cannot(make, board):
     board.release()
     assert cf.wait([running, dropped, kept]).not_done == set()
     assert board.read("dropped") == []
+
+
+def test_a_wait_that_was_interrupted_loses_nothing(make, board):
+    future = make().submit(board.hold)
+    board.wait("task")
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.01, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        future.result()
+    signal.signal(signal.SIGUSR1, before)
+    board.release()
+    assert cf.wait([future]).done == {future} and future.result() is None
 
 
 def test_max_workers_holds_also_for_short_calls(make, board):

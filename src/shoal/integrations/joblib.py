@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import sys
 import threading
 import weakref
@@ -16,6 +15,8 @@ from joblib._memmapping_reducer import _get_backing_memmap, _reduce_memmap_backe
 from joblib.parallel import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase, SequentialBackend
 
 import shoal
+
+_LEAP = 16
 
 
 def register() -> None:
@@ -59,7 +60,7 @@ class _Call:
 
     def submit(self, batch: Callable[[], Any], callback: Callable[[Future[Any]], object]) -> Future[Any] | None:
         try:
-            future: Future[Any] = self.executor.submit(operator.call, shoal.Writable(batch, self._arrays.reduce))  # type: ignore[arg-type]
+            future: Future[Any] = self.executor.submit(shoal.Writable(batch, self._arrays.reduce))  # type: ignore[arg-type]
         except RuntimeError as error:  # it was aborted just now, or the cluster has gone
             future = Future()
             future.set_exception(error)
@@ -113,6 +114,13 @@ class ShoalBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         self._sharing = settings.get("max_nbytes"), settings.get("mmap_mode") != "r"
         return self._n_jobs
+
+    def compute_batch_size(self) -> int:
+        """joblib doubles a batch that was too short. One that was far too short can as well get there sooner."""
+        if 0 < _LEAP * self._smoothed_batch_duration < self.MIN_IDEAL_BATCH_DURATION / 2:
+            self._effective_batch_size *= _LEAP // 2
+        size: int = super().compute_batch_size()
+        return size
 
     def start_call(self) -> None:
         options = dict(self._options)

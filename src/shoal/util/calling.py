@@ -10,6 +10,9 @@ import shoal
 
 T = TypeVar("T")
 
+# The forms of arguments: those of one call, or a list with the only argument of each call, or with a tuple for each.
+ONE, EACH, STARRED = range(3)
+
 
 class Exited(Exception):
     """Carries a `SystemExit`, which as itself would end the worker."""
@@ -46,16 +49,18 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield chunk
 
 
-def _call(function: Callable[..., Any], chunked: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], form: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        return writable([function(*each) for each in args[0]] if chunked else function(*args, **kwargs))
+        if form == ONE:
+            return writable(function(*args, **kwargs))
+        # `map` would take a call's StopIteration for its own end.
+        return writable([function(x) for x in args[0]] if form == EACH else [function(*xs) for xs in args[0]])
     except SystemExit as request:
         raise Exited(request) from request
 
 
-def call(function: Callable[..., Any], chunked: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """With `chunked`, the one argument is a list of the arguments of several calls."""
-    return _call(function, chunked, args, kwargs)
+def call(function: Callable[..., Any], form: int, /, *args: Any, **kwargs: Any) -> Any:
+    return _call(function, form, args, kwargs)
 
 
 class Task:
@@ -65,8 +70,8 @@ class Task:
         self.__name__ = name_of(function)
         self._function = function
 
-    def __call__(self, chunked: bool, /, *args: Any, **kwargs: Any) -> Any:
-        return _call(self._function, chunked, args, kwargs)
+    def __call__(self, form: int, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self._function, form, args, kwargs)
 
 
 def with_main(function: object, main: ModuleType) -> tuple[Any, Any]:
@@ -96,11 +101,11 @@ class Process:
         if self._failure:
             raise InitializerFailed(f"The initializer raised {self._failure!r}.") from self._failure
 
-    def call(self, sent: Any, chunked: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, sent: Any, form: int, /, *args: Any, **kwargs: Any) -> Any:
         """`sent` is what `with_main` gave, or a list that holds a ref to that."""
         self.ready()
         function, witness = self._load(sent[0]) if type(sent) is list else sent
         if witness.__globals__ is not self._globals:
             witness.__globals__.update(self._globals)
             self._globals = witness.__globals__
-        return _call(function, chunked, args, kwargs)
+        return _call(function, form, args, kwargs)

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from time import monotonic
 from typing import Any, Protocol
 
 import shoal
 from shoal.util import calling
-from shoal.util.pacing import Window, capacity
+from shoal.util.pacing import Window, capacity, parallelism
 
 Function = Callable[..., Any]
 
@@ -21,11 +21,35 @@ _FRESH = 1.0  # seconds for which the cluster's size is taken as known
 _RETRIES = 3
 
 
+@cache
+def _call() -> Any:
+    return shoal.remote(calling.call)
+
+
+def _recent_resources() -> dict[str, float]:
+    """joblib makes an executor for every few calls, which take less time than a question to the head."""
+    return _resources_at(shoal.get_runtime_context().get_worker_id(), monotonic() // _FRESH)
+
+
+@lru_cache(maxsize=1)
+def _resources_at(process: str, period: float) -> dict[str, float]:
+    return shoal.cluster_resources()
+
+
 class Crew(Protocol):
-    def has_room(self, running: int) -> bool: ...
+    limit: int  # of calls at once
+
+    def room(self, running: int) -> int:
+        """How many more calls it takes now."""
+
+    def is_short(self, running: int) -> bool:
+        """Whether it is time to give it more."""
+
+    def rest(self) -> None:
+        """No call runs or waits."""
 
     def start(self, function: Function, arguments: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The ref of a call, and a ticket for `finish`. `arguments` begin with whether they are a chunk."""
+        """The ref of a call, and a ticket for `finish`. `arguments` begin with their form."""
 
     def finish(self, ticket: Any, error: BaseException | None) -> None: ...
 
@@ -39,31 +63,35 @@ class Crew(Protocol):
 class Tasks:
     """Calls beyond `limit` are handed over only while the cluster is too small to run more than that at once."""
 
-    def __init__(self, limit: int, bounded: bool, options: Mapping[str, Any]) -> None:
-        self._limit = limit
+    def __init__(self, limit: int | None, options: Mapping[str, Any]) -> None:
+        self._any = _call().options(**options)
+        most = None if limit else capacity(options)
+        self.limit = limit or most or parallelism(options)
         self._options = options
-        self._window = Window(2 * limit)
-        self._may_queue = True
-        self._known_until = 0.0 if bounded else float("inf")
-        self._any = shoal.remote(**options)(calling.call)
+        self._window = Window(2 * self.limit)
+        self._may_queue = most is not None
+        self._known_until = float("inf") if most else 0.0  # with no limit given, it may use all that the cluster gains
         self._settled = lru_cache(maxsize=256)(lambda function: shoal.remote(**options)(calling.Task(function)))
 
-    def has_room(self, running: int) -> bool:
-        if running < self._limit:
-            if not running:
-                self._window.size = self._window.least  # the last burst says nothing about the next
-            return True
-        if monotonic() > self._known_until:
-            most = capacity(self._options)
-            self._may_queue = most is not None and most <= self._limit
+    def room(self, running: int) -> int:
+        if running and monotonic() > self._known_until:
+            most = capacity(self._options, _recent_resources())
+            self._may_queue = most is not None and most <= self.limit
             self._known_until = monotonic() + _FRESH
-        return self._may_queue and running < self._window.size
+        return (self._window.size if self._may_queue else self.limit) - running
+
+    def is_short(self, running: int) -> bool:
+        """The window is refilled half at a time, so that small calls leave together."""
+        return running < self._window.least or 2 * running <= self._window.size
+
+    def rest(self) -> None:
+        self._window.size = self._window.least  # one burst says nothing about the next
 
     def start(self, function: Function, arguments: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         began = monotonic()
         if calling.is_settled(function):
             return self._settled(function).remote(*arguments, **kwargs), began
-        return self._any.remote(shoal.Writable(function), *arguments, **kwargs), began
+        return self._any.remote(calling.writable(function), *arguments, **kwargs), began
 
     def finish(self, ticket: Any, error: BaseException | None) -> None:
         self._window.note(monotonic() - ticket)
@@ -86,7 +114,7 @@ class Processes:
 
     def __init__(
         self,
-        limit: int,
+        limit: int | None,
         initializer: Function | None,
         initargs: tuple[Any, ...],
         calls_each: int | None,
@@ -97,7 +125,7 @@ class Processes:
         self._class = shoal.remote(calling.Process).options(
             **{"max_restarts": retries, "max_task_retries": retries, **options}
         )
-        self._limit = limit
+        self.limit = limit or parallelism(options)
         self._calls_each = calls_each
         self._start = shoal.put(_pack((initializer, initargs)))
         self._settled = lru_cache(maxsize=256)(lambda function: [shoal.put(_pack(function))])
@@ -105,8 +133,14 @@ class Processes:
         self._idle: list[Any] = []
         self._starting = 0
 
-    def has_room(self, running: int) -> bool:
-        return bool(self._idle)
+    def room(self, running: int) -> int:
+        return len(self._idle)
+
+    def is_short(self, running: int) -> bool:
+        return True
+
+    def rest(self) -> None:
+        pass
 
     def start(self, function: Function, arguments: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         sent = self._settled(function) if calling.is_settled(function) else _pack(function)
@@ -124,7 +158,7 @@ class Processes:
 
     def hire(self, waiting: int) -> list[tuple[Any, Any]]:
         hired = []
-        while self._starting < waiting and len(self._served) < self._limit:
+        while self._starting < waiting and len(self._served) < self.limit:
             actor = self._class.remote(self._start)
             self._served[actor] = -1
             self._starting += 1

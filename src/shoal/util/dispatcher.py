@@ -10,19 +10,16 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
-from concurrent.futures import BrokenExecutor, Future
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import BrokenExecutor, Future, InvalidStateError
 from functools import partial
 from typing import Any
 
 import shoal
 from shoal.exceptions import ClusterError, TaskError
 from shoal.util import crews
-from shoal.util.calling import Exited, InitializerFailed, writable
+from shoal.util.calling import ONE, Exited, InitializerFailed, writable
 from shoal.util.crews import Function
-from shoal.util.pacing import capacity, parallelism
-
-_Waiting = tuple[Future[Any], Function, bool, tuple[Any, ...], Mapping[str, Any]]
 
 
 class RemoteTraceback(Exception):
@@ -47,6 +44,50 @@ def _broken(reason: BaseException) -> BrokenExecutor:
     return error
 
 
+def _outcome(ref: Any) -> tuple[Any, Exception | None]:
+    try:
+        return shoal.get(ref), None
+    except Exception as error:
+        return None, error
+
+
+class _Future(Future[Any]):
+    """A thread that waits for a lone call reads the reply itself, which saves two thread switches."""
+
+    # While it runs, if no call waited behind it: its ref, what is called with that, and how to withdraw the callback.
+    watch: tuple[Any, Function, Callable[[], bool]] | None = None
+
+    def result(self, timeout: float | None = None) -> Any:
+        watch = self.watch
+        if watch is None or self._done_callbacks or not (timeout is None or timeout > 0):  # type: ignore[attr-defined]
+            return super().result(timeout)
+        ref, on_done, withdraw = watch
+        try:
+            if withdraw():
+                self.watch = None
+                if shoal.wait([ref], timeout=timeout)[0]:
+                    on_done(ref)
+                else:
+                    ref.add_done_callback(on_done)
+                timeout = timeout and 0
+        except ClusterError:
+            on_done(ref)
+        except BaseException:  # such as Ctrl-C, at any point
+            ref.add_done_callback(on_done)
+            raise
+        return super().result(timeout)
+
+    def settle(self, value: Any, error: BaseException | None) -> None:
+        self.watch = None
+        try:
+            if error is None:
+                self.set_result(value)
+            else:
+                self.set_exception(_as_raised(error))
+        except InvalidStateError:
+            pass  # it was settled just before an interruption
+
+
 class Dispatcher:
     """Futures are settled only outside the lock, since their callbacks take locks of their own and submit more."""
 
@@ -65,33 +106,30 @@ class Dispatcher:
         options = {name: value for name, value in options.items() if value is not None}
         self._crew: crews.Crew
         if initializer is None and calls_each is None:
-            shoal.remote(**options)(print)  # checks them
-            most = None if limit else capacity(options)
-            self.limit = limit or most or parallelism(options)
-            self._crew = crews.Tasks(self.limit, most is None, options)
+            self._crew = crews.Tasks(limit, options)
         else:
-            self.limit = limit or parallelism(options)
-            self._crew = crews.Processes(self.limit, initializer, tuple(initargs), calls_each, options)
+            self._crew = crews.Processes(limit, initializer, tuple(initargs), calls_each, options)
+        self.limit = self._crew.limit
         self._lock = threading.RLock()  # a generator that is collected under it may shut its executor down
-        self._waiting: deque[_Waiting] = deque()
-        self._running: dict[Future[Any], Any] = {}  # with their refs
-        self._unsettled = 0  # until their callbacks have run
+        self._waiting: deque[tuple[_Future, Function, int, tuple[Any, ...], Mapping[str, Any]]] = deque()
+        self._running: dict[_Future, Any] = {}  # with their refs
+        self._unsettled: set[_Future] = set()  # until their callbacks have run
         self._closed = self._dismissed = False
         self._fault: BaseException | None = None  # why nothing more can run
         self._over = threading.Event()
         _open.add(self)
 
     def submit(
-        self, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], chunked: bool = False
+        self, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], form: int = ONE
     ) -> Future[Any]:
-        future: Future[Any] = Future()
+        future = _Future()
         with self._lock:
             if self._fault:
                 raise _broken(self._fault)
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            self._unsettled += 1
-            self._waiting.append((future, function, chunked, args, kwargs))
+            self._waiting.append((future, function, form, args, kwargs))
+            self._unsettled.add(future)
             if len(self._waiting) > self.limit:
                 return future  # the end of a running call will move the line
         self._advance()
@@ -99,84 +137,79 @@ class Dispatcher:
 
     def _advance(self) -> None:
         """Start what there is room for."""
-        crew, waiting = self._crew, self._waiting
-        while waiting:
-            future = ref = error = None
-            hired = []
+        while self._waiting:
             with self._lock:
-                if not waiting:
-                    return
-                try:
-                    if self._fault or crew.has_room(len(self._running)):
-                        future, function, chunked, args, kwargs = waiting.popleft()
-                    else:
-                        hired = crew.hire(len(waiting))
-                except Exception as fault:
-                    self._fault = fault
-                    continue
-                try:
-                    if future and future.set_running_or_notify_cancel():
-                        if self._fault:
-                            raise _broken(self._fault)
-                        named = {name: writable(value) for name, value in kwargs.items()} if kwargs else {}
-                        ref, ticket = crew.start(function, [chunked, *map(writable, args)], named)
-                        self._running[future] = ref
-                except BaseException as failure:
-                    error = failure
-            if future is None:
-                for ref, ticket in hired:
-                    self._watch(ref, partial(self._on_hired, ticket))
+                stuck = self._start_waiting()
+            if stuck is None:
                 return
-            if ref is not None:
-                self._watch(ref, partial(self._on_done, future, ticket))
-                continue
+            future, error = stuck
             if error is not None:
-                future.set_exception(error)
-            self._count_settled(1)
+                future.settle(None, error)
+            self._on_settled(future)
             if isinstance(error, KeyboardInterrupt):
                 self._advance()
                 raise error
 
-    @staticmethod
-    def _watch(ref: Any, callback: Function) -> None:
+    def _start_waiting(self) -> tuple[_Future, BaseException | None] | None:
+        """Stops at a call that was cancelled or could not be started, and gives that."""
+        crew, waiting, running = self._crew, self._waiting, self._running
         try:
-            outcome = ref.future()
-        except ClusterError as error:
-            outcome = Future()
-            outcome.set_exception(error)
-        outcome.add_done_callback(callback)
+            room = len(waiting) if self._fault else crew.room(len(running))
+            if not self._fault and len(waiting) > room:
+                for ref, ticket in crew.hire(len(waiting) - room):
+                    ref.add_done_callback(partial(self._on_hired, ticket))
+        except Exception as fault:
+            self._fault, room = fault, len(waiting)
+        while room > 0 and waiting:
+            room -= 1
+            future, function, form, args, kwargs = waiting.popleft()
+            try:
+                if not future.set_running_or_notify_cancel():
+                    return future, None
+                if self._fault:
+                    return future, _broken(self._fault)
+                named = {name: writable(value) for name, value in kwargs.items()} if kwargs else {}
+                ref, ticket = crew.start(function, [form, *map(writable, args)], named)
+                on_done = partial(self._on_done, future, ticket)
+                withdraw = ref.add_done_callback(on_done)
+                running[future] = ref
+                if not waiting:
+                    future.watch = ref, on_done, withdraw
+            except BaseException as error:
+                return future, error
+        return None
 
-    def _on_hired(self, ticket: Any, outcome: Future[Any]) -> None:
-        error = outcome.exception()
+    def _on_hired(self, ticket: Any, ref: Any) -> None:
+        _, error = _outcome(ref)
         with self._lock:
             self._crew.finish(ticket, error)
             if error and not self._dismissed:
                 self._fault = self._fault or _as_raised(error)
         self._advance()
 
-    def _on_done(self, future: Future[Any], ticket: Any, outcome: Future[Any]) -> None:
-        error = outcome.exception()
+    def _on_done(self, future: _Future, ticket: Any, ref: Any) -> None:
+        """After an interruption, this runs a second time."""
+        value, error = _outcome(ref)
         with self._lock:
-            del self._running[future]
-            self._crew.finish(ticket, error)
+            if self._running.pop(future, None) is not None:
+                self._crew.finish(ticket, error)
             # After `shoal.shutdown()`, the next call would start another cluster.
-            if type(error) is ClusterError or isinstance(error, InitializerFailed):
+            if error is not None and (type(error) is ClusterError or isinstance(error, InitializerFailed)):
                 self._fault = _as_raised(error)
-            elif self._waiting and not shoal.is_initialized():
-                self._fault = ClusterError("Shoal has been shut down.")
-        self._advance()
-        if error is None:
-            future.set_result(outcome.result())
-        else:
-            future.set_exception(_as_raised(error))
-        self._count_settled(1)
+            if not (self._running or self._waiting):
+                self._crew.rest()
+            due = self._waiting and (self._fault or self._crew.is_short(len(self._running)))
+        if due:
+            self._advance()
+        future.settle(value, error)
+        self._on_settled(future)
 
-    def _count_settled(self, count: int) -> None:
-        with self._lock:
-            self._unsettled -= count
-            if self._closed and not self._unsettled:
+    def _on_settled(self, future: _Future | None) -> None:
+        self._unsettled.discard(future)
+        if self._closed and not self._unsettled:
+            with self._lock:
                 self._dismiss()
-                self._over.set()
+            self._over.set()
 
     def _dismiss(self) -> None:
         if not self._dismissed:
@@ -196,7 +229,8 @@ class Dispatcher:
         for future in dropped:
             future.cancel()
             future.set_running_or_notify_cancel()
-        self._count_settled(len(dropped))
+            self._unsettled.discard(future)
+        self._on_settled(None)
         self._advance()  # in case Ctrl-C cut a submission short
 
     def join(self) -> None:

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from shoal.util.calling import chunks
+from shoal.util.calling import STARRED, chunks
 from shoal.util.dispatcher import Dispatcher
 
 P = ParamSpec("P")
@@ -59,7 +59,7 @@ class Executor(concurrent.futures.Executor):
             return super().map(fn, *iterables, timeout=timeout)
         deadline = None if timeout is None else time.monotonic() + timeout
         batches = chunks(zip(*iterables, strict=False), chunksize)
-        return _items(deque(self._calls.submit(fn, (batch,), {}, chunked=True) for batch in batches), deadline)
+        return _items(deque(self._calls.submit(fn, (batch,), {}, STARRED) for batch in batches), deadline)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._calls.close(cancel=cancel_futures)

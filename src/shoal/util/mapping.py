@@ -15,7 +15,7 @@ from typing import Any, TypeVar, overload
 
 import shoal
 from shoal.exceptions import ClusterError, GetTimeoutError
-from shoal.util.calling import Task, name_of, writable
+from shoal.util.calling import ONE, Task, name_of, writable
 from shoal.util.pacing import Window, parallelism
 
 T = TypeVar("T")
@@ -58,8 +58,8 @@ class _Flight:
 
     def in_order(self) -> Iterator[Any]:
         while self.fill():
-            # Refilled half at a time, so that small calls leave together.
-            count = 1 if len(self.refs) <= self._window.least else len(self.refs) // 2
+            # A window that has grown is refilled half at a time, so that its small calls leave together.
+            count = max(1, len(self.refs) // (2 if len(self.refs) > self._window.least else 16))
             batch = deque(islice(self.refs, count))
             while batch:
                 shoal.wait([batch[0]])
@@ -152,7 +152,7 @@ def map(
     if hasattr(function, "remote") and hasattr(function, "options"):
         calls = starmap((function.options(**options) if options else function).remote, zip(*iterables, strict=False))
     else:
-        start = partial(shoal.remote(**options)(Task(function)).remote, False)
+        start = partial(shoal.remote(**options)(Task(function)).remote, ONE)
         calls = (start(*[writable(value) for value in args]) for args in zip(*iterables, strict=False))
     bar = _bar(progress, name_of(function), _length(iterables))
     return _results(partial(_Flight, calls, max_in_flight, options), ordered, bar)

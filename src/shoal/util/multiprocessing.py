@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import builtins
+import contextlib
 import itertools
 import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from multiprocessing import JoinableQueue, TimeoutError
+from time import monotonic
 from typing import Any, NoReturn, Self
 
 import shoal
-from shoal.util.calling import chunks
+from shoal.util.calling import EACH, STARRED, chunks
 from shoal.util.crews import Function
 from shoal.util.dispatcher import Dispatcher
+from shoal.util.pacing import Window
 
 __all__ = ["AsyncResult", "JoinableQueue", "Pool", "TimeoutError"]
 
@@ -38,56 +42,63 @@ def _check_chunksize(chunksize: int) -> int:
     return chunksize
 
 
-class AsyncResult:
-    """Ready once all its calls have ended and its callback has run."""
+def _joined(futures: list[Future[Any]], chunked: bool, callback: Callback, error_callback: Callback) -> Future[Any]:
+    """Done once all the calls have ended and a callback has run."""
+    joined: Future[Any] = Future()
+    errors: list[BaseException] = []
+    ended = itertools.count(1)
 
-    def __init__(self, futures: list[Future[Any]], chunked: bool, callback: Callback, error_callback: Callback) -> None:
-        self._futures = futures
-        self._chunked = chunked
-        self._callbacks = callback, error_callback
-        self._ended = itertools.count(1)
-        self._errors: list[BaseException] = []
-        self._value: Any = []
-        self._ready = threading.Event()
-        for future in futures:
-            future.add_done_callback(self._on_done)
-        if not futures:
-            self._ready.set()
-
-    def _on_done(self, future: Future[Any]) -> None:
-        futures = self._futures
-        if error := _error_of(future):
-            self._errors.append(error)
-        if next(self._ended) < len(futures):
+    def on_done(future: Future[Any]) -> None:
+        if (error := _error_of(future)) is not None:
+            errors.append(error)
+        if next(ended) < len(futures):
             return
-        if self._errors:
-            self._value = self._errors[0]
+        value: Any
+        settle: Callable[[Any], None]
+        if errors:
+            value, tell, settle = errors[0], error_callback, joined.set_exception
         else:
-            self._value = [item for each in futures for item in each.result()] if self._chunked else future.result()
-        self._futures = []
+            value = list(itertools.chain.from_iterable(map(Future.result, futures))) if chunked else future.result()
+            tell, settle = callback, joined.set_result
+        futures.clear()  # they refer to this function
         try:
-            if callback := self._callbacks[bool(self._errors)]:
-                callback(self._value)
+            if tell:
+                tell(value)
         finally:
-            self._ready.set()
+            settle(value)
+
+    if not futures:
+        joined.set_result([])
+    for future in list(futures):
+        future.add_done_callback(on_done)
+    return joined
+
+
+class AsyncResult:
+    def __init__(self, future: Future[Any]) -> None:
+        self._future = future
 
     def ready(self) -> bool:
-        return self._ready.is_set()
+        return self._future.done()
 
     def successful(self) -> bool:
         if not self.ready():
             raise ValueError(f"{self!r} not ready")
-        return not self._errors
+        return _error_of(self._future) is None
 
     def wait(self, timeout: float | None = None) -> None:
-        self._ready.wait(timeout)
+        with contextlib.suppress(builtins.TimeoutError, CancelledError):
+            self._future.exception(timeout)
 
     def get(self, timeout: float | None = None) -> Any:
-        if not self._ready.wait(timeout):
-            raise TimeoutError
-        if self._errors:
-            raise self._value
-        return self._value
+        if timeout is not None:
+            self.wait(timeout)
+            if not self.ready():
+                raise TimeoutError
+        try:
+            return self._future.result()
+        except CancelledError as error:
+            raise _error_of(self._future) or error from None
 
 
 class _Feed:
@@ -96,8 +107,8 @@ class _Feed:
     def __init__(self, pool: Pool, function: Function, source: Iterator[list[Any]], ordered: bool) -> None:
         self.changed = threading.Condition()
         self.futures: deque[Future[Any]] = deque()  # that are done or, if order counts, all that have been submitted
-        self.out = 0  # chunks that have been submitted and not taken
-        self._window = _AHEAD * pool._calls.limit
+        self._out: deque[float] = deque()  # when each chunk that has not been taken was submitted
+        self._window = Window(_AHEAD * pool._calls.limit)
         self.lazy = self.reading = True
         self._ordered = ordered
         threading.Thread(target=self._read, args=(pool, function, source), name="shoal-imap", daemon=True).start()
@@ -105,8 +116,8 @@ class _Feed:
     def _read(self, pool: Pool, function: Function, source: Iterator[list[Any]]) -> None:
         try:
             for chunk in source:
-                self._add(pool._calls.submit(function, (chunk,), {}, chunked=True))
-                if self.out >= self._window:
+                self._add(pool._calls.submit(function, (chunk,), {}, EACH))
+                if len(self._out) >= self._window.size:
                     with self.changed:
                         self.changed.wait_for(lambda: self.wants_more() or not self.lazy)
                 if not self.reading:
@@ -129,11 +140,11 @@ class _Feed:
             self.stop()
 
     def wants_more(self) -> bool:
-        return 4 * self.out <= 3 * self._window
+        return 2 * len(self._out) <= self._window.size
 
     def _add(self, future: Future[Any]) -> None:
         with self.changed:
-            self.out += 1
+            self._out.append(monotonic())
             if self._ordered:
                 self.futures.append(future)
         future.add_done_callback(self._on_done)
@@ -155,7 +166,7 @@ class _Feed:
         self.hurry()
 
     def _can_take(self) -> bool:
-        return self.futures[0].done() if self.futures else not (self.out or self.reading)
+        return self.futures[0].done() if self.futures else not (self._out or self.reading)
 
     def take(self, timeout: float | None) -> Future[Any] | None:
         """The next chunk, or None at the end."""
@@ -164,7 +175,7 @@ class _Feed:
                 raise TimeoutError
             if not self.futures:
                 return None
-            self.out -= 1
+            self._window.note(monotonic() - self._out.popleft())
             if self.wants_more():
                 self.changed.notify_all()
             return self.futures.popleft()
@@ -184,7 +195,7 @@ class IMapIterator:
             future = self._feed.take(timeout)
             if future is None:
                 raise StopIteration
-            if error := _error_of(future):
+            if (error := _error_of(future)) is not None:
                 raise error
             self._items += future.result()
         return self._items.popleft()
@@ -222,8 +233,7 @@ class Pool:
             raise ValueError("Pool not running")
 
     def apply(self, func: Function, args: Any = (), kwds: Any = None, *, kwargs: Any = None) -> Any:
-        self._check_running()
-        return self._calls.submit(func, tuple(args or ()), kwds or kwargs or {}).result()
+        return self.apply_async(func, args, kwds, kwargs=kwargs).get()
 
     def apply_async(
         self,
@@ -237,8 +247,8 @@ class Pool:
     ) -> AsyncResult:
         """`kwargs` is Ray's name for `kwds`."""
         self._check_running()
-        future = self._calls.submit(func, tuple(args or ()), kwds or kwargs or {})
-        return AsyncResult([future], False, callback, error_callback)
+        future = self._calls.submit(func, () if args is None else tuple(args), kwds or kwargs or {})
+        return AsyncResult(_joined([future], False, callback, error_callback) if callback or error_callback else future)
 
     def map(self, func: Function, iterable: Iterable[Any], chunksize: int | None = None) -> Any:
         return self.map_async(func, iterable, chunksize).get()
@@ -251,7 +261,7 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult:
-        return self.starmap_async(func, zip(iterable, strict=False), chunksize, callback, error_callback)
+        return self._map(func, iterable, EACH, chunksize, callback, error_callback)
 
     def starmap(self, func: Function, iterable: Iterable[Iterable[Any]], chunksize: int | None = None) -> Any:
         return self.starmap_async(func, iterable, chunksize).get()
@@ -264,12 +274,23 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult:
+        return self._map(func, iterable, STARRED, chunksize, callback, error_callback)
+
+    def _map(
+        self,
+        func: Function,
+        iterable: Iterable[Any],
+        form: int,
+        chunksize: int | None,
+        callback: Callback,
+        error_callback: Callback,
+    ) -> AsyncResult:
         self._check_running()
         calls = list(iterable)
         size = -(-len(calls) // (_CHUNKS_EACH * self._processes)) if chunksize is None else chunksize
         batches = chunks(calls, _check_chunksize(size)) if calls else ()
-        futures = [self._calls.submit(func, (batch,), {}, chunked=True) for batch in batches]
-        return AsyncResult(futures, True, callback, error_callback)
+        futures = [self._calls.submit(func, (batch,), {}, form) for batch in batches]
+        return AsyncResult(_joined(futures, True, callback, error_callback))
 
     def imap(self, func: Function, iterable: Iterable[Any], chunksize: int = 1) -> IMapIterator:
         """The input is read a bounded way ahead of the results that have been taken, or to its end after `close`."""
@@ -279,7 +300,7 @@ class Pool:
         return self._imap(func, iterable, chunksize, ordered=False)
 
     def _imap(self, func: Function, iterable: Iterable[Any], chunksize: int, ordered: bool) -> IMapIterator:
-        source = chunks(zip(iterable, strict=False), _check_chunksize(chunksize))
+        source = chunks(iter(iterable), _check_chunksize(chunksize))
         with self._lock:
             self._check_running()
             feed = _Feed(self, func, source, ordered)
