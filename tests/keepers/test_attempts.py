@@ -210,10 +210,11 @@ def test_a_job_has_its_users_ids_and_no_others(node, tmp_path):
 
 
 @as_root
-def test_a_keeper_is_root_while_its_job_runs(node):
+def test_a_keeper_stays_root_so_its_job_cannot_kill_it(node):
     lease = node.start("sh", "-c", "echo $$; exec sleep 1000", user="nobody")
     (pid,) = map(int, node.printed(lease))
     assert tuple(psutil.Process(node.keeper(lease)).uids()) == (0, 0, 0)
+    assert {node.run("sh", "-c", "kill -9 $PPID", user="nobody").exit_code for _ in range(20)} == {1}
     node.send(StopAttempt(lease, PREEMPTED, 0))
     node.ending(lease)
     assert not is_running(pid)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import select
-import shutil
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -99,11 +98,11 @@ class Jobs:
         self._records.remove(lease)
         self._logs.forget(lease)
 
-    def close_job(self, job: int, *, now: bool = False) -> None:
+    def close_job(self, job: int) -> None:
         self._accounts.pop(job, None)
         if snapshot := self._unpacked.pop(job, None):
             in_use = any(running.snapshot == snapshot.folder for running in self._attempts.values())
-            snapshot.close(in_use=in_use, now=now)
+            self._snapshots.close(snapshot, in_use=in_use)
 
     # Starting
 
@@ -254,8 +253,7 @@ class Jobs:
 
     def _on_expire(self, message: ExpireLogs) -> None:
         in_use = {running.snapshot for running in self._attempts.values()}
-        for folder in self._snapshots.expired(message.age, in_use | {one.folder for one in self._unpacked.values()}):
-            self._loop.run_in_executor(None, shutil.rmtree, folder, True)
+        self._snapshots.expire(message.age, in_use | {snapshot.folder for snapshot in self._unpacked.values()})
         self._loop.run_in_executor(None, self._logs.expire, message.age, self._attempts)
 
     def close(self, *, end_all: bool) -> None:
@@ -269,7 +267,7 @@ class Jobs:
                 running.keeper.signal(KILL)
         self._await(doomed, _LAST_WAIT)
         for job in list(self._unpacked):
-            self.close_job(job, now=True)
+            self.close_job(job)
         self._keepers.close({running.keeper.pid for running in self._attempts.values() if running.keeper})
 
     def _await(self, doomed: list[_Attempt], timeout: float) -> None:

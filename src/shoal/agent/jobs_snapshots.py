@@ -11,28 +11,18 @@ import tempfile
 import time
 from _blake2 import blake2b
 from collections.abc import Container
+from dataclasses import dataclass
 
 from shoal import linux
 from shoal.agent.apps import Account
 from shoal.model.messages.attempts import OpenJob
 
 
+@dataclass
 class Snapshot:
-    def __init__(self, folder: str, archive: int, *, untouched: bool) -> None:
-        self.folder = folder
-        self.archive = archive
-        self.untouched = untouched  # known to hold nothing but the snapshot
-
-    def close(self, *, in_use: bool, now: bool = False) -> None:
-        os.close(self.archive)
-        if self.untouched and not in_use:
-            with contextlib.suppress(OSError):
-                # Under another name, because the job may be opened again meanwhile.
-                os.rename(self.folder, doomed := f"{self.folder}-{os.urandom(4).hex()}")
-                if now:
-                    shutil.rmtree(doomed)
-                else:
-                    asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, doomed, True)
+    folder: str
+    archive: int
+    untouched: bool  # known to hold nothing but the snapshot
 
 
 class Snapshots:
@@ -60,12 +50,21 @@ class Snapshots:
             archive.write(job.command.snapshot)
             return Snapshot(folder, os.dup(archive.fileno()), untouched=new)
 
-    def expired(self, age: float, spared: Container[str | None]) -> list[str]:
-        """Moves them out of the way of new attempts, and gives their paths to delete."""
-        doomed = []
+    def close(self, snapshot: Snapshot, *, in_use: bool) -> None:
+        os.close(snapshot.archive)
+        if snapshot.untouched and not in_use:
+            self._delete(snapshot.folder)
+
+    def expire(self, age: float, spared: Container[str | None]) -> None:
         with contextlib.suppress(OSError):
             for entry in list(os.scandir(self._folder)) if self._folder else ():
                 if entry.path not in spared and entry.stat().st_mtime < time.time() - age:
-                    os.rename(entry.path, path := f"{entry.path[:-8]}{os.urandom(4).hex()}")
-                    doomed.append(path)
-        return doomed
+                    self._delete(entry.path)
+
+    def _delete(self, folder: str) -> None:
+        if not self._folder:  # nothing would finish the work if this process exited
+            return shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            # Under another name, because the job may be opened again meanwhile.
+            os.rename(folder, doomed := os.path.join(self._folder, f"deleted-{os.urandom(4).hex()}"))
+            asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, doomed, True)

@@ -8,9 +8,11 @@ It starts while a person waits, so it imports nothing slow.
 from __future__ import annotations
 
 import _socket
+import _thread
 import marshal
 import os
 import select
+import sys
 import time
 
 from shoal.agent import keeper_linux
@@ -245,21 +247,34 @@ def _receive(agent: _socket.socket, signals: int) -> tuple[Order, list[int]] | N
     return marshal.loads(data[4:]), memoryview(extra[0][2]).cast("i").tolist()
 
 
+def _serve(signals: int) -> None:
+    launcher, agent = Launcher(), _socket.socket(fileno=_AGENT)
+    while received := _receive(agent, signals):
+        order, fds = received
+        line = _Attempt(order, fds, launcher, signals).run().to_line()
+        recorded = _append(fds[0], line)
+        if not _append(_AGENT, len(line).to_bytes(4, "little") + line):
+            while not recorded:  # nobody else knows how it ended, so wait for room on the disk
+                time.sleep(1)
+                recorded = _append(fds[0], b"\n" + line)
+        os.close(fds[0])
+
+
+def _serve_and_exit(signals: int) -> None:
+    try:
+        _serve(signals)
+    except ConnectionError:
+        pass
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        os._exit(0)
+
+
 def main() -> None:
     os.closerange(3, 65536)
     os.chdir("/")
-    signals, launcher, agent = keeper_linux.become_keeper(), Launcher(), _socket.socket(fileno=_AGENT)
-    try:
-        while received := _receive(agent, signals):
-            order, fds = received
-            line = _Attempt(order, fds, launcher, signals).run().to_line()
-            report = len(line).to_bytes(4, "little") + line
-            recorded = _append(fds[0], line)
-            if not _append(_AGENT, report):
-                while not recorded:  # nobody else knows how it ended, so wait for room on the disk
-                    time.sleep(1)
-                    recorded = _append(fds[0], b"\n" + line)
-            os.close(fds[0])
-    except ConnectionError:
-        pass
-    os._exit(0)
+    # The first thread's ids say who may signal a process. It keeps root's, while the second takes on each user's.
+    _thread.start_new_thread(_serve_and_exit, (keeper_linux.become_keeper(),))
+    while True:
+        signal.pause()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
+from shoal.agent.keeper_linux import set_thread_uid
 from shoal.agent.keeper_terms import OOM_SCORE
 
 TYPE_CHECKING = False
@@ -29,24 +30,32 @@ class Launcher:
     def __init__(self) -> None:
         self.nothing = os.open(os.devnull, os.O_RDONLY)
         self._cores = os.sched_getaffinity(0)
-        self._uids, self._gids = os.getresuid(), os.getresgid()
+        self._own = self._latest = os.geteuid(), os.getegid(), os.getgroups()
         self._score_file = os.open("/proc/self/oom_score_adj", os.O_RDWR)
         self._score = os.read(self._score_file, 16)
 
     def spawn(self, order: Order, streams: list[int]) -> int:
-        """The command inherits much that `posix_spawn` cannot set, so this process takes it on for a moment."""
+        """The command inherits much that `posix_spawn` cannot set, so this thread takes it on for a moment.
+
+        Its saved user id stays the keeper's. `execve` overwrites that, so the command cannot go back to it.
+        """
+        account = order["account"] or self._own
         try:
             self._set_score(OOM_SCORE)
             if order["cores"]:
                 _bind(order["cores"])
             os.umask(order["umask"])
+            if account != self._latest:  # they mean nothing to root, so they can stay until the next account
+                self._latest = -1, -1, []
+                os.setgroups(account[2])
+                os.setresgid(account[1], account[1], account[1])
+                self._latest = account
             if order["account"]:
-                become(order["account"], for_good=False)
+                set_thread_uid(account[0])
             return _spawn(order, streams)
         finally:
-            if order["account"]:  # first, because until then the job can signal this process
-                os.setresuid(*self._uids)
-                os.setresgid(*self._gids)
+            if order["account"]:
+                set_thread_uid(self._own[0])
             self._set_score(self._score)
             if order["cores"]:
                 _bind(self._cores)
@@ -58,14 +67,6 @@ class Launcher:
             os.pwrite(self._score_file, score, 0)
         except OSError:
             pass  # some sandboxes forbid it
-
-
-def become(account: tuple[int, int, list[int]], *, for_good: bool) -> None:
-    """`execve` overwrites the saved ids, so a command cannot go back to them."""
-    uid, gid, groups = account
-    os.setgroups(groups)
-    os.setresgid(gid, gid, gid if for_good else -1)
-    os.setresuid(uid, uid, uid if for_good else -1)
 
 
 def _bind(cores: set[int] | tuple[int, ...]) -> None:

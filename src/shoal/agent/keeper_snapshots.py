@@ -5,7 +5,7 @@ import fcntl
 import os
 import time
 
-from shoal.agent.keeper_launch import CannotStart, become
+from shoal.agent.keeper_launch import CannotStart
 from shoal.model.archives import unpack
 
 _STAMP = "unpacked"  # made last. Every file that came from the snapshot has the same time as this
@@ -19,7 +19,9 @@ def prepare(folder: str, archive: int, account: tuple[int, int, list[int]] | Non
     if not (pid := os.fork()):
         try:
             if account:
-                become(account, for_good=True)
+                os.setgroups(account[2])
+                os.setgid(account[1])
+                os.setuid(account[0])
             _unpack(folder, archive)
             os._exit(0)
         except Exception as error:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.agent import hardware
-from shoal.agent.keeper_linux import read_proc
+from shoal.agent.keeper_linux import parent_of, read_proc
 from shoal.agent.keeper_terms import OOM_SCORE
 from shoal.agent.topology import read_text
 from shoal.model.messages.leases import Cause, Ending
@@ -25,6 +25,7 @@ _TICK = 0.2
 _REST = 50  # times the CPU time that measuring took
 _RESERVE_SHARE, _MOST_RESERVE = 0.05, 2**31  # with less than this left, the node is short
 _SMALL = 2**28  # below this, what a worker shares with its fork server matters
+_HELD = "active_anon", "inactive_anon", "unevictable"  # version 1 of cgroups calls these total_*
 _DYING = 5.0  # the longest that a victim is given to free its memory
 
 
@@ -92,10 +93,9 @@ class Memory:
         for group, limit in self._limits:
             used = read_text(group / "memory.current") or read_text(group / "memory.usage_in_bytes")
             room = Room(limit, limit - int(used or 0))
-            if room.shortage > 0:  # cached files give way
+            if room.shortage > 0:  # but that counts caches, which give way
                 stat = _fields(read_text(group / "memory.stat"))
-                cached = (stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
-                room = Room(limit, room.free + sum(cached))
+                room = Room(limit, limit - sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in _HELD))
             rooms.append(room)
         return max(rooms, key=lambda room: room.shortage)
 
@@ -161,18 +161,18 @@ def _measure_all(works: list[Work], short: bool) -> tuple[dict[Work, int], float
 def _measure(work: Work, bounds: dict[int, int], short: bool) -> int:
     """It is above what was asked for only if an exact reading says so."""
     bound = sum(bounds.values())
-    if len(bounds) <= 1 and bound > _SMALL + work.asked:
+    if len(bounds) <= 1 and (work.wants_peak or bound > _SMALL + work.asked):  # a job is forked from nothing
         return bound
-    matters = bound > work.peak if work.wants_peak else False
-    matters |= bound > work.asked and (short or work.asked > 0)
+    if not (work.wants_peak and bound > work.peak) and not ((short or work.asked) and bound > work.asked):
+        return bound
     urgent = 0 < work.asked < bound - work.shared
-    if not matters:
-        return bound
     if not urgent and time.monotonic() < work.exact_after:
         guess = max(0, bound - work.shared)
         return guess if short or not work.wants_peak else min(guess, work.peak)
     began = time.thread_time()
-    exact = sum(_exactly(pid) for pid in bounds)
+    exact = sum(map(_exactly, bounds))
+    if 0 < work.asked < exact:  # shares grow when a process exits, so a reading that spans an exit is too high
+        exact = min(exact, sum(map(_exactly, work.processes())))
     work.shared, work.exact_after = bound - exact, time.monotonic() + (time.thread_time() - began) * _REST
     return exact
 
@@ -183,5 +183,7 @@ def _at_most(pid: int) -> int:
 
 
 def _exactly(pid: int) -> int:
+    if read_proc(pid, "statm") == read_proc(parent_of(pid), "statm"):
+        return 0  # between `vfork` and `exec`, it shows its parent's memory as its own
     share = _fields(read_proc(pid, "smaps_rollup").decode()).get("Pss_Anon:")
     return _at_most(pid) if share is None else share * 1024

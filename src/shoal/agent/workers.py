@@ -14,6 +14,7 @@ from shoal.agent.forkservers import ForkServer
 from shoal.agent.keeper_linux import descendants, parent_of
 from shoal.agent.memory import offer_to_kernel
 from shoal.agent.output import Log, Pipe
+from shoal.agent.sharing import hand_over
 from shoal.model.messages.attempts import JobCommand
 from shoal.model.messages.cluster import Env, OpenApp, Output, Program
 from shoal.model.messages.leases import Address, Cause, Command, End, Ending, Exited, Fork, Forked, Prepare, StartLease
@@ -127,8 +128,7 @@ class Workers:
         """
         server = self.warm_up(env)
         listeners, address = [listen(path)], Address(os.fsencode(path))
-        if self._account:
-            self._account.give(path)
+        hand_over(path, self._local.user)
         if hosts:
             listeners.append(tcp.listen(hosts[0]))
             address = Address(address.path, hosts[1], listeners[1].getsockname()[1])
