@@ -113,6 +113,7 @@ def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
                 partition.name != home,
                 partition.pool.closed_to(demand.app.user),
                 request.opportunistic and request.lines_up and request.kind is Kind.JOB and len(demand.bundles) == 1,
+                request.time_limit or 0 if partition.pool.outlook.lifetimes else 0,
             )
             entries.append(Entry(demand, partition, partition.shapes.get(key)))
     return entries

@@ -105,17 +105,18 @@ def _excesses(entry: Entry, leaf: QueueShare, need: Amounts, use: Use) -> Iterat
                 yield Excess(Limit.USER, entry.seat.user, name, used[name], allowed)
 
 
-def beyond_guarantee(queue: QueueShare, need: Amounts, used: Amounts) -> Iterator[Excess]:
-    """Where the queue would be above its guarantee with `need` added."""
-    guarantee = queue.limits.guarantee
+def beyond_guarantee(queue: QueueShare, need: Amounts, used: Amounts, *, owed: bool = False) -> Iterator[Excess]:
+    """Where the queue would be above its guarantee with `need` added: that which it is `owed`, or its allowance."""
+    guarantee = queue.limits.guarantee if owed else queue.allowance
+    guaranteed = queue.guaranteed or any(guarantee.values())
     for name, total in plus(used, need).items():
-        allowed = guarantee.get(name) if queue.guaranteed else 0
+        allowed = guarantee.get(name) if guaranteed else 0
         if allowed is not None and total > allowed:
             yield Excess(Limit.GUARANTEE, queue, name, used.get(name, 0), allowed)
 
 
 def _user_limit(leaf: QueueShare, name: str) -> int | None:
-    config, guarantee = leaf.config, leaf.limits.guarantee.get(name)
+    config, guarantee = leaf.config, leaf.allowance.get(name)
     limits = []
     if config.min_user_percent < 100 and (guarantee is not None or not leaf.guaranteed):
         layers = [leaf, leaf.host] if leaf.host else [leaf]

@@ -129,6 +129,7 @@ class Node:
         "spec",
         "tenancies",
         "twin",
+        "vacated",
         "wiring",
     )
 
@@ -145,6 +146,7 @@ class Node:
         self.idle = self.empty.copy()  # in no lease
         self.free = self.idle  # in no lease and not held; the very same object while nothing is held
         self.tenancies: dict[int, Tenancy] = {}
+        self.vacated = 0.0  # when a lease last ended here
         self.holds: list[Hold] = []  # in the order in which they are served
         # Opportunistic leases are on a twin of the node, from whose room all that its host hands out is taken as well.
         self.twin: Node | None = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from shoal.model.config import ROOT, Amounts, Config, Queue
+from shoal.model.config import ROOT, Amounts, Config, Limits, Queue
 from shoal.scheduler.amounts import Tally, resources_of, tally
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.records import App, Claim, Entry, Tenancy
@@ -25,7 +25,7 @@ class Partition:
         self.lines = Counts()  # on a twin, how many leases wait on each node
         self.queued: defaultdict[Share, Tally] = defaultdict(tally)  # and how much of each share's use they are
         if host:
-            host.pool.twin = self.pool
+            host.pool.twin, self.pool.outlook = self.pool, host.pool.outlook
             for node in host.pool.nodes.values():
                 self.pool.add_twin(node)
         self.root = QueueShare(None, Scale(), Queue(ROOT))
@@ -54,11 +54,18 @@ class Partition:
     def _tree(self, config: Config, capacity: Amounts, before: dict[str, QueueShare]) -> dict[str, QueueShare]:
         limits, root = config.resolve(resources_of(capacity), self.name), before[ROOT]
         root.capacity.set(limits[ROOT].max)
+        # Where pools can add nodes, ceilings are those of the grown cluster. What is owed follows the nodes at hand.
+        grown = (
+            config.resolve(resources_of(self.pool.full_capacity), self.name) if self.pool.outlook.prospects else limits
+        )
+        if grown is not limits:
+            limits = {name: Limits(limits[name].guarantee, grown[name].max) for name in limits}
         root.configure(Queue(ROOT, use_priority=config.scheduler.use_priority), limits[ROOT], self.name, 0, False)
         queues = {ROOT: root}
         for index, queue in enumerate(config.queues):
             share = before.get(queue.name) or QueueShare(queues[queue.parent], root.capacity, queue)
             share.configure(queue, limits[queue.name], self.name, index, not config.children(queue.name))
+            share.allowance = grown[queue.name].guarantee
             queues[queue.name] = share
         return queues
 

@@ -13,6 +13,7 @@ from shoal.model.placement import Placement
 from shoal.scheduler.amounts import GPU, add, amounts_of, in_words, tally
 from shoal.scheduler.ladder import Ladder, members
 from shoal.scheduler.nodes import Node, Part, Spot
+from shoal.scheduler.outlook import Outlook
 from shoal.scheduler.packing import Packer
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ class Pool:
         self._builds: defaultdict[Hashable, int] = defaultdict(int)  # nodes with the same hardware
         self._restricted = 0  # nodes that run only some users' work
         self._accounts: defaultdict[str, int] = defaultdict(int)  # by user, those of them that run theirs
+        self.outlook = Outlook()
         self.packer = Packer(self.nodes, self._free)
 
     def add(self, spec: NodeSpec) -> Node:
@@ -108,6 +110,9 @@ class Pool:
         """The nodes that may not run this user's work."""
         return self._restricted and self._restricted ^ self._accounts.get(user, 0)
 
+    def labelled(self, key: str, value: str) -> int:
+        return self._labels.get((key, value), 0)
+
     def each(self, mask: int) -> Iterator[Node]:
         return map(self.nodes.__getitem__, members(mask))
 
@@ -124,15 +129,17 @@ class Pool:
             mask |= self._racks.get(rack, 0)
         return mask
 
-    def admit(self, part: Part, placement: Placement, forbidden: int) -> None:
+    def admit(self, part: Part, placement: Placement, forbidden: int, lasts: float = 0) -> None:
         """Find the nodes that could ever hold the part, and prepare the index for it."""
         filters: list[tuple[str, int]] = []
         if forbidden:
             filters.append(("that may not run this user's work", self.everyone ^ forbidden))
+        if lasts and (brief := self.outlook.never_lasting(self, lasts)):
+            filters.append((f"whose wall time is too short for {lasts:g} s of work", self.everyone & ~brief))
         if placement.nodes or placement.racks:
             filters.append((f"not in {', '.join((*placement.nodes, *placement.racks))}", self.named(placement)))
         for key, value in placement.labels:
-            filters.append((f"without the label {key}={value}", self._labels.get((key, value), 0)))
+            filters.append((f"without the label {key}={value}", self.labelled(key, value)))
         builds = self.builds()
         if placement.cpu_device:
             having = sum(mask for node, mask in builds if placement.cpu_device < len(node.spec.numa_nodes))

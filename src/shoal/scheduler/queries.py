@@ -84,7 +84,7 @@ def borrowed(state: State) -> set[int]:
         # In the reverse of the order of eviction, so the leases that would be taken last count as guaranteed.
         for tenancy in chain(*reversed(partition.others), partition.tasks):
             leaf, need = tenancy.seat.leaf, tenancy.spot.need
-            beyond = any(over.resource in need for over in beyond_guarantee(leaf, need, staying[leaf]))
+            beyond = any(over.resource in need for over in beyond_guarantee(leaf, need, staying[leaf], owed=True))
             if tenancy.guest or (beyond and tenancy.lease.request.preemptible):
                 found.add(tenancy.lease.id)
             else:

@@ -42,6 +42,9 @@ def _census(entry: Entry, part: Part, room: Callable[[Node], Room] | None = None
     for fault, passing in part.filters:
         fallen[fault] += (left & ~passing).bit_count()
         left &= passing
+    if room:
+        fallen["not yet started"] = (left & pool.outlook.prospects).bit_count()
+        left &= ~pool.outlook.prospects
     if room is _free_room:
         # The index settles most nodes at once. Only those that it cannot tell apart are looked at one by one.
         plain = left & pool.open & ~pool.held & ~pool.barred
@@ -82,7 +85,7 @@ def _ceiling(entry: Entry, over: Excess) -> str:
     taken = f"Queue {queue!r} has {used} in use or promised, and its" if over.used else f"In queue {queue!r} the"
     ending = ", which work that cannot be preempted must stay within" if over.limit is Limit.GUARANTEE else ""
     pool = entry.partition.pool
-    if entry.demand.entries and (absent := (pool.everyone ^ pool.present).bit_count()):
+    if entry.demand.entries and (absent := (pool.everyone ^ pool.present).bit_count()) and not pool.outlook.prospects:
         ending += f", with {_count(absent, 'node')} away or drained"
     return f"{taken} {over.limit.value} is {allowed}{ending}."
 
@@ -188,6 +191,9 @@ def why_waiting(state: State, demand: Demand, censuses: dict[Shape, str] | None 
         sentences.append(f"It looks beyond its preferred nodes after {wait:g} s.")
     else:
         sentences += _ahead(entry)
+    for other in demand.entries:
+        if not (other.partition.host or isinstance(verdict_on(other), Excess)):
+            sentences += other.partition.pool.outlook.notes_on(other.partition.pool, other.shape.nodes)
     return " ".join(dict.fromkeys(sentences))
 
 

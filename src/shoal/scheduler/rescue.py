@@ -20,7 +20,7 @@ class Rescue(Enum):
     NEVER = "never"  # the jobs in its way may not be run again
 
 
-class _Outlook(Planner):
+class _Prognosis(Planner):
     """Takes the stuck jobs that `may_go` allows, the newest first. With `patient`, what is not stuck ends by itself."""
 
     right = Right.BOOKING
@@ -53,8 +53,12 @@ class _Outlook(Planner):
         return self.entry.partition.pool.each(among)
 
     def allowed(self) -> int:
-        home = self.home if self._patient else None  # a job may use its own lease on a draining node
-        return super().allowed() | (home.spot.node.bit if home else 0)
+        if not self._patient:
+            return super().allowed()
+        # A job may use its own lease on a draining node, and pools add nodes for guaranteed work.
+        partition = self.entry.partition
+        coming = 0 if partition.host else partition.pool.outlook.prospects
+        return super().allowed() | coming | (self.home.spot.node.bit if self.home else 0)
 
     def respects(self, hold: Hold) -> bool:
         return not self._patient and super().respects(hold)
@@ -83,7 +87,7 @@ def _anyone(keeper: Tenancy) -> bool:
 
 
 def _fits(state: State, demand: Demand, now: float, stuck: Collection[int], may_go: Callable[[Tenancy], bool]) -> bool:
-    return any(_Outlook(state, entry, now, stuck, may_go).plan() for entry in demand.entries)
+    return any(_Prognosis(state, entry, now, stuck, may_go).plan() for entry in demand.entries)
 
 
 def is_walled_in(state: State, demand: Demand, stuck: Collection[int], now: float) -> bool:
@@ -106,7 +110,7 @@ def rescue(
 
     reason = "Jobs were each waiting for work that needs another's room, so it made way for one of them."
     for entry in demand.entries:
-        planner = _Outlook(state, entry, now, stuck, may_go, patient=False)
+        planner = _Prognosis(state, entry, now, stuck, may_go, patient=False)
         if made := claim(planner):
             for victim in made.victims:
                 if victim.demand.app.parent and planner.keeper(victim):

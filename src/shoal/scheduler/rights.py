@@ -33,7 +33,7 @@ def is_owed(leaf: QueueShare, shape: Shape, forecast: Forecast) -> bool:
     """Whether the shape draws on the queue's guarantee and keeps the queue within it."""
     if shape.key.guest or not any(map(leaf.limits.guarantee.get, shape.need)):
         return False
-    return not any(beyond_guarantee(leaf, shape.need, forecast.most(leaf)))
+    return not any(beyond_guarantee(leaf, shape.need, forecast.most(leaf), owed=True))
 
 
 def starves_at(demand: Demand, patience: float) -> float:

@@ -14,6 +14,7 @@ from shoal.scheduler.amounts import resources_of
 from shoal.scheduler.changes import apply_changes, ask_for_change
 from shoal.scheduler.displacement import Displacer
 from shoal.scheduler.entries import entries_for
+from shoal.scheduler.growth import Growth
 from shoal.scheduler.ledger import LeaseIds
 from shoal.scheduler.lines import leave_line, stop_promotion
 from shoal.scheduler.offers import Offers
@@ -40,6 +41,7 @@ class Scheduler:
         self._displacer = Displacer(self._state)
         self._reclaimer = Reclaimer(self._state)
         self._roster = Roster(self._state, self._book)
+        self.growth = Growth(self._state, self._current, self._roster)
         self.leases: Mapping[int, Lease] = self._state.leases  # every lease that has not been released
 
     @property
@@ -162,13 +164,14 @@ class Scheduler:
     def book(self, request: Request, now: float) -> str:
         """Promise one lease and name its node, or raise `InfeasibleError`. Room that tasks hold counts as free.
 
-        A later pass grants the lease: on that node, unless another has room sooner.
+        A later pass grants the lease: on that node, unless another has room sooner. No node is named if the request
+        waits for one from a pool.
         """
         demand = self._register(request, (request.resources,), None, 1, now, False, booked=True)
         if refusal := self._book(demand, now):
             self._state.withdraw(demand)
             raise InfeasibleError(refusal)
-        return demand.claims[0].holds[0].spot.node.name
+        return demand.claims[0].holds[0].spot.node.name if demand.claims else ""
 
     def _book(self, demand: Demand, now: float) -> str:
         """Hold room for a booked demand, or say why not."""
@@ -176,6 +179,9 @@ class Scheduler:
         planners = [Booking(state, entry, now) for entry in demand.entries]
         if any(map(self._reclaimer.claim, planners)):
             return ""
+        for entry in (planner.entry for planner in planners if not (planner.refusal or planner.entry.partition.host)):
+            if entry.shape.nodes & entry.partition.pool.outlook.prospects:
+                return ""
         return why_not_booked(planners[0]) if planners else why_waiting(state, demand)
 
     def _register(

@@ -34,6 +34,7 @@ class ShapeKey(Struct, frozen=True, gc=False):
     guest: bool  # borrows the idle room of a shared partition that it did not name
     forbidden: int  # the nodes that may not run its user's work
     lines_up: bool  # an opportunistic job: it waits on a node when none has idle room
+    lasts: float = 0  # the request's own time limit, which a node's wall time must leave room for
 
     def outlives(self, old: "ShapeKey") -> bool:
         """Whether this is what `old` has become after a change of nodes."""
@@ -59,7 +60,7 @@ class Shape:
         for part in self.parts:
             like = admitted.setdefault(part.resources, part)
             if like is part:
-                pool.admit(part, key.placement, key.forbidden)
+                pool.admit(part, key.placement, key.forbidden, key.lasts)
             part.nodes, part.filters = like.nodes, like.filters
             self.nodes |= part.nodes
             add(total, part.need)
@@ -70,6 +71,11 @@ class Shape:
             self.whole = Part(resources_of({**total, GPU: gpus}))
             pool.admit(self.whole, key.placement, key.forbidden)
         self.possible = all(part.nodes for part in parts) and (len(parts) == 1 or fits_when_empty(self, pool))
+        if key.lasts and (ending := pool.outlook.ending_within(key.lasts)):  # newer nodes will take their place
+            self.nodes &= ~ending
+            for part in parts:
+                part.nodes &= ~ending
+                part.filters = [*part.filters, ("whose wall time ends too soon", ~ending)]
 
 
 def _part(key: ShapeKey, index: int, min_allocation: Resources) -> Part:
@@ -133,7 +139,7 @@ class Catalogue:
         self.lining_up ^= bit * key.lines_up
         self.yielding ^= bit * key.yields
         self._timed ^= bit * (key.time_limit is not None)
-        self._pinned ^= bit * (key.placement != Placement() or key.strategy is not None or key.forbidden != 0)
+        self._pinned ^= bit * (key.placement != Placement() or bool(key.strategy or key.forbidden or key.lasts))
 
     def sweep(self) -> bool:
         """Forget the shapes that nothing waits for, if they have piled up. Tells whether they had."""

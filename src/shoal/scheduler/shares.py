@@ -177,6 +177,7 @@ class QueueShare(Share):
         self.is_leaf = False
         self.limits = Limits({}, {})
         self.guaranteed = False  # anything at all
+        self.allowance: Amounts = {}  # its guarantee where that acts as a ceiling: with all that pools could add
         self.caps: Amounts = {}  # the maxima that the parent's, or the nodes themselves, do not already enforce
         self.capped: tuple[QueueShare, ...] = ()  # those of `queues` that have caps
         self.inherited: Amounts = {}  # its use when the limits were set, which may have been above them

@@ -206,6 +206,7 @@ class State(Ledger):
                 forecast.forget(tenancy)
         node.occupy(spot, -1)
         node.gain()
+        node.vacated = now
         tenancy.seat.charge(tenancy.lease.resources, spot.need.get(CPU, 0), -1)
         if tenancy.withheld:
             self.end_withholding(tenancy)
