@@ -88,8 +88,10 @@ def test_a_card_in_outside_use_is_not_handed_out(cluster, board):  # noqa: F811
 
 def test_a_job_keeps_its_card_across_restarts_and_shows_as_busy(cluster, board):  # noqa: F811
     with shoal.JobClient(cluster.address) as jobs:
-        first = jobs.submit(burn(board), gpus=1)
-        second = jobs.submit([sys.executable, "-c", "import torch; print(torch.ones(3).cuda().sum().item())"], gpus=1)
+        first = jobs.submit(burn(board), num_gpus=1)
+        second = jobs.submit(
+            [sys.executable, "-c", "import torch; print(torch.ones(3).cuda().sum().item())"], num_gpus=1
+        )
         [pid] = board.wait("task")
         eventually(lambda: card(cluster).busy)
         cluster.restart_head()
