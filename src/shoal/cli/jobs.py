@@ -97,6 +97,8 @@ def jobs(
 
 def _state(job: "JobReport") -> str:
     remarks = [f"{count:,} {state}" for state, count in (job.elements or {}).items() if count]
+    if job.elements and len(remarks) == 1:
+        remarks = [f"all {job.elements[job.state]:,}"]
     remarks += ["borrowed"] * job.borrowed + ["opportunistic"] * (job.opportunistic and not job.done)
     return f"{job.state} ({', '.join(remarks)})" if remarks else job.state
 
@@ -194,16 +196,19 @@ def _print_attempts(job: "JobDetails") -> None:
             rank.node,
             ",".join(map(str, rank.gpus)),
             _when(attempt.started),
-            format_duration(max(0.0, (attempt.ended or time.time()) - attempt.started)),
+            format_duration(max(0.0, round((attempt.ended or time.time()) - attempt.started, 2))),
             format_size(rank.peak_memory) if rank.peak_memory else "",
             "" if rank.exit_code is None else str(rank.exit_code),
-            "running" if rank.running else f"{attempt.cause or 'finished'}. {attempt.reason}".rstrip(". "),
+            "running" if rank.running else attempt.cause or "finished",
         ]
         for attempt in job.attempts
         for rank in attempt.ranks
     ]
     headings = "Attempt", "Node", "GPUs", "Started", "Time", "Peak memory", "Exit", "Ending"
     print_table(headings, rows, left=(0, 1, 2, 3, 7))
+    for attempt in job.attempts:
+        if attempt.reason not in ("", job.why):
+            say(f"Attempt {attempt.number}: {attempt.reason}")
 
 
 @click.command()
@@ -272,7 +277,7 @@ def cancel(ids: tuple[str, ...], mine: bool, grace: str | None) -> None:
         if not job.done:
             say(f"Job {job.id} is being stopped. `shoal cancel {job.id} --grace 0` kills it at once.")
         else:
-            say(f"Job {job.id} {'is' if job.state == 'cancelled' else 'has'} {job.state}.")
+            say(f"Job {job.id} {'is' if job.state == 'cancelled' else 'has already'} {job.state}.")
     if mine:
         say(f"{counted(len(reports), 'job')} in all.")
     sys.exit(failed)

@@ -171,6 +171,7 @@ class Fates:
             job.record.cancelled = job.record.cancelled or reason
             _cancel_fresh(job)
             self._history.save(job)
+            self._watches.wake(job.id, None)
         elif job.is_fresh(index):
             job.fresh -= 1
             job.skipped.add(index)

@@ -66,8 +66,8 @@ class JobQueue:
 
         try:
             add(record.queue)
-        except AdmissionError as error:
-            self._bar(job, f"{error} The job goes on once the configuration has that queue again.")
+        except AdmissionError:
+            self._bar(job, f"Its queue, {record.queue!r}, has left the configuration. It waits for that to come back.")
             if job.running:  # its room must be on the books somewhere
                 add(min(self._scheduler.config.leaves, key=lambda queue: queue.max_run_time is not None).name)
                 self._lodgers[job] = None

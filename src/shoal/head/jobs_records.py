@@ -84,6 +84,7 @@ class Job:
     def __init__(self, record: Submission) -> None:
         self.record = record
         self.id = record.id
+        self.job_id = job_id(record.id)  # as people write it
         self.options = record.options
         self.app = f"job {record.id}"  # in the scheduler
         self.indices = Indices(record.options.array)

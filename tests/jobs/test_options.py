@@ -1,0 +1,79 @@
+import pytest
+
+from shoal.cli.jobs_logs import Screen
+from shoal.client.jobs_options import parse_array, submission
+from shoal.exceptions import ConfigError
+from shoal.model.jobs import Indices
+
+
+@pytest.mark.parametrize(
+    ("array", "indices", "at_once"),
+    [
+        ("0-3%2", [0, 1, 2, 3], 2),
+        ("7", [7], None),
+        ("9,1,3-8:2", [1, 3, 5, 7, 9], None),
+        ("0-4:2,1-5:2,4,20", [0, 1, 2, 3, 4, 5, 20], None),
+        (range(6, 0, -3), [3, 6], None),
+        (iter([5, 2, 2, 11]), [2, 5, 11], None),
+    ],
+)
+def test_an_array_has_each_index_once_and_in_order(array, indices, at_once):
+    ranges, limit = parse_array(array)
+    found = Indices(ranges)
+    assert (list(found.from_(0)), found.size, limit) == (indices, len(indices), at_once)
+    assert [index for index in range(30) if index in found] == indices
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        *(({"array": bad}, "not an array") for bad in ("", "1-", "a", "-1", "1%", "1-9:0", "1" * 5000)),
+        ({"array": "5-1"}, "backwards"),
+        ({"array": "0-999999999999"}, "at most 1,000,000"),
+        ({"array": [-1]}, "index must be"),
+        ({"array": "1-5%0"}, "at once must be"),
+        ({"memory": "4000"}, "A bare number is bytes"),
+        ({"memory": "lots"}, "not a size"),
+        ({"time_limit": "1:30"}, "hours or minutes"),
+        ({"time_limit": 0}, "time limit"),
+        ({"num_gpus": 1.5}, "whole number"),
+        ({"num_cpus": float("nan")}, "between"),
+        ({"num_cpus": 0}, "must ask for some"),
+        ({"nodes": 0}, "number of nodes"),
+        ({"retries": -1}, "retries"),
+        ({"name": "x" * 201}, "between 1 and 200"),
+        ({"env": {"A=B": "c"}}, "cannot be empty or hold"),
+        ({"env": {"A": "\0"}}, "NUL"),
+        ({"env": {"A": "x" * 2**21}}, "the limit is 2 MiB"),
+        ({"snapshot": True, "cwd": "/no/such/folder"}, "The snapshot names"),
+    ],
+)
+def test_a_mistake_is_named(options, text):
+    with pytest.raises(ConfigError, match=text):
+        submission(["true"], options)
+
+
+def test_a_command_is_a_list_of_words():
+    with pytest.raises(TypeError, match="no shell splits it"):
+        submission("python train.py", {})
+    with pytest.raises(ConfigError, match="needs a command"):
+        submission([], {})
+    with pytest.raises(TypeError, match="no option 'gpus'"):
+        submission(["true"], {"gpus": 1})
+
+
+def test_a_job_does_not_inherit_the_identity_of_the_job_that_submits_it(monkeypatch):
+    for name in ("SHOAL_ARRAY_INDEX", "SHOAL_JOB_LEASE", "MASTER_PORT", "KEPT"):
+        monkeypatch.setenv(name, "1")
+    assert b"MASTER_PORT" in submission(["true"], {}).command.environ
+    monkeypatch.setenv("SHOAL_NODES", "a,b")
+    environ = submission(["true"], {}).command.environ
+    assert b"KEPT" in environ
+    assert not {b"SHOAL_ARRAY_INDEX", b"SHOAL_JOB_LEASE", b"MASTER_PORT"} & environ.keys()
+
+
+def test_a_log_can_colour_a_terminal_and_do_nothing_else_to_it():
+    log = "\x1b[31mré\x1b[0m\r\n\x1b]0;title\x07\x9b\x1b[6n".encode() + b"\xff\x1b"
+    for pieces in ([log], [bytes([byte]) for byte in log]):
+        shown = b"".join(map(Screen(), [*pieces, b""])).decode()
+        assert shown == "\x1b[31mré\x1b[0m\r\n\\x1b]0;title\\x07\\x9b\\x1b[6n\\xff\\x1b\x1b[0m"
