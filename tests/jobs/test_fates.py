@@ -104,7 +104,7 @@ def test_a_time_limit_warns_and_fails_the_job_even_if_it_then_exits_well(make):
 def test_a_preempted_job_is_queued_again_if_it_may_be(make, kind):
     world = make(*HALVES, preempt_grace=20)
     ann = world.ann
-    own = ann.submit(queue="one", preemptible=False)
+    own = ann.submit(queue="one", requeue=False)
     id = ann.run(queue="one") if kind == "foreground" else ann.submit(queue="one", requeue=kind == "requeued")
     assert [job.borrowed for job in ann.jobs()] == [True, False]
     assert "beyond the guarantee" in ann.why(id)

@@ -110,7 +110,7 @@ def test_a_long_log_is_whole_while_it_grows_and_afterwards(jobs, tmp_path):
 def test_a_preempted_job_saves_its_work_and_takes_it_up_again(jobs, tmp_path):
     script = 'echo attempt $SHOAL_ATTEMPT; [ -e saved ] && exit; trap "touch saved; exit 0" TERM; echo $$ > up; '
     jobs.submit(["sleep", "1000"], num_gpus=2, preemptible=False)
-    id = jobs.submit(sh(script + "while :; do sleep 0.02; done"), num_gpus=2)
+    id = jobs.submit(sh(script + "while :; do sleep 0.02; done 2> /dev/null"), num_gpus=2)
     starts(tmp_path / "up")
     assert jobs.show(id).borrowed
     with pytest.raises(GetTimeoutError):
