@@ -40,9 +40,10 @@ def lodgers(home: Tenancy) -> list[Tenancy]:
 def split(spot: Spot, room: Room) -> tuple[Spot, Spot]:
     """The part of a spot that a home's unused room covers, and the rest."""
     inside = {name: min(amount, room.amounts[name]) for name, amount in spot.need.items()}
+    ours: tuple[int, ...] = spot.cards
+    theirs = spot.cards
     if len(spot.cards) == 1:
         inside[GPU] = min(spot.need[GPU], room.cards[spot.cards[0]])
-        ours = theirs = spot.cards
     else:
         ours = tuple(card for card in spot.cards if room.cards[card] == UNIT)
         theirs = tuple(card for card in spot.cards if card not in ours)

@@ -1,6 +1,5 @@
 """The scheduler's public face."""
 
-import math
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
 from shoal.model.config import Config
@@ -11,24 +10,21 @@ from shoal.model.resources import Resources
 from shoal.scheduler import past, queries
 from shoal.scheduler.admission import Admission
 from shoal.scheduler.amounts import resources_of
-from shoal.scheduler.changes import apply_changes, ask_for_change
-from shoal.scheduler.displacement import Displacer
-from shoal.scheduler.entries import entries_for
+from shoal.scheduler.changes import ask_for_change
 from shoal.scheduler.growth import Growth
 from shoal.scheduler.ledger import LeaseIds
 from shoal.scheduler.lines import leave_line, stop_promotion
-from shoal.scheduler.offers import Offers
-from shoal.scheduler.opportunists import IdleOffers
 from shoal.scheduler.partition import Partition
-from shoal.scheduler.reasons import why_impossible, why_not_booked, why_not_opportunistic, why_waiting
+from shoal.scheduler.passes import Passes
+from shoal.scheduler.reasons import why_not_booked, why_waiting
 from shoal.scheduler.reclaim import Reclaimer
 from shoal.scheduler.records import Demand
+from shoal.scheduler.registration import register
 from shoal.scheduler.rescue import Rescue, is_walled_in, rescue
 from shoal.scheduler.rights import Booking
 from shoal.scheduler.roster import Roster
-from shoal.scheduler.shapes import Shape
 from shoal.scheduler.state import State
-from shoal.scheduler.types import Action, AskBack, Evict, Gang, GiveUp, Grant, Lease, PastUse, QueueUsage, Request
+from shoal.scheduler.types import Action, Gang, Lease, PastUse, QueueUsage, Request
 
 
 class Scheduler:
@@ -36,10 +32,8 @@ class Scheduler:
 
     def __init__(self, config: Config, first_lease_id: int = 1) -> None:
         self._state = State(config, Admission(config), {"": Partition("", config)}, LeaseIds(first_lease_id))
-        self._offers = Offers(self._state, self._state.partitions)
-        self._idle_offers = IdleOffers(self._state)
-        self._displacer = Displacer(self._state)
         self._reclaimer = Reclaimer(self._state)
+        self._passes = Passes(self._state, self._reclaimer)
         self._roster = Roster(self._state, self._book)
         self.growth = Growth(self._state, self._current, self._roster)
         self.leases: Mapping[int, Lease] = self._state.leases  # every lease that has not been released
@@ -121,7 +115,7 @@ class Scheduler:
     def payer(self, application: str) -> tuple[str, str] | None:
         """The user and the queue of an application, unless it is unknown."""
         app = self._state.admission.apps.get(application)
-        return app and (app.user, app.queue)
+        return (app.user, app.queue) if app else None
 
     def remove_application(self, id: str, now: float) -> list[Lease]:
         """Withdraw its requests. Its leases, which are returned, keep their room until each is released."""
@@ -146,7 +140,7 @@ class Scheduler:
 
     def submit(self, request: Request, count: int, now: float, wait_if_infeasible: bool = False) -> None:
         """Ask for `count` leases, or raise `InfeasibleError`. The request stays registered until it is withdrawn."""
-        self._register(request, (request.resources,), None, count, now, wait_if_infeasible)
+        register(self._current(now), request, (request.resources,), None, count, now, wait_if_infeasible)
 
     def submit_gang(
         self,
@@ -159,7 +153,7 @@ class Scheduler:
         """Ask for one lease for each bundle, all or none. `set_count(id, 1)` asks for the whole gang again."""
         if not bundles:
             raise ValueError("A gang needs at least one bundle.")
-        self._register(request, tuple(bundles), Strategy(strategy), 1, now, wait_if_infeasible)
+        register(self._current(now), request, tuple(bundles), Strategy(strategy), 1, now, wait_if_infeasible)
 
     def book(self, request: Request, now: float) -> str:
         """Promise one lease and name its node, or raise `InfeasibleError`. Room that tasks hold counts as free.
@@ -167,7 +161,7 @@ class Scheduler:
         A later pass grants the lease: on that node, unless another has room sooner. No node is named if the request
         waits for one from a pool.
         """
-        demand = self._register(request, (request.resources,), None, 1, now, False, booked=True)
+        demand = register(self._current(now), request, (request.resources,), None, 1, now, False, booked=True)
         if refusal := self._book(demand, now):
             self._state.withdraw(demand)
             raise InfeasibleError(refusal)
@@ -183,42 +177,6 @@ class Scheduler:
             if entry.shape.nodes & entry.partition.pool.outlook.prospects:
                 return ""
         return why_not_booked(planners[0]) if planners else why_waiting(state, demand)
-
-    def _register(
-        self,
-        request: Request,
-        bundles: tuple[Resources, ...],
-        strategy: Strategy | None,
-        count: int,
-        now: float,
-        wait_if_infeasible: bool,
-        booked: bool = False,
-    ) -> Demand:
-        state = self._current(now)
-        if request.id in state.demands:
-            raise ValueError(f"There is already a request {request.id!r}.")
-        if count < 0:
-            raise ValueError(f"A request cannot want {count} leases.")
-        app = state.admission.apps[request.app].for_home(request.home)
-        if request.time_limit is not None:
-            if not 0 <= request.time_limit < math.inf:
-                raise ValueError(f"A time limit must be a number of seconds or None, not {request.time_limit!r}.")
-            if (most := state.config.by_name[app.queue].max_run_time) is not None and request.time_limit > most:
-                raise InfeasibleError(
-                    f"{request.name} has a time limit of {request.time_limit:g} s; queue {app.queue!r} allows "
-                    f"{most:g} s. Ask for less time, or use another queue."
-                )
-        demand = Demand(request, app, bundles, strategy)
-        if request.opportunistic and (refusal := why_not_opportunistic(state, demand)):
-            raise InfeasibleError(refusal)
-        demand.booked, demand.since = booked, now
-        demand.waits, demand.vetted = wait_if_infeasible, state.removals
-        entries = entries_for(state, demand, now)
-        if not entries and not wait_if_infeasible:
-            raise InfeasibleError(why_impossible(state, demand))
-        state.demands[request.id] = app.demands[request.id] = demand
-        state.want(demand, count, now, entries)
-        return demand
 
     def set_count(self, request_id: Hashable, count: int, now: float) -> None:
         """Say how many further leases a request wants. Each grant lowers that by one. An unknown id is ignored."""
@@ -314,90 +272,12 @@ class Scheduler:
 
     def schedule(self, now: float) -> list[Action]:
         """Run one pass. Call it after any batch of events, and at `next_deadline`."""
-        state = self._current(now)
-        state.first_untold = state.ids.next
-        state.undone.clear()
-        if state.actions:  # a booking asks leases back between passes, and some may have come back since
-            asks = [ask for ask in state.actions if isinstance(ask, AskBack | Evict)]
-            state.actions = [ask for ask in asks if ask.lease.id in state.leases]
-        if state.hopeless:
-            self._give_up_impossible()
-        if state.time_limits.live and state.time_limits.next() <= now:
-            for tenancy in state.time_limits.due(now):
-                limit = tenancy.ends - tenancy.lease.start
-                state.evict(tenancy, f"It reached its time limit of {limit:g} s.", preempted=False)
-        if state.fall_backs.live and state.fall_backs.next() <= now:
-            for demand in state.fall_backs.due(now):
-                state.enrol(demand, now)
-        for tenancy in state.sublets.surplus():
-            state.ask_back(tenancy, now)
-        if state.changes:
-            apply_changes(state, True, now)
-        self._offer(now)
-        while self._give_up(now) | self._reclaimer.run(now):
-            self._offer(now)
-        if state.twins:
-            queued = len(state.queued)
-            self._displacer.run(now)
-            if len(state.queued) < queued:  # a promoted lease has left its line
-                self._idle_offers.run(now)
-        if state.newcomers or state.new_tasks:
-            self._reclaimer.recall_idle()
-        for partition in state.layers():
-            partition.sweep()
-        actions, state.actions = state.actions, []
-        return actions
-
-    def _offer(self, now: float) -> None:
-        state = self._state
-        if state.unwanted:
-            self._undo_grants(now)
-        self._offers.run(now)
-        if state.changes and apply_changes(state, False, now):
-            self._offers.run(now)
-        if state.twins:
-            self._idle_offers.run(now)
-
-    def _undo_grants(self, now: float) -> None:
-        """Work whose room is claimed before it has been told to start is not started at all."""
-        state = self._state
-        undone: set[int] = set()
-        for tenancy in state.unwanted:
-            if not tenancy.released:
-                undone.update(mate.lease.id for mate in tenancy.mates() if not mate.withheld)
-                state.undone.add(tenancy.demand)
-                state.retract(tenancy, now)
-        state.unwanted.clear()
-        state.actions = [act for act in state.actions if not (isinstance(act, Grant) and act.lease.id in undone)]
-
-    def _give_up_impossible(self) -> None:
-        state = self._state
-        for demand in state.hopeless:
-            if demand.count and not demand.entries:
-                reason = f"A node that it needs was removed or replaced. {why_impossible(state, demand)}"
-                state.actions.append(GiveUp(demand.request, reason))
-                state.withdraw(demand)
-        state.hopeless.clear()
-
-    def _give_up(self, now: float) -> bool:
-        state = self._state
-        if not state.give_ups.live or state.give_ups.next() > now:
-            return False
-        censuses: dict[Shape, str] = {}
-        # All are explained first: a withdrawal can lift the verdict on another.
-        for demand, why in [(demand, why_waiting(state, demand, censuses)) for demand in state.give_ups.due(now)]:
-            state.actions.append(GiveUp(demand.request, f"It waited {demand.request.max_wait:g} s. {why}"))
-            state.withdraw(demand)
-        return True
+        self._current(now)
+        return self._passes.run(now)
 
     def next_deadline(self) -> float | None:
         """When to call `schedule` if no event comes first."""
-        state = self._state
-        deadline = self._reclaimer.next_deadline()
-        for timers in (state.time_limits, state.fall_backs, state.give_ups, state.reviews, state.displacements):
-            if timers.live:
-                deadline = min(deadline, timers.next())
-        return deadline if deadline < math.inf else None
+        return self._passes.next_deadline()
 
     # Jobs that wait for each other
 

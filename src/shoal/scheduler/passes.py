@@ -1,0 +1,107 @@
+"""The steps of one pass, in their order."""
+
+import math
+
+from shoal.scheduler.changes import apply_changes
+from shoal.scheduler.displacement import Displacer
+from shoal.scheduler.offers import Offers
+from shoal.scheduler.opportunists import IdleOffers
+from shoal.scheduler.reasons import why_impossible, why_waiting
+from shoal.scheduler.reclaim import Reclaimer
+from shoal.scheduler.shapes import Shape
+from shoal.scheduler.state import State
+from shoal.scheduler.types import Action, AskBack, Evict, GiveUp, Grant
+
+
+class Passes:
+    def __init__(self, state: State, reclaimer: Reclaimer) -> None:
+        self._state = state
+        self._reclaimer = reclaimer
+        self._offers = Offers(state, state.partitions)
+        self._idle_offers = IdleOffers(state)
+        self._displacer = Displacer(state)
+
+    def run(self, now: float) -> list[Action]:
+        state = self._state
+        state.first_untold = state.ids.next
+        state.undone.clear()
+        if state.actions:  # a booking asks leases back between passes, and some may have come back since
+            asks = [ask for ask in state.actions if isinstance(ask, AskBack | Evict)]
+            state.actions = [ask for ask in asks if ask.lease.id in state.leases]
+        if state.hopeless:
+            self._give_up_impossible()
+        if state.time_limits.live and state.time_limits.next() <= now:
+            for tenancy in state.time_limits.due(now):
+                limit = tenancy.ends - tenancy.lease.start
+                state.evict(tenancy, f"It reached its time limit of {limit:g} s.", preempted=False)
+        if state.fall_backs.live and state.fall_backs.next() <= now:
+            for demand in state.fall_backs.due(now):
+                state.enrol(demand, now)
+        for tenancy in state.sublets.surplus():
+            state.ask_back(tenancy, now)
+        if state.changes:
+            apply_changes(state, True, now)
+        self._offer(now)
+        while self._give_up(now) | self._reclaimer.run(now):
+            self._offer(now)
+        if state.twins:
+            queued = len(state.queued)
+            self._displacer.run(now)
+            if len(state.queued) < queued:  # a promoted lease has left its line
+                self._idle_offers.run(now)
+        if state.newcomers or state.new_tasks:
+            self._reclaimer.recall_idle()
+        for partition in state.layers():
+            partition.sweep()
+        actions, state.actions = state.actions, []
+        return actions
+
+    def _offer(self, now: float) -> None:
+        state = self._state
+        if state.unwanted:
+            self._undo_grants(now)
+        self._offers.run(now)
+        if state.changes and apply_changes(state, False, now):
+            self._offers.run(now)
+        if state.twins:
+            self._idle_offers.run(now)
+
+    def _undo_grants(self, now: float) -> None:
+        """Work whose room is claimed before it has been told to start is not started at all."""
+        state = self._state
+        undone: set[int] = set()
+        for tenancy in state.unwanted:
+            if not tenancy.released:
+                undone.update(mate.lease.id for mate in tenancy.mates() if not mate.withheld)
+                state.undone.add(tenancy.demand)
+                state.retract(tenancy, now)
+        state.unwanted.clear()
+        state.actions = [act for act in state.actions if not (isinstance(act, Grant) and act.lease.id in undone)]
+
+    def _give_up_impossible(self) -> None:
+        state = self._state
+        for demand in state.hopeless:
+            if demand.count and not demand.entries:
+                reason = f"A node that it needs was removed or replaced. {why_impossible(state, demand)}"
+                state.actions.append(GiveUp(demand.request, reason))
+                state.withdraw(demand)
+        state.hopeless.clear()
+
+    def _give_up(self, now: float) -> bool:
+        state = self._state
+        if not state.give_ups.live or state.give_ups.next() > now:
+            return False
+        censuses: dict[Shape, str] = {}
+        # All are explained first: a withdrawal can lift the verdict on another.
+        for demand, why in [(demand, why_waiting(state, demand, censuses)) for demand in state.give_ups.due(now)]:
+            state.actions.append(GiveUp(demand.request, f"It waited {demand.request.max_wait:g} s. {why}"))
+            state.withdraw(demand)
+        return True
+
+    def next_deadline(self) -> float | None:
+        state = self._state
+        deadline = self._reclaimer.next_deadline()
+        for timers in (state.time_limits, state.fall_backs, state.give_ups, state.reviews, state.displacements):
+            if timers.live:
+                deadline = min(deadline, timers.next())
+        return deadline if deadline < math.inf else None
