@@ -100,7 +100,7 @@ class ActorWorker(Executor):
         try:
             cls = load_code(self.values, launch.cls)
             kwargs = {name: decode(value) for name, value in (launch.kwargs or {}).items()}
-            self.methods.instance = cls(*map(decode, launch.args), **kwargs)
+            self.methods.instance = cls(*[decode(value) for value in launch.args], **kwargs)
         except ActorExit:
             self.leave(EXITED)
         except SystemExit as request:

@@ -41,7 +41,7 @@ def capture(error: BaseException, title: str, encode: Callable[[object], Any], r
     def attempt(value: object) -> Any:
         try:
             return encode(value)
-        except Exception:
+        except BaseException:  # whatever escaped here would leave the call unanswered
             return f"<{type(value).__name__}, which cannot be pickled>"
 
     cause = getattr(error, "cause", error) if isinstance(error, TaskError) else error
@@ -65,7 +65,7 @@ def revive(failed: Failure, decode: Callable[[Any], Any]) -> BaseException:
     def attempt(value: Any) -> Any:
         try:
             return decode(value)
-        except Exception:
+        except (Exception, SystemExit):
             return None
 
     args = tuple(map(attempt, failed.args))

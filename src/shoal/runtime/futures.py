@@ -76,7 +76,7 @@ class Futures:
         elif future.set_running_or_notify_cancel():
             try:
                 future.set_result(self._values.open(encoded))
-            except Exception as error:
+            except BaseException as error:  # unpickling can raise anything
                 future.set_exception(error)
 
     def call_back(self, ref: Ref, callback: Callable[[Ref], object]) -> Callable[[], bool]:

@@ -232,4 +232,6 @@ class Values:
             refs.append(value)
             return value
 
-        return tuple(map(encode, args)), {name: encode(value) for name, value in kwargs.items()} or None, refs
+        # Not by `map`, which would take a StopIteration from pickling for its own end.
+        encoded = tuple([encode(value) for value in args])
+        return encoded, {name: encode(value) for name, value in kwargs.items()} or None, refs

@@ -1,0 +1,53 @@
+"""Tasks whose results get lost. Workers import this module, so it imports nothing slow."""
+
+import shoal
+from shoal.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+SIZE = 200_000
+
+
+def large(number, size=SIZE):
+    return bytes([number % 256]) * size
+
+
+@shoal.remote
+def make(board, name, number, size=SIZE):
+    board.post(name)
+    return large(number, size)
+
+
+@shoal.remote
+def add(board, name, *values, more=()):
+    """One more than the sum of its arguments. `more` has refs."""
+    board.post(name)
+    return large(sum(value[0] for value in (*values, *shoal.get(list(more)))) + 1)
+
+
+@shoal.remote
+def count(board, name, stop):
+    board.post(name)
+    for number in range(stop):
+        yield large(number)
+
+
+@shoal.remote
+class Asynchronous:
+    async def run(self, function, *args):
+        return function(*args)
+
+    async def first(self, refs):
+        return (await refs[0])[0]
+
+
+def first(value):
+    return value[0]
+
+
+def place_of_copy(refs):
+    shoal.get(refs[0])
+    return shoal.runtime.current.get().values.transfers.locate(refs[0]._value)[1]
+
+
+def near(node, remote, /, **options):
+    """On this node while it lives."""
+    return remote.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.node_id, soft=True), **options)
