@@ -142,3 +142,10 @@ def test_opportunistic_work_of_a_guaranteed_job_stays_outside_its_lease():
     child, stuck = cluster.ask("a", 1, kind=TASK, depth=1, opportunistic=True, home=job.id), {job.id, parent.id}
     assert not cluster.block(parent).granted
     assert cluster.scheduler.is_walled_in(child, stuck, 0) and cluster.scheduler.rescue(child, stuck, 0) is Rescue.NEVER
+
+
+def test_a_lease_that_cannot_be_preempted_uses_the_guarantee_first():
+    cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=2)
+    cluster.start("a", 1, preemptible=False)
+    (fragile,) = cluster.start("a", 1, restartable=False)
+    assert cluster.scheduler.borrowed() == {fragile.id}

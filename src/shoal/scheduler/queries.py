@@ -82,7 +82,8 @@ def borrowed(state: State) -> set[int]:
     for partition in state.partitions.values():
         staying: defaultdict[QueueShare, Tally] = defaultdict(tally)
         # In the reverse of the order of eviction, so the leases that would be taken last count as guaranteed.
-        for tenancy in chain(*reversed(partition.others), partition.tasks):
+        leases = chain(*reversed(partition.others), partition.tasks)
+        for tenancy in sorted(leases, key=lambda tenancy: tenancy.lease.request.preemptible):
             leaf, need = tenancy.seat.leaf, tenancy.spot.need
             beyond = any(over.resource in need for over in beyond_guarantee(leaf, need, staying[leaf], owed=True))
             if tenancy.guest or (beyond and tenancy.lease.request.preemptible):
