@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import pwd
 import socket
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shoal.agent import nvml
 from shoal.model.messages.health import Health, Probe
+from shoal.wire.accounts import uid_of
 from shoal.wire.vitals import vitals
 
 _REACH_TIMEOUT = 3.0
@@ -23,9 +23,10 @@ def examine(probe: Probe, folders: list[str], head_host: str, reply: Callable[[H
         with ThreadPoolExecutor(len(probe.peers) or 1) as pool:
             faults = pool.map(_why_unreachable, [(host or head_host, port) for host, port in probe.peers.values()])
             unreachable = {name: fault for name, fault in zip(probe.peers, faults, strict=True) if fault}
-        uids = None if os.geteuid() else {name: _uid(name) for name in probe.accounts}
+        uids = None if os.geteuid() else {name: uid_of(name) for name in probe.accounts}
         own, driver = vitals(folders), nvml.driver_state()
-        return Health(probe.id, began, time.time(), own, uids, unreachable, *driver)
+        children = os.path.exists("/proc/thread-self/children")
+        return Health(probe.id, began, time.time(), own, uids, unreachable, *driver, children)
 
     asyncio.get_running_loop().run_in_executor(None, look).add_done_callback(lambda done: reply(done.result()))
 
@@ -36,10 +37,3 @@ def _why_unreachable(address: tuple[str, int]) -> str:
     except OSError as error:
         return f"{address[0]} port {address[1]}: {error.strerror or error}"
     return ""
-
-
-def _uid(name: str) -> int | None:
-    try:
-        return pwd.getpwnam(name).pw_uid
-    except KeyError:
-        return None

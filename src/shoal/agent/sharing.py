@@ -1,12 +1,12 @@
 """Opening the agent's files to a user, whether their work runs as them or as the shared account."""
 
-import contextlib
 import os
-import pwd
 import struct
 
 from shoal import linux
 from shoal.agent.apps import Account
+from shoal.model.messages.cluster import Env
+from shoal.wire.accounts import uid_of
 
 # As in linux/posix_acl.h.
 _OWNER, _NAMED, _GROUP, _MASK, _OTHERS = 0x01, 0x02, 0x04, 0x10, 0x20
@@ -18,13 +18,17 @@ def own_account() -> str:
     return linux.account(os.geteuid())[0]
 
 
+def marks(user: str) -> Env:
+    """For the environment of a user's work. Under the shared account, its programs still speak as that user."""
+    return (("SHOAL_WORKS_FOR", user),) if os.geteuid() and user != own_account() else ()
+
+
 def hand_over(path: str, user: str) -> None:
     """Let a user's own programs, and the processes that run their work, use a folder or a socket."""
     if account := Account.of(user):
         account.give(path)
-    elif user != own_account():
-        with contextlib.suppress(KeyError):  # with no account here, they run no program here
-            _share(path, pwd.getpwnam(user).pw_uid)
+    elif user != own_account() and (uid := uid_of(user)) is not None:  # with no account, they run no program here
+        _share(path, uid)
 
 
 def _share(path: str, uid: int) -> None:

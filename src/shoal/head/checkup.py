@@ -80,6 +80,7 @@ class Checkup(Part):
         checks = {
             "nodes": (diagnosis.nodes(cluster, list(round.silent.values())), f"{counted(len(reports), 'node')} up."),
             "versions": (diagnosis.versions(services), "Every service runs the version that is installed."),
+            "kernels": (diagnosis.kernels(reports), "Each has what Shoal needs."),
             "clocks": (diagnosis.clocks(round.skews), "The nodes' clocks agree with the head's."),
             "disks": (diagnosis.disks(services), "There is room for state, logs and spilled objects."),
             "journal": (diagnosis.journal(journal.path or "", journal.fault), "The head's last write succeeded."),

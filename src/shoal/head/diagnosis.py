@@ -36,6 +36,12 @@ def versions(services: Mapping[str, Vitals]) -> Iterator[Fault]:
         yield "warning", f"Shoal {SHOAL_VERSION} is running, but another is installed on {listed(stale)}.", advice
 
 
+def kernels(reports: Mapping[str, Health]) -> Iterator[Fault]:
+    if lacking := [name for name, health in reports.items() if not health.lists_children]:
+        text = f"The kernel does not list a process's children on {listed(lacking)}, so jobs can leave some behind."
+        yield "error", text, "Use a kernel with CONFIG_PROC_CHILDREN, as the major distributions' are."
+
+
 def clocks(skews: Mapping[str, float]) -> Iterator[Fault]:
     off = [
         f"{name} ({format_duration(abs(skew))} {'ahead' if skew > 0 else 'behind'})"

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import pwd
 import socket
 import time
 from functools import partial
@@ -34,6 +33,7 @@ from shoal.model.messages.services import (
 from shoal.model.text import shown
 from shoal.model.units import MAX_SECONDS
 from shoal.wire import tls
+from shoal.wire.accounts import uid_of
 from shoal.wire.codec import Router, Sender
 from shoal.wire.connection import Connection, greeted_by
 from shoal.wire.service import log
@@ -192,7 +192,7 @@ class Gate(Part):
             require_administrator(self._cluster, sender, "make a token for someone else")
             if not 0 < len(account) <= 256 or not account.isprintable() or " " in account:
                 raise ConfigError(f"{shown(account)} is not the name of an account.")
-            if user != "root" and _is_root(account):
+            if user != "root" and uid_of(account) == 0:
                 raise AccessError(f"Only root may make a token for {account}.")
         if self._listen is None:
             raise ConfigError("No other machine can reach this cluster. Start it with `shoal up --listen HOST:PORT`.")
@@ -214,10 +214,3 @@ class Gate(Part):
         self._registry.revoke_token(request.id)
         log(f"{self._cluster.person(sender).user} revoked the token {request.id}.")
         self._end_logins()
-
-
-def _is_root(account: str) -> bool:
-    try:
-        return pwd.getpwnam(account).pw_uid == 0
-    except KeyError:
-        return account == "root"

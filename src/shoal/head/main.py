@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pwd
 import socket
 from functools import lru_cache
 
@@ -13,7 +12,6 @@ from shoal.head.checkup import Checkup
 from shoal.head.core import Head
 from shoal.head.gate import Gate
 from shoal.head.journal import Journal
-from shoal.head.overview import Overview
 from shoal.head.registry import Registry
 from shoal.head.service import HeadService
 from shoal.model.errors import ClusterError
@@ -22,16 +20,10 @@ from shoal.model.messages.cluster import Credentials
 from shoal.model.messages.services import HeadOptions, HeadStarted
 from shoal.model.wording import listed
 from shoal.wire import tcp
+from shoal.wire.accounts import groups_of
 from shoal.wire.channel import listen
 from shoal.wire.connection import serve
 from shoal.wire.service import Life, log, serve_as_child
-
-
-def _groups_of(user: str) -> list[str]:
-    try:
-        return linux.account(pwd.getpwnam(user).pw_uid)[1]
-    except KeyError:
-        return []
 
 
 def _listen(address: str, last: str) -> socket.socket:
@@ -70,10 +62,9 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
         return issue(registry.authority, "user", user.hex(), node=node)[0] if address else None
 
     head = Head(config, user_credentials, journal=journal, owner=owner)
-    head.members.groups_of = _groups_of
+    head.members.groups_of = groups_of
     gate = Gate(head, registry, owner, address)
     head.add(gate, policy.Policy(head.cluster, registry, owner, log), Checkup(head.cluster, journal))
-    head.add(Overview(head.cluster))
     registry.remember({**settings, "listen": address or ""})
     service = gate.service = HeadService(head, config.scheduler.node_timeout, log)
     with contextlib.suppress(FileNotFoundError):

@@ -4,7 +4,9 @@ import math
 from collections import Counter, defaultdict
 
 from shoal.head.cluster import Cluster, Member
+from shoal.head.jobs_records import Job
 from shoal.head.part import Part
+from shoal.model.jobs import job_id
 from shoal.model.messages.devices import CardsUsed, CardUse
 from shoal.model.messages.status import (
     CardHolder,
@@ -116,15 +118,17 @@ class Overview(Part):
         )
 
     def _holder(self, lease: Lease) -> CardHolder:
-        request = lease.request
-        payer = self._cluster.scheduler._state.tenancies[lease.id].demand.app
+        cluster, request = self._cluster, lease.request
+        app = cluster.payers.get(lease.id)  # unlike the scheduler, this knows an application that has just ended
+        user, queue = (app.user, app.queue) if app else cluster.scheduler.payer(request.app) or ("", "")
+        job = request.id if isinstance(request.id, Job) else None
         return CardHolder(
-            payer.user,
-            payer.queue,
+            user,
+            queue,
             request.kind.value,
-            request.name,
+            job.options.name if job else request.name,
             request.app,
-            getattr(request.id, "job_id", None),
+            job_id(job.id) if job else None,
             lease.resources.gpus / len(lease.gpus) / UNIT,
             lease.opportunistic,
             max(0.0, self._cluster.now - lease.start),

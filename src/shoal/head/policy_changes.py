@@ -18,7 +18,7 @@ from shoal.model.wording import listed
 _SLACK = 1e-6
 _SETTING_NOTES = {
     "node_timeout": "The new node_timeout holds from the next `shoal restart` of the head.",
-    "shared_account": "A node gains or loses the shared account only when it is joined again.",
+    "shared_account": "A node begins to share its account when it is joined anew, and stops when it is restarted.",
 }
 _RETENTIONS = {"job_history": "Records of jobs", "log_retention": "Logs of jobs"}
 

@@ -50,3 +50,4 @@ class Health(Message):
     unreachable: dict[str, str]  # why, by name
     driver: str  # NVIDIA's version
     nvml_fault: str
+    lists_children: bool = True  # whether its kernel does, which is how all of a job is found
