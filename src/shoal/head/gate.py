@@ -121,6 +121,9 @@ class Gate(Part):
         log(f"{self._cluster.person(sender).user} asked to {request.change} {name}.")
         if request.change == "remove":
             self._expel(name, _REMOVED)
+        elif request.change == "abandon":
+            if not self.service.is_connected(name):
+                self._head.abandon(name)
         else:
             self._head.members.set_draining(name, request.change == "drain")
 

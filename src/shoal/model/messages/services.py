@@ -181,4 +181,4 @@ class ConfigChange(Struct, frozen=True):
 
 class ChangeNode(Message):
     name: str
-    change: Literal["drain", "resume", "remove"]
+    change: Literal["drain", "resume", "remove", "abandon"]  # the last: its jobs are lost, if it is away
