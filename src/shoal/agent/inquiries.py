@@ -38,7 +38,8 @@ class Inquiries:
 
     def _list_hosts(self, id: bytes) -> None:
         if id in self._open and self._open[id].silent is None:
-            self._post.head.send(ListHosts(id))
+            if not self._post.head.away:
+                self._post.head.send(ListHosts(id))
             asyncio.get_running_loop().call_later(_ASK_AGAIN, self._list_hosts, id)
 
     def on_hosts(self, message: Hosts) -> None:

@@ -56,7 +56,8 @@ class Replicas:
 
         def reply(error: BaseException | None) -> None:
             if error:
-                return self._post.tell(sender.process, Localized(blob, b"", None, _refusal(error)))
+                refusal = _refusal(error, with_node=blob[ids.NODE] in self._post.lost)
+                return self._post.tell(sender.process, Localized(blob, b"", None, refusal))
             self._objects.hold(sender.process, [copy.id])
             self._post.tell(sender.process, Localized(blob, copy.id, copy.offset, None))
 
@@ -184,10 +185,12 @@ class Replicas:
             self._objects.ledger.drop_holder(copy.id[ids.CALL])
 
 
-def _refusal(error: BaseException) -> Refusal:
+def _refusal(error: BaseException, *, with_node: bool) -> Refusal:
     """Its text completes "The value ..."."""
+    if isinstance(error, FileNotFoundError) and with_node:
+        return Refusal("ObjectReconstructionFailedError", "was lost with that node")
     if isinstance(error, FileNotFoundError):
-        return Refusal("ObjectLostError", "was lost with the node or the application that had it")
+        return Refusal("ObjectLostError", "is gone, with the application that made it")
     if is_disk_full(error):
         return Refusal("OutOfDiskError", "fits neither in this node's shared memory nor on its disk")
     return Refusal("ObjectFetchTimedOutError", f"could not be fetched for {_PATIENCE:.0f} s ({error})")

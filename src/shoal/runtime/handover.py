@@ -48,6 +48,8 @@ class Handover:
         return [] if call.on_done else self._entrust(call, started=True)
 
     def _entrust(self, call: Call, *, started: bool, after: Ref | None = None) -> list[Ref]:
+        if self._calls.lineage and self._calls.lineage.is_rerun(call):
+            return []  # only this process knows which refs it is for
         target, id = call.target, ids.call_id(self._session.process, call.serial)
         routine = (*target.routine[:5], 0)  # no heir reads a generator's items, so it must not wait for credit
         code = target.code.value if target.code else None

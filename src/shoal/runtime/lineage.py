@@ -209,6 +209,9 @@ class Lineage:
         ref._call = run.call
         run.wanted.setdefault(index, []).append(ref)
 
+    def is_rerun(self, call: Call) -> bool:
+        return call.serial in self._runs and not self._runs[call.serial].first
+
     def _refusal(self, recipe: Recipe) -> str:
         if recipe.arguments.content is None or recipe.code.content is None:
             return f"Its lineage was dropped to stay within {self.budget.limit:,} bytes; {BUDGET_VARIABLE} sets that."

@@ -69,8 +69,8 @@ class Transfers:
         if error.kind is errors.ClusterError:
             return error
         text = f"{name_of(encoded)}, made on node {encoded[2][-1].binary()[ids.NODE].hex()}, {error.text}."
-        if error.kind is errors.ObjectLostError and self._objects.lost_nodes:
-            return failure(errors.ObjectReconstructionFailedError, f"{text} {WHY_NOT[encoded[3][3]]}")
+        if error.kind is errors.ObjectReconstructionFailedError:
+            text += f" {WHY_NOT[encoded[3][3]]}"
         return failure(error.kind, text)
 
     def pursue(self, encoded: Any) -> tuple[Any, Ref | None]:

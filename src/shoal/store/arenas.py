@@ -104,10 +104,11 @@ class Arenas:
         # The folder is the user's, who could have put a link to somebody else's file there.
         owner = os.stat(arena.spill_dir)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL if create else os.O_RDONLY | os.O_NONBLOCK
-        fd = os.open(spill_path(arena.spill_dir, blob), flags | os.O_NOFOLLOW, 0o600)
+        # The group's bits are for a shared account's ACL. Without one, the umask takes them off.
+        fd = os.open(spill_path(arena.spill_dir, blob), flags | os.O_NOFOLLOW, 0o660)
         if create:
             os.fchown(fd, owner.st_uid, -1)
-        if not stat.S_ISREG((found := os.fstat(fd)).st_mode) or found.st_uid != owner.st_uid:
+        if not stat.S_ISREG((found := os.fstat(fd)).st_mode) or (found.st_uid != owner.st_uid and not os.geteuid()):
             os.close(fd)
             raise FileNotFoundError
         return Extent(fd, 0, size)
