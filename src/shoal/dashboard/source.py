@@ -1,0 +1,56 @@
+"""One connection to the cluster for all requests, made again whenever it breaks."""
+
+import contextlib
+import threading
+import time
+from typing import Any, TypeVar
+
+from shoal.client.discovery import standing_agent
+from shoal.client.session import Session
+from shoal.client.visit import visit
+from shoal.model.errors import ClusterError
+from shoal.model.messages import Message
+from shoal.wire.codec import encode
+
+T = TypeVar("T")
+
+_FRESH = 1.0  # seconds for which an answer is shared, at least
+_SHARE = 0.05  # of the head's time that one question may take, however many browsers ask it
+_OLDEST = 10.0
+
+
+class Source:
+    """For any thread. Making it, and each question, raises `ClusterError` at once if nobody could answer."""
+
+    def __init__(self, address: str | None) -> None:
+        self._agent = standing_agent(address)  # settled now, so that it never comes back showing another cluster
+        self._cleanup = contextlib.ExitStack()
+        self._connecting, self._sharing = threading.Lock(), threading.Lock()
+        self._answers: dict[bytes, tuple[float, Any]] = {}  # by question, with when each goes stale
+        self._session = self._cleanup.enter_context(visit(self._agent, patience=0))
+
+    def ask(self, message: Message, kind: type[T]) -> T:
+        with self._connecting:
+            if self._session.lost:
+                self._cleanup.close()
+                try:
+                    self._session = self._cleanup.enter_context(visit(self._agent, patience=0))
+                except ClusterError:
+                    raise ClusterError("The cluster has stopped, or this machine's agent is restarting.") from None
+            session = self._session
+        if session.head_away_since is not None:
+            raise ClusterError("The cluster's head is away. Running work goes on, and nothing new starts.")
+        return session.ask(message, kind, head=True)
+
+    def share(self, message: Message, kind: type[T]) -> T:
+        """For a costly question, whose answer may be a moment old."""
+        key = encode(message)
+        with self._sharing:
+            began = time.monotonic()
+            if key not in self._answers or self._answers[key][0] <= began:
+                answer = self.ask(message, kind)
+                self._answers[key] = began + min(_OLDEST, max(_FRESH, (time.monotonic() - began) / _SHARE)), answer
+            return self._answers[key][1]  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._cleanup.close()

@@ -1,0 +1,81 @@
+"""Tells the head how this process's calls fare. A call costs it one addition; the rest is counted on a timer."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import islice
+from operator import attrgetter
+from time import perf_counter
+
+from shoal.model.errors import TaskCancelledError
+from shoal.model.messages.programs import MAX_FUNCTIONS, MAX_TITLE, OTHERS, CallCounts, Progress
+from shoal.runtime.calls import Call, Calls
+from shoal.runtime.lines import Line
+from shoal.runtime.pools import Pools
+from shoal.wire.reactor import Timer
+
+_PERIOD = 1.0
+_SHARE = 0.002  # of the time, at most, however many calls are pending
+
+
+class Reporter:
+    """Use it inside `reactor.run`."""
+
+    def __init__(self, calls: Calls, pools: Pools) -> None:
+        self._calls = calls
+        self._pools = pools
+        self._timer = Timer(calls.session.reactor, self._tick)
+        self._told: dict[str, CallCounts] = {}
+        calls.session.on_head_away.append(self._on_head_away)
+
+    def wake(self) -> None:
+        """A route has opened. Calls come and go only while there is one."""
+        self._timer.arm(_PERIOD)
+
+    def _on_head_away(self, away: bool) -> None:
+        if not away:
+            self._told = {}
+            self.report()
+
+    def _tick(self) -> None:
+        began = perf_counter()
+        self.report()
+        if self._calls.routes or self._calls.pending:
+            self._timer.arm(max(_PERIOD, (perf_counter() - began) / _SHARE))
+
+    def report(self) -> None:
+        session = self._calls.session
+        if session.head_away_since is None and not session.lost and (counts := self._count()) != self._told:
+            self._told = counts
+            session.tell_head(Progress(counts))
+
+    def _running(self) -> list[Call]:
+        """Those that are first in line at their worker. An actor may be serving another caller meanwhile."""
+        running = [lease.calls[0] for lease in self._pools.leases.values() if lease.calls]
+        for route in self._calls.routes.values():
+            if isinstance(route, Line):
+                running += islice(route.sent.values(), route.key.concurrency)
+        return [call for call in running if not call.done]
+
+    def _count(self) -> dict[str, CallCounts]:
+        calls, counts = self._calls, dict[str, CallCounts]()
+
+        def of(title: str) -> CallCounts:
+            title = title[:MAX_TITLE].encode(errors="replace").decode()
+            return counts.setdefault(title if title in counts or len(counts) < MAX_FUNCTIONS else OTHERS, CallCounts())
+
+        for title, count in calls.ended.items():
+            of(title).finished += count
+        for (title, error), count in calls.failed.items():
+            each = of(title)
+            each.finished -= count
+            if error is TaskCancelledError:
+                each.cancelled += count
+            else:
+                each.failed += count
+        for target, count in Counter(map(attrgetter("target"), calls.pending.values())).items():
+            of(target.title).waiting += count
+        for call in self._running():
+            each = of(call.target.title)
+            each.waiting, each.running = each.waiting - 1, each.running + 1
+        return counts
