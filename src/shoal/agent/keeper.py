@@ -185,7 +185,7 @@ class _Attempt:
         elif signum == signal.SIGTERM:  # the machine is shutting down
             self._stop(SHORT_GRACE)
         elif (forwarded := _FORWARDED.get(signum)) == signal.SIGTERM:
-            _signal_all(signal.SIGTERM, signal.SIGCONT)
+            self._signal_all(signal.SIGTERM, signal.SIGCONT)
         elif forwarded and self._exit.code is None:
             # A terminal's signals go to the process group. Helpers would die of one that only the command expects.
             _send(self._pid if forwarded in (signal.SIGUSR1, signal.SIGUSR2) else -self._pid, forwarded)
@@ -196,15 +196,24 @@ class _Attempt:
             due = time.monotonic() + grace
             self._deadline = due if self._deadline is None else min(due, self._deadline)
         if not self._stopping and grace != 0:
-            _signal_all(signal.SIGTERM, signal.SIGCONT)
+            self._signal_all(signal.SIGTERM, signal.SIGCONT)
         self._stopping = True
+
+    def _signal_all(self, *signums: int) -> None:
+        """Each process gets each once. Signalling the command's group as one also catches a child just being forked."""
+        targets = keeper_linux.descendants(os.getpid())
+        if self._exit.code is None:  # so the group's id is still its own
+            targets = [-self._pid, *(pid for pid in targets if _group_of(pid) != self._pid)]
+        for signum in signums:
+            for target in targets:
+                _send(target, signum)
 
     def _kill_if_due(self) -> float | None:
         """Gives the milliseconds until it should be called again."""
         if self._deadline is None:
             return None
         if (left := self._deadline - time.monotonic()) <= 0:
-            _signal_all(signal.SIGKILL)
+            self._signal_all(signal.SIGKILL)
         return max(left, _KILL_AGAIN) * 1000
 
 
@@ -215,11 +224,11 @@ def _send(pid: int, signum: int) -> None:
         pass
 
 
-def _signal_all(*signums: int) -> None:
-    family = keeper_linux.descendants(os.getpid())
-    for signum in signums:
-        for pid in family:
-            _send(pid, signum)
+def _group_of(pid: int) -> int:
+    try:
+        return os.getpgid(pid)
+    except OSError:
+        return -1
 
 
 def _append(fd: int, line: bytes) -> bool:
@@ -252,11 +261,13 @@ def _serve(signals: int) -> None:
     while received := _receive(agent, signals):
         order, fds = received
         line = _Attempt(order, fds, launcher, signals).run().to_line()
-        recorded = _append(fds[0], line)
-        if not _append(_AGENT, len(line).to_bytes(4, "little") + line):
-            while not recorded:  # nobody else knows how it ended, so wait for room on the disk
-                time.sleep(1)
-                recorded = _append(fds[0], b"\n" + line)
+        report = len(line).to_bytes(4, "little") + line
+        if _append(fds[0], line):
+            os.close(fds[0])
+            _append(_AGENT, report)
+            continue
+        while not (_append(_AGENT, report) or _append(fds[0], b"\n" + line)):
+            time.sleep(1)  # nobody else knows how it ended, so wait for room on the disk
         os.close(fds[0])
 
 

@@ -4,8 +4,10 @@ import contextlib
 import os
 import select
 import signal
+import sys
 import termios
 import threading
+import time
 import tty
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
@@ -31,6 +33,7 @@ from shoal.model.messages.attempts import (
 )
 
 _FORWARDED = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2
+_NUDGE = signal.SIGURG  # harmless by default
 _CHUNK = 65536
 _LOOK_AGAIN = 0.2
 
@@ -60,7 +63,8 @@ class Foreground:
         session.watch_nodes(self._on_node_lost)
 
     def prepare(self, command: JobCommand) -> JobCommand:
-        return replace(command, terminal=_terminal() if self._pty else None, one_output=os.path.sameopenfile(1, 2))
+        one_output = _is_given(1) and _is_given(2) and os.path.sameopenfile(1, 2)
+        return replace(command, terminal=_terminal() if self._pty else None, one_output=one_output)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -73,6 +77,7 @@ class Foreground:
                 for signum in (*_FORWARDED, *([signal.SIGWINCH] if self._pty else [])):
                     if signal.getsignal(signum) is not signal.SIG_IGN:  # as under nohup
                         cleanup.callback(signal.signal, signum, signal.signal(signum, self._on_signal))
+                cleanup.enter_context(_prompt_handlers())
             cleanup.callback(self._detach)
             writers = [_thread(self._write, stream) for stream in self._outputs]
             _thread(self._read)
@@ -151,9 +156,9 @@ class Foreground:
             if self._over or self._first is None:
                 return
             try:
-                if not select.select([0], [], [], _LOOK_AGAIN)[0] or self._over:
+                if _is_given(0) and (not select.select([0], [], [], _LOOK_AGAIN)[0] or self._over):
                     continue
-                data = os.read(0, _CHUNK)
+                data = os.read(0, _CHUNK) if _is_given(0) else b""
             except OSError as error:
                 if os.isatty(0) or isinstance(error, BlockingIOError):
                     select.select([], [], [], _LOOK_AGAIN)
@@ -169,13 +174,41 @@ class Foreground:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         while message := self._outputs[stream].get():
             try:
-                _write_all(stream, message.data)
+                _write_all(stream, message.data if _is_given(stream) else b"")
             except OSError as error:
                 if not isinstance(error, BrokenPipeError):
                     self.failure = error
                 self._tell(OutputRefused(message.lease, stream))
             else:
                 self._tell(OutputTaken(message.lease, stream, len(message.data)))
+
+
+@contextlib.contextmanager
+def _prompt_handlers() -> Iterator[None]:
+    """Python misses a signal that comes just as the main thread goes to sleep, until that wakes. So this wakes it."""
+    main, awake = threading.get_ident(), False
+
+    def on_nudge(signum: int, frame: object) -> None:
+        nonlocal awake
+        awake = True
+
+    def nudge() -> None:
+        nonlocal awake
+        while signums := os.read(wakeups, 256):
+            awake = set(signums) == {_NUDGE}
+            while not awake:
+                signal.pthread_kill(main, _NUDGE)
+                time.sleep(0.005)
+
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(signal.signal, _NUDGE, signal.signal(_NUDGE, on_nudge))
+        wakeups, entrance = os.pipe()
+        os.set_blocking(entrance, False)
+        cleanup.callback(os.close, wakeups)
+        cleanup.callback(_thread(nudge).join)
+        cleanup.callback(os.close, entrance)
+        cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(entrance, warn_on_full_buffer=False))
+        yield
 
 
 def _thread(body: Callable[..., None], *args: object) -> threading.Thread:
@@ -185,6 +218,11 @@ def _thread(body: Callable[..., None], *args: object) -> threading.Thread:
     thread.start()
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return thread
+
+
+def _is_given(stream: int) -> bool:
+    """If this process began with it closed, its number may now be that of a connection."""
+    return (sys.__stdin__, sys.__stdout__, sys.__stderr__)[stream] is not None
 
 
 def _write_all(fd: int, data: bytes) -> None:
