@@ -118,7 +118,7 @@ class Jobs:
                 fds += running.streams.theirs
             if job.command.snapshot:
                 if job.job not in self._unpacked:
-                    self._unpacked[job.job] = self._snapshots.open(job, account)
+                    self._unpacked[job.job] = self._snapshots.open(job)
                 running.snapshot = self._unpacked[job.job].folder
                 fds.append(self._unpacked[job.job].archive)
             log = None if job.client else self._logs.begin(lease)

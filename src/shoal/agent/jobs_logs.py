@@ -60,6 +60,9 @@ class Logs:
                     self._remove(int(name))
 
     def on_read(self, request: ReadAttemptLog) -> None:
+        if request.last is not None:
+            with contextlib.suppress(OSError):
+                request.offset = max(request.offset, os.path.getsize(self._path(request.lease)) - request.last)
         self._serve(request, self._loop.time() + request.wait)
 
     def serve_readers(self) -> None:

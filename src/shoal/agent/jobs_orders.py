@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from shoal import linux
+from shoal.agent import sharing
 from shoal.agent.apps import Account
 from shoal.agent.binding import Binding
 from shoal.agent.keeper_terms import Exit
@@ -34,7 +35,7 @@ class Orders:
     ) -> "Order":
         command, node = job.command, self._spec.name
         ours = attempt.variables | lease_environ(self._spec, attempt.gpus, attempt.resources, command, ())
-        ours |= self.marks(attempt.lease)
+        ours |= self.marks(attempt.lease) | dict(sharing.marks(job.user))
         ours["SHOAL_NODE"] = node
         for name in ("MASTER_ADDR", "PET_MASTER_ADDR"):
             if ours.get(name) == "":

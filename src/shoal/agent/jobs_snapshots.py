@@ -14,7 +14,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from shoal import linux
-from shoal.agent.apps import Account
+from shoal.agent.sharing import hand_over
 from shoal.model.messages.attempts import OpenJob
 
 
@@ -31,7 +31,7 @@ class Snapshots:
     def __init__(self, folder: str | None) -> None:
         self._folder = folder
 
-    def open(self, job: OpenJob, account: Account | None) -> Snapshot:
+    def open(self, job: OpenJob) -> Snapshot:
         """Raises `OSError`."""
         if self._folder:
             os.makedirs(self._folder, exist_ok=True)
@@ -44,8 +44,7 @@ class Snapshots:
             os.utime(folder)
         else:
             folder, new = tempfile.mkdtemp(prefix="shoal-snapshot-"), True
-        if account:
-            account.give(folder)
+        hand_over(folder, job.user)
         with open(linux.memory_file("shoal-snapshot"), "wb") as archive:
             archive.write(job.command.snapshot)
             return Snapshot(folder, os.dup(archive.fileno()), untouched=new)

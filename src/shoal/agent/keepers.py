@@ -77,7 +77,7 @@ class Keepers:
     def give(self, keeper: Keeper, order: "Order", fds: Sequence[int], on_exit: Callable[[Exit | None], None]) -> None:
         assert keeper.connection
         keeper.on_exit = on_exit
-        channel, data = keeper.connection.channel, frame(marshal.dumps(order))
+        channel, data = keeper.connection.channel, frame(marshal.dumps(order))  # type: ignore[arg-type]
         try:
             sent = socket.send_fds(channel.sock, [data], fds)
         except OSError:

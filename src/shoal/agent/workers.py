@@ -14,7 +14,7 @@ from shoal.agent.forkservers import ForkServer
 from shoal.agent.keeper_linux import descendants, parent_of
 from shoal.agent.memory import offer_to_kernel
 from shoal.agent.output import Log, Pipe
-from shoal.agent.sharing import hand_over
+from shoal.agent.sharing import hand_over, marks
 from shoal.model.messages.attempts import JobCommand
 from shoal.model.messages.cluster import Env, OpenApp, Output, Program
 from shoal.model.messages.leases import Address, Cause, Command, End, Ending, Exited, Fork, Forked, Prepare, StartLease
@@ -102,7 +102,11 @@ class Workers:
             self._account = Account.of(self._local.user)
             prepare = Prepare(self.program.folder, self._write_bundle(), self.credentials)
             server: ForkServer = ForkServer(
-                self.program, env, self._account, self._on_news, lambda *exit: self._on_server_exit(env, server, *exit)
+                self.program,
+                env + marks(self._local.user),
+                self._account,
+                self._on_news,
+                lambda *exit: self._on_server_exit(env, server, *exit),
             )
             server.send(prepare)
             self._servers[env] = server

@@ -76,6 +76,7 @@ class ReadAttemptLog(Message):
     asker: bytes
     ticket: int
     wait: float  # for more, if there is nothing at the offset and the attempt is running
+    last: int | None = None  # skip all but this many bytes at the end
 
 
 class LogChunk(Struct):
