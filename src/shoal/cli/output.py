@@ -25,12 +25,13 @@ def note(text: str) -> None:
     print(f"Note: {printable(text)}", file=sys.stderr)
 
 
-def print_json(value: object) -> None:
+def print_json(value: object, indent: int | None = 2) -> None:
+    """By `json`, which leaves nothing in it that a terminal would act on."""
     import json
 
     import msgspec
 
-    print(json.dumps(msgspec.to_builtins(value), indent=2))
+    print(json.dumps(msgspec.to_builtins(value), indent=indent), flush=True)
 
 
 def print_table(

@@ -1,5 +1,6 @@
 """`shoal status` and `queues`."""
 
+import contextlib
 import shutil
 import sys
 import time
@@ -17,6 +18,7 @@ from shoal.model.text import counted, printable
 from shoal.model.wording import listed
 
 if TYPE_CHECKING:
+    from shoal.client.queries import ClusterClient
     from shoal.model.messages.status import ClusterStatus, NodeStatus, QueueStatus
 
 _NODES = 12  # that one screen has room for
@@ -124,25 +126,26 @@ def status(watch: bool, interval: float, as_json: bool) -> None:
     cluster = client()
     if not watch:
         return print_json(cluster.status()) if as_json else print(*screen(cluster.status()), sep="\n")
-    import msgspec
-
-    try:
+    with contextlib.suppress(KeyboardInterrupt):
         while True:
-            try:
-                now = cluster.status()
-                lines = [msgspec.json.encode(now).decode()] if as_json else screen(now)
-            except ClusterError as error:
-                if as_json or not cluster.connected:
-                    raise
-                lines = [printable(str(error))]
-            _draw(lines if as_json else [time.strftime("%H:%M:%S"), *lines, ""], over=not as_json)
+            if as_json:
+                print_json(cluster.status(), indent=None)
+            else:
+                _draw([time.strftime("%H:%M:%S"), *_screen_or_why_not(cluster), ""])
             time.sleep(interval)
-    except KeyboardInterrupt:
-        return None
 
 
-def _draw(lines: list[str], *, over: bool) -> None:
-    if over and sys.stdout.isatty():  # each line over the last picture's, so that nothing flickers
+def _screen_or_why_not(cluster: "ClusterClient") -> list[str]:
+    try:
+        return screen(cluster.status())
+    except ClusterError:
+        if not cluster.connected:
+            raise
+        return ["The head is away. Running work goes on."]
+
+
+def _draw(lines: list[str]) -> None:
+    if sys.stdout.isatty():  # each line over the last picture's, so that nothing flickers
         fitting = lines[: max(1, shutil.get_terminal_size().lines - 1)]
         print("\x1b[H" + "".join(f"{line}\x1b[K\n" for line in fitting) + "\x1b[J", end="", flush=True)
     else:

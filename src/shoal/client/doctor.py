@@ -1,30 +1,40 @@
 """`shoal doctor`: what can be seen from this machine, even with nothing running, and then what the head finds."""
 
+import threading
 from collections.abc import Iterator
 
 from shoal.client import services
 from shoal.client.discovery import answers
 from shoal.client.queries import ClusterClient
-from shoal.model.errors import AccessError, ShoalError
+from shoal.model.errors import AccessError
 from shoal.model.homes import Home, own_home
 from shoal.model.messages.health import Finding
 from shoal.model.text import counted
+
+_PATIENCE = 30.0  # for a head that is connected and silent; one that recovers takes `node_timeout`
 
 
 def diagnose(address: str | None = None) -> list[Finding]:
     """This machine's own services are looked at only if no other cluster is named."""
     findings = [] if address else list(_services(own_home()))
+    asking = threading.Thread(target=_ask_head, args=(address, findings), daemon=True)
+    asking.start()
+    asking.join(_PATIENCE)
+    if asking.is_alive():
+        advice = "See whether its process is stopped or its disk hangs. `shoal restart` on its machine costs no job."
+        findings.append(Finding("error", "head", f"No answer came in {_PATIENCE:g} seconds.", advice))
+    return findings.copy()
+
+
+def _ask_head(address: str | None, findings: list[Finding]) -> None:
     try:
         with ClusterClient(address, patience=1) as cluster:
-            nodes = cluster.nodes()
-            findings.append(Finding("ok", "head", f"It answers, and knows {counted(len(nodes), 'node')}."))
-            try:
-                findings += cluster.doctor()
-            except AccessError as error:
-                findings.append(Finding("warning", "cluster", str(error), "Ask one to run `shoal doctor`."))
-    except ShoalError as error:
-        findings.append(Finding("error", "head", str(error)))
-    return findings
+            findings.append(Finding("ok", "head", f"It answers, and knows {counted(len(cluster.nodes()), 'node')}."))
+            findings += cluster.doctor()
+    except AccessError as error:
+        findings.append(Finding("warning", "cluster", str(error), "Ask an administrator to run `shoal doctor`."))
+    except Exception as error:  # whatever went wrong is what the person came to hear
+        findings.append(Finding("error", "head", str(error) or repr(error)))
 
 
 def _services(home: Home) -> Iterator[Finding]:

@@ -128,10 +128,13 @@ class Comparison:
     def _on_people(self) -> Iterator[str]:
         old, new = self._old, self._new
         barred: defaultdict[str, set[str]] = defaultdict(set)
-        for app in self._cluster.apps.values():
-            was, now = old.by_name.get(app.queue), new.by_name.get(app.queue)
-            if was and now and old.may_submit(was, app.user, app.groups) > new.may_submit(now, app.user, app.groups):
-                barred[app.queue].add(app.user)
+        cluster = self._cluster
+        groups = {person.user: person.groups for person in cluster.users.values()}
+        payers = {cluster.scheduler.payer(lease.request.app) for lease in cluster.scheduler.leases.values()}
+        for user, queue in {(app.user, app.queue) for app in cluster.apps.values()}.union(filter(None, payers)):
+            was, now, person = old.by_name.get(queue), new.by_name.get(queue), (user, groups.get(user, ()))
+            if was and now and old.may_submit(was, *person) and not new.may_submit(now, *person):
+                barred[queue].add(user)
         for queue, users in barred.items():
             yield f"{listed(sorted(users))} may no longer submit to {queue}. Their work there goes on."
 
@@ -145,4 +148,4 @@ def _newly_over(used: dict[str, float], before: Amounts, after: Amounts) -> str:
             excess = amount - limit / (1 if name == "memory" else UNIT)
             if excess > _SLACK:
                 over.append(describe(name, excess))
-    return " and ".join(over)
+    return ", ".join(over)
