@@ -143,8 +143,8 @@ def test_doctor_checks_the_live_state_and_finds_a_missing_account(client, comman
         assert "There is no account no-such-account on" in said
 
 
-def test_an_application_is_listed_and_killed(cluster, client, command):
-    with pytest.raises(ApplicationEndedError), shoal.Application("sweep", cluster.address, queue="speech") as app:
+def test_an_application_is_listed_and_killed(client, command):
+    with pytest.raises(ApplicationEndedError), shoal.Application("sweep", queue="speech") as app:
         assert f"{app.id} sweep" in words(command("apps")[1])[-1]
         assert command("kill", app.id) == (0, "sweep is killed.\n")
         app.allocate()
