@@ -1,0 +1,107 @@
+// The page for the wall: every GPU, and each queue's use.
+
+import { get } from "./api.js";
+import { legend, palette } from "./cards.js";
+import { chart } from "./chart.js";
+import { h } from "./dom.js";
+import { byName, counted, duration, now, number, size, sum } from "./format.js";
+import { choose, link } from "./route.js";
+import { bar, empty, figure, panel, tabs } from "./widgets.js";
+
+const SPANS = new Map([["hour", 3600], ["day", 86400], ["week", 7 * 86400]]);
+const SHORTEST_SPAN = 120;
+const MOST_QUEUES = 8; // unless all are asked for
+const [MOST_LARGE, MOST_MEDIUM] = [96, 768]; // tiles
+
+export const overview = () => ({
+  title: "Overview",
+  async load(params) {
+    const count = async (states) => (await get("jobs", { states, limit: 0 })).total;
+    const [status, running, waiting] = await Promise.all([get("status"), count("running"), count("waiting")]);
+    const resource = params.resource ?? (status.gpus.total ? "GPU" : "CPU");
+    const span = params.span ?? "hour";
+    return { status, running, waiting, resource, span, trends: await get("trends", { span, resource }) };
+  },
+  view(data, params) {
+    const { status } = data;
+    if (!status.nodes.length) {
+      return empty("No node has joined yet", "Make a token here, and run the command that it prints on each machine.", "shoal token create");
+    }
+    const colours = palette(status);
+    return [
+      h("h1.unseen", "Overview"),
+      figures(data),
+      h("div.overview", queues(data, params, colours), floor(status, params, colours)),
+    ];
+  },
+});
+
+function figures({ status, running, waiting }) {
+  const { gpus, used, resources, nodes } = status;
+  const idle = gpus.held - gpus.busy - gpus.unmeasured;
+  const count = (state) => nodes.filter((node) => node.state === state).length;
+  const notes = (...parts) => parts.filter(Boolean).join(" · ");
+  const share = (part, whole) => [number(part), h("small", ` / ${number(whole)}`)];
+  const free = Math.max(0, gpus.total - gpus.held - gpus.outside);
+  return h("dl.figures",
+    gpus.total > 0 && figure("GPUs held", share(gpus.held, gpus.total),
+      notes(`${number(free)} free`, idle > 0.005 && `${number(idle)} idle`, gpus.outside && `${number(gpus.outside)} outside`)),
+    figure("CPUs held", share(used.CPU, resources.CPU), `${size(used.memory ?? 0)} of ${size(resources.memory ?? 0)} memory`),
+    figure("Jobs running", number(running), waiting ? h("a", { href: link("jobs", null, { state: "waiting" }) }, `${number(waiting)} waiting`) : "None waiting"),
+    figure("Nodes up", share(nodes.length - count("away"), nodes.length),
+      notes(count("away") && `${number(count("away"))} away`, count("draining") && `${number(count("draining"))} draining`) || "All taking work"));
+}
+
+function floor(status, params, colours) {
+  const cards = sum(status.nodes, (node) => Math.max(node.cards.length, 4));
+  const scale = cards <= MOST_LARGE ? "large" : cards <= MOST_MEDIUM ? "medium" : "small";
+  const racks = Map.groupBy(status.nodes.toSorted((a, b) => byName(a.name, b.name)), (node) => (scale === "large" ? "" : node.rack));
+  const hasGpus = status.nodes.some((node) => node.cards.length);
+  const block = (node) => {
+    const cpus = `${number(node.used.CPU)} / ${counted(node.resources.CPU ?? 0, "CPU")}`;
+    const held = node.cards.length ? `${number(node.gpus.held)} of ${counted(node.cards.length, "GPU")} held` : cpus;
+    return h("a.node", { key: node.name, href: link("nodes", node.name), class: node.state, "aria-label": `${node.name}, ${node.state}, ${held}`, title: node.name },
+      scale !== "small" && h("span.line", h("bdi", node.name), h("small", node.state !== "up" ? node.state : scale === "large" && cpus)),
+      node.cards.length
+        ? h("span.tiles", node.cards.map((card) => colours.tile(node, card, scale === "large", params.queue)))
+        : bar(node.resources.CPU, ["", node.used.CPU]));
+  };
+  const idle = !status.nodes.some((node) => node.leases);
+  return panel(hasGpus ? "GPUs" : "Nodes", hasGpus && legend(),
+    [...racks.keys()].sort(byName).map((rack) =>
+      h("div.rack", { key: rack, class: scale }, racks.size > 1 && h("h3", rack || "No rack"), h("div.nodes", racks.get(rack).map(block)))),
+    idle && empty("All is free", "Work appears here as soon as it starts.", `shoal submit ${hasGpus ? "--gpus 1 " : ""}-- python train.py`));
+}
+
+function queues({ status, trends, resource, span }, params, colours) {
+  const leaves = status.queues.filter((queue) => queue.leaf);
+  const isActive = (queue) => queue.waiting || Object.keys({ ...queue.used, ...queue.opportunistic }).length;
+  const chosen = new Set([...leaves.filter(isActive), ...leaves.filter((queue) => !isActive(queue))].slice(0, MOST_QUEUES));
+  const end = now();
+  const first = Math.min(...trends.map((trend) => trend.points[0][0]));
+  const start = Math.max(end - SPANS.get(span), Math.min(first, end - SHORTEST_SPAN));
+
+  const row = (queue) => {
+    const level = [queue.used, queue.opportunistic, queue.guarantee, queue.maximum].map((amounts) => amounts[resource] ?? 0);
+    const [used, spare, guarantee] = level;
+    const past = trends.find((trend) => trend.queue === queue.name && trend.partition === queue.partition)?.points ?? [];
+    const notes = [
+      queue.stopped && "stopped", used > guarantee && `${number(used - guarantee)} borrowed`,
+      spare && `${number(spare)} opportunistic`, queue.waiting && `${number(queue.waiting)} waiting`,
+    ];
+    const picked = params.queue === queue.name;
+    return h("li", { key: `${queue.partition} ${queue.name}`, class: colours.look(queue.name).colour },
+      h("div.line",
+        h("button.quiet", { "aria-pressed": String(picked), title: "Pick out its GPUs", onclick: () => choose({ queue: picked ? null : queue.name }) },
+          colours.label(queue.name), queue.partition && h("small", ` in ${queue.partition}`)),
+        h("small", notes.filter(Boolean).join(" · ")),
+        h("strong", counted(used, resource))),
+      chart([...past, [end, level]], start, end, resource));
+  };
+  const units = status.gpus.total > 0 && tabs("Resource", "resource", params, [["GPU", "GPUs"], ["CPU", "CPUs"]]);
+  return panel("Queues", [units, tabs("Period", "span", params, [["hour", "Hour"], ["day", "Day"], ["week", "Week"]])],
+    h("ul.queues", leaves.filter((queue) => params.all || chosen.has(queue)).map(row)),
+    h("div.axis", h("span", `${duration(end - start)} ago`), h("span", "now")),
+    leaves.length > MOST_QUEUES && h("button", { onclick: () => choose({ all: params.all ? null : 1 }) },
+      params.all ? "Show fewer" : `Show all ${number(leaves.length)}`));
+}
