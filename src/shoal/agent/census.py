@@ -36,7 +36,7 @@ class Census:
         self._travelling: Counter[bytes] = Counter()
         objects.on_stray = self._on_stray
         replicas.on_orphan = lambda id: self._begin(id[ids.USER])
-        post.on_node_lost.append(lambda node: asyncio.get_running_loop().call_soon(self._begin_all))
+        post.on_node_lost.append(self._on_node_lost)
 
     def referred_to(self, objects: list[bytes], then: Callable[[set[bytes]], None]) -> None:
         """Which of these anything on this node refers to."""
@@ -67,7 +67,7 @@ class Census:
         entry, lost = self._objects.ledger.entries.get(object), self._post.lost
         return entry is not None and any(n > 0 and holder[ids.NODE] not in lost for holder, n in entry.counts.items())
 
-    def _begin_all(self) -> None:
+    def _on_node_lost(self, node: bytes) -> None:
         for user in {object[ids.USER] for object in self._strays()}:
             self._begin(user)
 

@@ -35,8 +35,8 @@ class Orphans:
 
     def pins(self) -> set[bytes]:
         """The refs inside all calls and replies that are kept here."""
-        tables = *self._entrusted.values(), *self._early.values(), self._running
-        return {pin for table in tables for kept in table.values() for pin in kept.pins}
+        calls = [call.pins for table in (*self._entrusted.values(), self._running) for call in table.values()]
+        return set().union(*calls, *(reply.pins for table in self._early.values() for reply in table.values()))
 
     def _on_entrust(self, sender: Sender, message: Entrust) -> None:
         calls = self._entrusted.setdefault(sender.process, {})

@@ -96,7 +96,9 @@ class Transfers:
         gathered = list(values)
         left = [index for index, value in enumerate(gathered) if is_large(value)]
         while left:
-            transfers, spares, waiting = set(), set(), []
+            transfers: set[Ref] = set()
+            spares: set[Ref] = set()
+            waiting = []
             for index in left:
                 gathered[index], obstacle = step(gathered[index])
                 if obstacle is not None:
