@@ -13,6 +13,10 @@ FLOATS = 0.0, 0.5, 1.0, -1.0, 1e300, math.inf, -math.inf, math.nan
 TEXTS = "", "", "", "a", "b", "default", "CPU", "GPU", "1", "1_0", "\x1b[2J", "../..", "\0", "é" * 3000
 
 
+def all_kinds(kind):
+    return [found for each in kind.__subclasses__() for found in (each, *all_kinds(each))]
+
+
 class Nonsense:
     """`known` has the ids and numbers that mean something to the receiver."""
 

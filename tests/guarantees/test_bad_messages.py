@@ -33,7 +33,7 @@ from shoal.wire.codec import decode_reply, decoder, encode
 from shoal.wire.enrolment import reach
 from shoal.wire.frames import PROCESS_FRAME, frame
 from tests.cluster.work import Keeper, run
-from tests.guarantees.nonsense import Nonsense
+from tests.guarantees.nonsense import Nonsense, all_kinds
 
 SEEDS = int(os.environ.get("SHOAL_TEST_SEEDS", 6))
 
@@ -100,12 +100,8 @@ def rest_of(sock):
     return data
 
 
-def all_kinds(kind=Message):
-    return [found for each in kind.__subclasses__() for found in (each, *all_kinds(each))]
-
-
 def test_nonsense_from_a_process_costs_only_its_own_connection(node):
-    kinds = sorted(set(all_kinds()) - {ForHead}, key=str)
+    kinds = sorted(set(all_kinds(Message)) - {ForHead}, key=str)
     for seed in range(SEEDS * 150):
         sock, process = known_process(node)
         nonsense = Nonsense(seed, [1, process, process[ids.NODE]])

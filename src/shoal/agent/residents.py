@@ -39,6 +39,7 @@ from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec
 from shoal.model.version import SHOAL_VERSION
 from shoal.store.arenas import Arenas
+from shoal.wire.accounts import groups_of
 from shoal.wire.channel import Channel, listen
 from shoal.wire.codec import answer, decoder, encode
 from shoal.wire.connection import Connection, greeted_by, serve
@@ -74,6 +75,7 @@ class Residents:
         self.memory = Memory(spec.name)
         self.address = os.path.join(self.folder, "agent")
         self.acts_as: str | None = None  # after `shoal login`: who this agent's own account is to the cluster
+        self._lent = False  # whether this is the shared account's agent
         self._serials = itertools.count()
         self._apps: dict[bytes, LocalApp] = {}
         self._users: dict[str, Introduce] = {}
@@ -110,6 +112,7 @@ class Residents:
     def open_if_shared(self) -> None:
         """An ordinary account's agent lets others in once the head has said that it is the shared account's."""
         if not (self._shared or self.acts_as or self.accounts in ((), (own_account(),))):
+            self._lent = True
             for folder in (os.path.dirname(self.address), self.folder, self.spill_root):
                 os.chmod(folder, 0o711)
             os.chmod(self.address, 0o666)
@@ -133,7 +136,7 @@ class Residents:
     def _on_greeting(self, connection: Connection, payload: bytes) -> None:
         _, greeting = _decode_greeting(payload)
         sock = connection.channel.sock
-        user, groups = self._identify(linux.peer_credentials(sock)[1], greeting.app)  # the kernel says who it is
+        user, groups = self._identify(linux.peer_credentials(sock)[1], greeting)  # the kernel says who it is
         app = greeting.app or ids.new_app(ids.user_tag(user))
         if refusal := self._refusal(greeting, user):
             with contextlib.suppress(OSError):
@@ -155,12 +158,14 @@ class Residents:
         except OSError:
             connection.close()
 
-    def _identify(self, uid: int, app: bytes | None) -> tuple[str, list[str]]:
+    def _identify(self, uid: int, greeting: Hello | ReadLogs) -> tuple[str, list[str]]:
         if uid == os.geteuid():
             if self.acts_as:
                 return self.acts_as, []
-            if uid and app in self._apps:  # under a shared account, anyone's work has this uid
-                return self._apps[app].user, []
+            if self._lent and greeting.app in self._apps:  # everyone's work has this uid
+                return self._apps[greeting.app].user, []
+            if self._lent and isinstance(greeting, Hello) and greeting.works_for:
+                return greeting.works_for, groups_of(greeting.works_for)
         return linux.account(uid)
 
     def _refusal(self, greeting: Hello | ReadLogs, user: str) -> Message | None:

@@ -26,7 +26,7 @@ def greet(address: str, app: bytes | None = None) -> tuple[socket.socket, Welcom
     """Become known to an agent. Gives the socket, who this process now is, and its arena's descriptor."""
     try:
         sock = connect(address)
-        sock.sendall(frame(encode(Hello(SHOAL_VERSION, app))))
+        sock.sendall(frame(encode(Hello(SHOAL_VERSION, app, os.environ.get("SHOAL_WORKS_FOR")))))
         payload, fds, _, _ = socket.recv_fds(sock, 65536, 1)
     except OSError as error:
         raise ClusterError(f"No cluster answers at {address}: {error.strerror}.") from None
@@ -159,8 +159,8 @@ class Session:
             since = self.head_away_since
             if question.remaining and since is not None and time.monotonic() - since >= self.patience:
                 raise ClusterError(
-                    "The cluster's head is away, so it may or may not act on this once it is back. Running work goes "
-                    "on. `shoal up` on the head's machine starts it again."
+                    "The cluster's head is away, and did not answer. Running work goes on. `shoal up` on the head's "
+                    "machine starts it again."
                 )
 
     def _on_head_away(self, message: HeadAway) -> None:

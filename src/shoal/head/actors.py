@@ -281,7 +281,7 @@ class Actors(Part):
             self._forget(actor.id)
 
     def _announce(self, actor: Actor, news: ActorUp | ActorDown) -> None:
-        for watcher in actor.watchers:
+        for watcher in sorted(actor.watchers):
             self._cluster.tell(watcher, news)
 
     def on_grant(self, lease: Lease) -> None:
@@ -358,7 +358,9 @@ class Actors(Part):
         for actor in self._watching.pop(process, ()):
             actor.watchers.remove(process)
         # Nobody is left to say when their arguments are ready, so their workers wait for those.
-        for actor in [actor for actor in self._unready if actor.id[ids.PROCESS] == process]:
+        for actor in sorted(
+            (actor for actor in self._unready if actor.id[ids.PROCESS] == process), key=lambda it: it.id
+        ):
             self._make_ready(actor)
 
     def on_app_closed(self, app: bytes) -> None:

@@ -115,7 +115,7 @@ class Apps(Part):
             self._closing[id] = app
             cluster.allowances.give_back(id)
             home = {app.driver[ids.NODE]} if app.driver else set()
-            cluster.outbox += [(node, CloseApp(id)) for node in app.nodes - home]
+            cluster.outbox += [(node, CloseApp(id)) for node in sorted(app.nodes - home)]
             for owner in cluster.owners.values():
                 owner.on_app_closed(id)
             cluster.journal.forget("app", id)

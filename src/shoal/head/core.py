@@ -33,10 +33,10 @@ from shoal.model.messages.cluster import Credentials, ListQueues, ProcessGone, Q
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join, Report
 from shoal.scheduler import Action, AskBack, Changed, Evict, GiveUp, Grant, Lease, Queued, Warn
-from shoal.wire.codec import Router, Sender, decoder, respond
+from shoal.wire.codec import Router, Sender, decoder, respond, ticket_of
 
 _decode_report = decoder(Report)
-_REPEATS = 60.0  # after a restart, for this long a question can come both from an agent's store and from its asker
+_REPEATS = 60.0  # after a restart, a question can come twice for this long: as it is asked, and as it is asked again
 STALE = Shutdown("The head has given this node up. Its tasks and actors end, and it joins anew.", again=True)
 
 
@@ -171,18 +171,20 @@ class Head:
         else:
             self._recovery.on_report(node, _decode_report(payload)[1])
 
-    def _take(self, node: bytes, payload: bytes) -> None:
+    def _take(self, node: bytes, payload: bytes, *, stored: bool = False) -> None:
+        """A `stored` question is passed over: the last head may have refused it, and if not it is asked again."""
         if member := self.cluster.members.get(node):
             _, message = self._from_agents.decode(payload)
             try:
-                self._from_agents.handlers[type(message)](member, message)
+                if not (stored and isinstance(message, FromProcess) and ticket_of(message.payload)):
+                    self._from_agents.handlers[type(message)](member, message)
             finally:
                 if type(message) is not Report:
                     self._receipts.note(node)
 
     def on_report(self, member: Member, report: Report) -> None:
         for payload in self._receipts.resume(member.id, report.first, report.unsaved):
-            self._attempt(partial(self._take, member.id, payload))
+            self._attempt(partial(self._take, member.id, payload, stored=True))
 
     def _attempt(self, event: Callable[[], None]) -> None:
         try:

@@ -59,7 +59,7 @@ class Groups(Part):
         self._groups: dict[bytes, Group] = {}
         self._names: dict[tuple[bytes, str, str], Group] = {}
         self._emptying: dict[int, tuple[Lease, set[int]]] = {}  # bundles, with the leases inside that have yet to end
-        self._incomplete: set[Group] = set()  # those that have lost bundles and not yet asked again
+        self._incomplete: dict[Group, None] = {}  # those that have lost bundles and not yet asked again
         self.handlers = {
             CreateGroup: self._on_create,
             RemoveGroup: self._on_remove,
@@ -115,7 +115,7 @@ class Groups(Part):
                     cluster.charge(lease)
                     self._place(group, lease)
             if not group.ready:
-                self._incomplete.add(group)
+                self._incomplete[group] = None
 
     def apps(self) -> set[bytes]:
         return {group.app for group in self._groups.values()}
@@ -153,7 +153,7 @@ class Groups(Part):
         self._cluster.scheduler.withdraw(group)
         for index in list(group.leases):
             self._vacate(group, index, Ending(Cause.KILLED, "was stopped, because its placement group was removed"))
-        self._incomplete.discard(group)
+        self._incomplete.pop(group, None)
         self._rooms.close_group(group.id, reason)
         self._settle(group, reason)
         if group.spec.detached:
@@ -162,7 +162,7 @@ class Groups(Part):
     def _vacate(self, group: Group, index: int, ending: Ending) -> None:
         """A bundle's room is free only once all that ran in it has gone."""
         bundle = group.leases.pop(index)
-        self._incomplete.add(group)
+        self._incomplete[group] = None
         self._save(group)
         inside = self._rooms.remove_bundle(group.id, index, self._cluster.now)
         for lease in inside:
@@ -208,7 +208,7 @@ class Groups(Part):
                 del self._emptying[bundle.id]
                 self._cluster.release(bundle, _RELEASED)
         while self._incomplete:
-            group = self._incomplete.pop()
+            group, _ = self._incomplete.popitem()
             self._cluster.scheduler.withdraw(group)
             try:
                 self._ask(group, patient=True)
@@ -216,7 +216,7 @@ class Groups(Part):
                 self._remove(group, str(error))
 
     def on_join(self, member: Member, join: Join) -> None:
-        self._incomplete.update(group for group in self._groups.values() if group.leases and not group.ready)
+        self._incomplete.update((group, None) for group in self._groups.values() if group.leases and not group.ready)
 
     def on_grant(self, lease: Lease) -> None:
         group = _group(lease.request)

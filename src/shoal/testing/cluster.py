@@ -16,9 +16,10 @@ import psutil
 from shoal import linux
 from shoal.client import services
 from shoal.client.visit import visit
+from shoal.model.errors import ConfigError
 from shoal.model.homes import Home
 from shoal.model.messages.cluster import ListNodes, NodeInfo
-from shoal.model.messages.services import Membership, NodeOptions, node_options
+from shoal.model.messages.services import ChangeNode, Membership, NodeOptions, node_options
 from shoal.runtime import current, lifecycle
 from shoal.wire.launch import Service
 
@@ -29,6 +30,7 @@ class Node:
     node_id: str  # as `shoal.nodes()` and `get_node_id()` give it
     address: str  # for `shoal.init`, to run a program on this node
     service: Service = field(repr=False)
+    adopted: list[psutil.Process] = field(default_factory=list, repr=False)  # what its earlier agents left running
 
     @property
     def pid(self) -> int:
@@ -102,12 +104,15 @@ class Cluster:
         return self.nodes[-1]
 
     def remove_node(self, node: Node) -> None:
-        """Kill a node's agent and all its work outright, and return once the head has noticed."""
+        """Kill a node's agent and all its work outright, and return once the head has given its jobs up."""
         self.nodes.remove(node)
         agent = psutil.Process(node.pid)
         agent.suspend()
-        family = agent.children(recursive=True)
-        for process in (agent, *family):
+        family = [agent, *agent.children(recursive=True)]
+        for process in node.adopted:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family += [process, *process.children(recursive=True)]
+        for process in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         node.service.process.wait()
@@ -117,6 +122,8 @@ class Cluster:
                 for info in session.ask(ListNodes(), list[NodeInfo], head=True)
             ):
                 time.sleep(0.005)
+            with contextlib.suppress(ConfigError):  # an administrator has removed it
+                session.ask(ChangeNode(node.name, "abandon"), type(None), head=True)
 
     def kill_head(self) -> None:
         """With SIGKILL. It stays away until `restart_head`."""
@@ -129,6 +136,8 @@ class Cluster:
 
     def restart_agent(self, node: Node) -> None:
         """Kill a node's agent outright and start another. Its tasks and actors end, and its jobs go on."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            node.adopted += psutil.Process(node.pid).children()
         node.service.stop(signal.SIGKILL)
         node.service, id = services.start_agent(Home(os.path.dirname(node.address)), os.getpid())
         node.node_id = id.hex()

@@ -39,6 +39,12 @@ def decoder(*kinds: type[Message]) -> Callable[[bytes], tuple[int, Any]]:
 decode_reply = decoder(Answer, Refusal)
 
 
+def ticket_of(payload: bytes) -> int:
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.msgpack.decode(payload, type=tuple[int, msgspec.Raw])[0]
+    return 0
+
+
 class Router:
     """Accepts only the messages that it has a handler for."""
 
@@ -56,10 +62,7 @@ class Router:
         try:
             return self.decode(payload)
         except msgspec.DecodeError as error:
-            ticket = 0
-            with contextlib.suppress(msgspec.DecodeError):
-                ticket, _ = msgspec.msgpack.decode(payload, type=tuple[int, msgspec.Raw])
-            return ticket, Refusal("ConfigError", f"The request is malformed: {error}.")
+            return ticket_of(payload), Refusal("ConfigError", f"The request is malformed: {error}.")
 
     def serve(self, process: bytes, payload: bytes, reply: Callable[[bytes, Message, int], None]) -> None:
         """Call `handler(sender, message)`, and if the sender asked, reply with what that returns or raises."""

@@ -53,6 +53,7 @@ class Hello(Message):
 
     version: str
     app: bytes | None = None  # None begins a new application
+    works_for: str | None = None  # believed only of the shared account, which can act as anyone in any case
 
 
 class Welcome(Struct):

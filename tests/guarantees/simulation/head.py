@@ -1,0 +1,150 @@
+"""The head's machine: the real `Head` and SQLite, which crash at any point and whose disk fills."""
+
+import sqlite3
+from functools import partial
+
+from shoal.head.cluster import Member
+from shoal.head.core import STALE, Head
+from shoal.head.journal import Journal
+from shoal.model.messages.membership import Join, Joined
+from shoal.wire.codec import decoder, encode
+
+_decode_join = decoder(Join)
+
+
+class Crash(Exception):
+    pass
+
+
+class _Database(sqlite3.Connection):
+    doom = None  # what the next write raises, part of the way through
+    full = False
+
+    def execute(self, sql, *values):
+        if self.in_transaction:
+            if self.full:
+                raise sqlite3.OperationalError("database or disk is full")
+            if self.doom and (sql == "COMMIT" or self.doom.random() < 0.3):
+                self.doom = None
+                raise Crash
+        return super().execute(sql, *values)
+
+
+class _Journal(Journal):
+    def __init__(self, database):
+        self._database = database
+        super().__init__("head.db")
+
+    def _open(self):
+        self._db = self._database
+        self._db.executescript(";".join(self._schemas))
+        return self._db
+
+
+class HeadMachine:
+    def __init__(self, world, config):
+        self._world = world
+        self._config = config
+        self.database = sqlite3.connect(":memory:", isolation_level=None, factory=_Database)
+        self.head = None
+        self.forgot = False  # whether it has ever crashed with a full disk, and so lost what it had acted on
+        self.after_step = lambda: None
+        self._ends = {}  # by node id
+        self._by_name = {}
+        self._due = None
+        self._dies_unheard = False
+        self.start()
+
+    def start(self):
+        if self.head is None:
+            self.database.full, self.database.doom = False, None  # a head does not start on a full disk
+            self.head = Head(self._config, journal=_Journal(self.database), owner="root")
+            self.head.start(self._world.now)
+            self.head.cluster.journal.commit(sync=True)
+            self._step_at(self._world.now)
+
+    def crash(self):
+        if self.head:
+            self._world.fault("the head crashed")
+            self._world.reached["the head crashed while recovering"] += self.head.cluster.recovering
+            self.forgot |= bool(self.head.cluster.journal.fault)
+            self.database.rollback()
+            for end in self._ends.values():
+                end.crash()
+            self.head, self._ends, self._by_name, self._due, self._dies_unheard = None, {}, {}, None, False
+            self._world.after(self._world.random.choice((0.01, 0.5, 4)), self.start)
+
+    def crash_in_next_write(self):
+        self.database.doom = self._world.random
+
+    def crash_after_next_commit(self):
+        self._dies_unheard = True
+
+    def fill_disk(self):
+        self._world.fault("the disk filled")
+        self.database.full = True
+        self._world.after(self._world.random.uniform(0.1, 5), setattr, self.database, "full", False)
+
+    def heal(self):
+        self.database.full, self.database.doom, self._dies_unheard = False, None, False
+
+    def accept(self, end, name):
+        head = self.head
+        end.on_payload = lambda payload: self._join(end, name, payload) if self.head is head else end.close()
+
+    def _join(self, end, name, payload):
+        join = _decode_join(payload)[1]
+        if join.node in self._ends or not self.head.expects(join):
+            end.send(encode(STALE))
+            return end.close()
+        if earlier := self._by_name.get(name):
+            earlier.lose()
+        if self.head is None:
+            return end.close()
+        member = Member(join.node, name, join.spec, None, join.endpoint, 1)
+        self._ends[join.node] = self._by_name[name] = end
+        end.on_payload = partial(self._event, self.head.on_payload, join.node)
+        end.on_close = partial(self._on_close, member)
+        end.send(encode(Joined(None, 1.0, [])))
+        return self._event(self.head.on_join, member, join)
+
+    def _on_close(self, member):
+        del self._ends[member.id], self._by_name[member.name]
+        self._event(self.head.on_lost, member)
+
+    def _event(self, handler, *args):
+        try:
+            handler(*args, self._world.now)
+        except Crash:
+            return self._crash_in_write()
+        return self._step_at(self._world.now + self._world.random.choice((0, 0, 0.002)))
+
+    def _crash_in_write(self):
+        self._world.reached["the head crashed in the middle of a write"] += 1
+        self.crash()
+
+    def _step_at(self, time):
+        if self._due is None or time < self._due:
+            self._due = time
+            self._world.after(max(0, time - self._world.now), self._step, self.head, time)
+
+    def _step(self, head, due):
+        if head is not self.head or due != self._due:
+            return None
+        self._due = None
+        try:
+            outbox = head.step(max(due, self._world.now))
+        except Crash:
+            return self._crash_in_write()
+        if self._dies_unheard and outbox:
+            self._world.reached["the head crashed between a commit and its messages"] += 1
+            outbox = outbox[: self._world.random.randrange(len(outbox))]
+            self._world.after(0, self.crash)
+            self.head.step = lambda now: []
+        for node, message in outbox:
+            if end := self._ends.get(node):
+                end.send(encode(message))
+        self.after_step()
+        if (deadline := head.deadline()) is not None:
+            self._step_at(max(deadline, self._world.now + 1e-4))
+        return None

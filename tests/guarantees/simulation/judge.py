@@ -1,0 +1,102 @@
+"""The invariants. The judge sees what really runs where, whatever the head believes."""
+
+from collections import defaultdict
+
+from shoal.head.jobs_book import Book
+from shoal.model.jobs import JobState
+from shoal.model.messages.leases import Cause
+from shoal.model.resources import UNIT
+
+
+class Judge:
+    def __init__(self, world, head, settings):
+        self._world, self.head, self.settings = world, head, settings
+        self.options = {}  # by the key of each submission
+        self.jobs = {}  # the keys of those that were acknowledged, by id
+        self.refused, self.cancelled, self.killed = set(), set(), set()
+        self._runs = defaultdict(list)  # by key and element: the processes of rank 0
+        self._names = {}  # by key
+        self._held = defaultdict(dict)  # by node, then by lease: its cards and its share of each
+        self._leases = set()
+        self._actors = {}  # the last life of each: its agent and its lease
+        head.after_step = self._check_head
+
+    def _check_head(self):
+        self.head.head.cluster.scheduler.check()
+
+    def _occupy(self, node, start):
+        assert start.lease not in self._leases, f"lease {start.lease} started twice"
+        self._leases.add(start.lease)
+        held = self._held[node.name]
+        held[start.lease] = start.gpus, min(UNIT, start.resources.gpus)
+        for card in start.gpus:
+            used = sum(share for cards, share in held.values() if card in cards)
+            assert used <= UNIT, f"card {card} of {node.name} is held twice, by {list(held)}"
+
+    def on_over(self, node, lease):
+        del self._held[node.name][lease]
+
+    def on_lease(self, life, start):
+        self._occupy(life.node, start)
+        if start.actor:
+            earlier, lease = self._actors.get(start.actor.actor, (None, 0))
+            if earlier and earlier.alive and lease in earlier.leases and not self.head.forgot:
+                member = self.head.head and self.head.head.cluster.members.get(earlier.id)
+                assert not member, "an actor lives twice"
+                self._world.reached["an actor restarted while its last life was cut off"] += 1
+            self._actors[start.actor.actor] = life, start.lease
+
+    def on_stop(self, start, ending):
+        self._world.reached["a restarted head stopped work that nobody owned"] += "restarted head" in ending.text
+
+    def on_accepted(self, id, key):
+        assert self.jobs.setdefault(id, key) == key, f"two jobs have the id {id}"
+
+    def on_attempt(self, node, process):
+        self._occupy(node, process.start)
+        key = process.argv[0]
+        id = process.name.partition("_")[0]
+        assert self._names.setdefault(key, id) == id, "one submission became two jobs"
+        if process.start.rank:
+            return
+        options, earlier = self.options[key], self._runs[key, process.name]
+        preempted = [run for run in earlier if run.stop and run.stop.ending.cause is Cause.PREEMPTED]
+        self._world.reached["a preempted job ran again"] += bool(preempted)
+        self._world.reached["a job ran again while its last attempt was cut off"] += any(not r.report for r in earlier)
+        if options.nodes == 1:
+            spent = len(earlier) - len(preempted) * options.requeue
+            assert spent <= options.retries, f"job {process.name} ran again with no retry left"
+        elif not options.requeue:  # another rank may have been the one that was preempted
+            assert len(earlier) <= options.retries, f"gang {process.name} ran again with no retry left"
+        earlier.append(process)
+
+    def is_all_over(self, nodes):
+        head = self.head.head
+        if head is None or head.cluster.recovering or head.cluster.rooms.leases or head.cluster.apps:
+            return False
+        if not all(node.life and not (node.life.processes or node.life.leases or node.records) for node in nodes):
+            return False
+        return not head.cluster.journal.query("SELECT 1 FROM jobs WHERE ended IS NULL")
+
+    def check_history(self):
+        cluster = self.head.head.cluster
+        book = Book(cluster)
+        for id, key in self.jobs.items():
+            for found in book.elements(book.find(id).record, -1, 10):
+                self._check_element(id, key, found.element)
+        assert not self.refused & self._names.keys(), "a job that was refused has run"
+        kinds = {kind for (kind,) in cluster.journal.query("SELECT kind FROM records")}
+        assert kinds <= {"head", "head use", "node", "index", "count"}, f"the journal still has {kinds}"
+
+    def _check_element(self, id, key, element):
+        name, options = id if element.index < 0 else f"{id}_{element.index}", self.options[key]
+        runs, last = self._runs[key, name], element.attempts[-1] if element.attempts else None
+        if element.state is JobState.CANCELLED:
+            assert id in self.cancelled or options.after, f"nobody cancelled job {name}"
+        elif element.state is JobState.SUCCEEDED:
+            assert any(run.report.exit_code == 0 for run in runs), f"job {name} never succeeded"
+        elif last.ending.cause is Cause.NODE_LOST:
+            self._world.reached["a job was lost with its node"] += 1
+        elif last.ending.cause is Cause.FINISHED and options.nodes == 1:
+            [run] = [run for run in runs if run.start.lease == last.ranks[0].lease]
+            assert element.exit_code == run.report.exit_code != 0, f"job {name} has the wrong exit code"

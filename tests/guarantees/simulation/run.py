@@ -1,0 +1,81 @@
+"""One seed: work and faults for a while, then healing, after which all work must end."""
+
+from shoal.model import config
+from shoal.model.messages.leases import Cause, Ending
+from shoal.model.nodes import Gpu, NodeSpec
+from shoal.model.resources import Resources
+from tests.guarantees.simulation.head import HeadMachine
+from tests.guarantees.simulation.judge import Judge
+from tests.guarantees.simulation.node import Node
+from tests.guarantees.simulation.people import QUEUES, Submitter, Tasks
+from tests.guarantees.simulation.world import World
+
+STORM, HEALING = 30, 1800  # seconds
+CONFIG = config.from_dict(
+    {
+        "scheduler": {"preempt_grace": 1, "node_timeout": 3, "rejoin_timeout": 8, "locality_wait": 0.5},
+        "queue": [{"name": name, "guarantee": "50%"} for name in QUEUES],
+    }
+)
+RARE_STATES = (
+    "a full disk refused a job",
+    "a job ended while the head was away",
+    "a job ran again while its last attempt was cut off",
+    "a job was lost with its node",
+    "a message came twice",
+    "a message overtook another",
+    "a node rebooted",
+    "a preempted job ran again",
+    "a question was asked again",
+    "a restarted head stopped work that nobody owned",
+    "a stale node was turned away",
+    "an actor restarted while its last life was cut off",
+    "an agent adopted a job",
+    "the head crashed between a commit and its messages",
+    "the head crashed in the middle of a write",
+    "the head crashed while recovering",
+)
+
+
+def simulate(seed, *, verbose=False):
+    """Raises `AssertionError` if an invariant breaks. Gives the world, for its `reached` and `digest`."""
+    world = World(seed, verbose=verbose)
+    random, nodes = world.random, []
+    head = HeadMachine(world, CONFIG)
+    judge = Judge(world, head, CONFIG.scheduler)
+    for name in "xyz"[: random.randint(2, 3)]:
+        spec = NodeSpec(name, Resources.of(4, gpus=2), (Gpu(0, "0"), Gpu(1, "1")))
+        nodes.append(Node(world, spec, head, judge, nodes))
+    world.run(0.5)
+
+    def arrive(kind):
+        if (life := random.choice(nodes).life) and life.joins:
+            kind(world, life, judge)
+
+    def kill_a_process():
+        if (life := random.choice(nodes).life) and life.leases:
+            life.end_lease(random.choice(list(life.leases)), Ending(Cause.CRASHED, "crashed"))
+        elif life and life.processes:
+            random.choice(list(life.processes.values())).exit()
+
+    faults = [head.crash, head.crash_in_next_write, head.crash_after_next_commit, head.fill_disk, kill_a_process]
+    faults += [lambda name=name: getattr(random.choice(nodes), name)() for name in ("kill_agent", "reboot", "cut_off")]
+    faults = random.sample(faults, random.randint(1, 5))  # so that no fault always hides another
+    for _ in range(12):
+        world.after(random.uniform(0, STORM * 0.8), arrive, random.choice((Submitter, Submitter, Tasks)))
+    for _ in range(random.randint(2, 14)):
+        world.after(random.uniform(0, STORM), random.choice(faults))
+    world.run(STORM)
+
+    world.calm = True
+    head.heal()
+    for _ in range(HEALING // 5):
+        world.run(5)
+        if judge.is_all_over(nodes):
+            judge.check_history()
+            return world
+    cluster = head.head.cluster
+    raise AssertionError(
+        f"Work has not ended. Leases: {list(cluster.rooms.leases)}. Applications: {len(cluster.apps)}. "
+        f"Jobs: {cluster.journal.query('SELECT id, state FROM jobs WHERE ended IS NULL')}."
+    )
