@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
@@ -110,6 +111,8 @@ class Calls:
         self._values = values
         self._run = session.reactor.run
         self.pending: dict[int, Call] = {}  # by serial, oldest first
+        self.ended: defaultdict[str, int] = defaultdict(int)  # by title, for `progress`
+        self.failed: defaultdict[tuple[str, type], int] = defaultdict(int)  # of those, by title and error
         self.routes: dict[Need | ActorKey, Route] = {}
         self.links: set[Link] = set()
         self.code_numbers = itertools.count()
@@ -195,10 +198,12 @@ class Calls:
                 return self._rebuild_arguments(call, value.lost)
             if value.retryable and call.retries and not call.cancelled:
                 return self.retry(call, spend=True)
+            self.failed[call.target.title, value.kind] += 1
         elif self.lineage and (kind is list or (kind is tuple and value[3])):
             value = self.lineage.on_results(call, value)
         call.done = True
         del self.pending[call.serial]
+        self.ended[call.target.routine[0]] += 1
         others = call.others
         if others is None:
             self.objects.resolve(call.ref, value)

@@ -26,6 +26,7 @@ from shoal.runtime.lines import Line, Lines
 from shoal.runtime.objects import Objects
 from shoal.runtime.pool import Pool
 from shoal.runtime.pools import Pools
+from shoal.runtime.progress import Reporter
 from shoal.runtime.targets import ActorKey, Scope
 from shoal.runtime.values import Values
 from shoal.store.views import Views
@@ -33,6 +34,7 @@ from shoal.wire.channel import Channel
 
 if TYPE_CHECKING:
     from shoal.runtime.executor import Executor
+    from shoal.runtime.tracing import Collector
 
 Role = Literal["program", "actor", "tasks"]
 
@@ -43,6 +45,7 @@ _LINGER: dict[Role, float] = {"program": 1.0, "actor": 0.02, "tasks": 0.001}
 
 class Runtime:
     executor: Executor | None = None  # in a worker
+    collector: Collector | None = None  # in a program that traces
 
     def __init__(
         self, channel: Channel, welcome: Welcome, arena: int, namespace: str, scope: Scope, role: Role
@@ -58,6 +61,7 @@ class Runtime:
         self.calls.open_route = self._open_route
         self.pools = Pools(self.calls, _LINGER[role])
         self._lines = Lines(self.calls)
+        self.progress = Reporter(self.calls, self.pools)
         self.blocking = Blocking(self.calls, self.pools)
         self.futures = Futures(self.reactor, self.objects, self.values, self.blocking)
         self.groups = GroupWatches(session, self.objects)
@@ -83,6 +87,7 @@ class Runtime:
         self.session.start(on_lost or self._fail_all, early)
 
     def _open_route(self, key: Need | ActorKey) -> Route:
+        self.progress.wake()
         return Pool(self.pools, key) if isinstance(key, Need) else Line(self._lines, key)
 
     def _fail_all(self) -> None:
@@ -92,6 +97,7 @@ class Runtime:
         self.groups.fail_all()
 
     def close(self) -> None:
+        self.reactor.run(self.progress.report)
         self.session.close("Shoal has been shut down.")
         self.futures.close()
         self.values.views.close()

@@ -24,7 +24,7 @@ class Doorway:
     def __init__(
         self, runtime: Runtime, listeners: Sequence[int], retiring: int, make_peer: Callable[[Channel], Peer]
     ) -> None:
-        self._make_peer = make_peer
+        self.make_peer = make_peer
         self._runtime = runtime
         self._listeners = {fd: private(socket.socket(fileno=fd)) for fd in listeners}
         self.peers: dict[int, Peer] = {}
@@ -45,13 +45,13 @@ class Doorway:
             return
         runtime = self._runtime
         if sock.family == socket.AF_UNIX:  # only the user may open its file
-            peer = self._make_peer(Channel(sock, blocking=True))
+            peer = self.make_peer(Channel(sock, blocking=True))
         else:
             from shoal.wire import tls
 
             assert runtime.calls.credentials
             user = runtime.session.process[ids.USER]
-            peer = self._make_peer(
+            peer = self.make_peer(
                 tls.same_user(sock, runtime.calls.credentials, user, runtime.session.revoked, server=True)
             )
             self._strangers[peer] = None

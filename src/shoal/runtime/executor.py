@@ -249,6 +249,7 @@ class Executor:
     def leave(self, ending: Ending) -> NoReturn:
         self.runtime.session.send(Leaving(ending))
         self.finalize()
+        self.runtime.reactor.run(self.runtime.progress.report)
         self.runtime.handover.give_up_all()
         self.doorway.see_off()
         # `multiprocessing` waits at exit for any process that a task left running.

@@ -113,13 +113,14 @@ def init(
     infeasible: str = "fail",
     ignore_reinit_error: bool = False,
     log_to_driver: bool | None = True,
+    tracing: bool | None = None,
     **ray_options: Any,
 ) -> Context:
     """Join the cluster at `address`, or else at SHOAL_ADDRESS, or else the one that this machine belongs to.
 
     With none, or given amounts, `labels` or `config` (the path of a TOML file of queues), start one for this program.
     `queue` and `priority` place this program in it. With `infeasible="wait"`, a request that no node could hold waits
-    instead of failing.
+    instead of failing. `tracing`, or SHOAL_TRACING=1, records calls for `timeline`.
     """
     memory = ray_options.pop("_memory", memory)
     temp_dir = ray_options.pop("_temp_dir", None)
@@ -130,6 +131,10 @@ def init(
         raise ValueError(f"infeasible must be 'fail' or 'wait', not {infeasible!r}.")
     if not isinstance(queue, str | None):
         raise TypeError(f"queue must be the name of a queue, not {queue!r}.")
+    if not isinstance(tracing, bool | None):
+        raise TypeError(f"tracing must be True or False, not {tracing!r}.")
+    if tracing is None:
+        tracing = os.environ.get("SHOAL_TRACING", "").lower() not in ("", "0", "false", "no", "off")
     priority = int(checked("actor", {"namespace": namespace or None, "priority": priority}).get("priority", 0))
     node = node_options(
         num_cpus=num_cpus,
@@ -156,7 +161,7 @@ def init(
         linux.allow_many_files()
         program = describe_program(namespace, env_vars, wait_if_infeasible=infeasible == "wait", files=files)
         found = find_or_start(address, cleanup, node, os.fsencode(config) if config else None)
-        runtime = _connect(found.agent, program, log_to_driver is not False, cleanup)
+        runtime = _connect(found.agent, program, log_to_driver is not False, tracing, cleanup)
         admitted = runtime.session.ask(Register(program, queue, priority, home_lease()), Admitted, head=True)
         state.queue = admitted.queue
         runtime.admit(admitted.credentials)
@@ -172,12 +177,18 @@ def _is_talkative(ray_options: Mapping[str, Any]) -> bool:
     return level <= 20 if isinstance(level, int) else str(level).lower() in ("debug", "info")
 
 
-def _connect(address: str, program: Program, logs: bool, cleanup: contextlib.ExitStack) -> Runtime:
+def _connect(address: str, program: Program, logs: bool, tracing: bool, cleanup: contextlib.ExitStack) -> Runtime:
     sock, welcome, arena = greet(address)
     channel = Channel(sock, blocking=True)
     cleanup.callback(channel.close)
     printer = LogPrinter(address, welcome.process[ids.APP], enabled=logs)
     runtime = Runtime(channel, welcome, arena, program.namespace, Scope(program.env_vars, 0), "program")
+    program.environ.pop(b"SHOAL_TRACE_TO", None)  # a traced task may have started this program
+    if tracing:
+        from shoal.runtime.tracing import Collector
+
+        runtime.collector = Collector(runtime.session)
+        program.environ[b"SHOAL_TRACE_TO"] = welcome.process.hex().encode()
     runtime.start([])
     cleanup.callback(printer.join, _LAST_OUTPUT)
     cleanup.callback(runtime.close)

@@ -75,7 +75,8 @@ class Link:
             sock, self._calls.credentials, self.worker[ids.USER], self._calls.session.revoked, server=False
         )
 
-    def send(self, calls: Sequence[Call], epoch: int = 0) -> None:
+    def send(self, calls: Sequence[Call], epoch: int = 0) -> int:
+        """Gives the number of bytes."""
         functions: dict[int, Any] | None = None
         batch = []
         for call in calls:
@@ -87,11 +88,13 @@ class Link:
                 functions = functions or {}
                 functions[code.number] = code.value
             batch.append((call.serial, target.routine, call.args, call.kwargs))
-        if self.channel is not None:
-            payload, refs = ship((epoch, functions, batch))
-            if refs:
-                self._calls.objects.grant(self.worker, refs)
-            self.channel.write(frame(payload))
+        if self.channel is None:
+            return 0
+        payload, refs = ship((epoch, functions, batch))
+        if refs:
+            self._calls.objects.grant(self.worker, refs)
+        self.channel.write(frame(payload))
+        return len(payload)
 
     def abandon_if_unopened(self) -> None:
         """If the handshake is not over, no call has left, so all can still go another way."""

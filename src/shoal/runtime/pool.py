@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 _TICK = 0.005  # how often queues at workers are looked at
 _AHEAD = 0.01  # seconds of work to keep queued at a worker; twice the interval at which the GIL changes hands
 _MAX_WINDOW = 1024
+_AHEAD_BYTES = 2**18  # more would still be on its way when the worker's silence was taken for a slow task
 _BATCH = 64
 _WORTH_MOVING = 0.002  # a queue shorter than this is done before it could be taken back
 _FRUITLESS_LIMIT = 10  # workers in a row that die before they start a task
@@ -69,6 +70,7 @@ class Pool:
         self._mean = _AHEAD  # seconds a task
         self._samples = 0
         self._window = 1
+        self._bytes = 0  # a call, of late
         self._fruitless = 0
         self._timer = Timer(self._session.reactor, self._tick)
         self._timer.arm(_TICK)
@@ -154,7 +156,10 @@ class Pool:
                 count -= len(batch)
                 self._out += len(batch)
                 calls += batch
-                lease.link.send(batch, lease.epoch)
+                size = lease.link.send(batch, lease.epoch)
+                self._bytes = max(size // (len(batch) or 1), self._bytes * 7 // 8)
+                if size > _AHEAD_BYTES:
+                    break
             if len(calls) > 1:
                 self._timer.arm(_TICK)
         if calls:
@@ -196,6 +201,8 @@ class Pool:
             self._samples = samples = count + min(self._samples, 8)
             self._mean = mean = self._mean + (seconds - count * self._mean) / samples
             self._window = min(_MAX_WINDOW, int(_AHEAD / (mean + 1e-6)) + (2 if mean < 5 * _AHEAD else 1))
+            if self._window * self._bytes > _AHEAD_BYTES:
+                self._window = 1 + _AHEAD_BYTES // self._bytes
             self._fruitless = 0
             lease.heard = monotonic()
             lease.stalled = False
@@ -225,6 +232,8 @@ class Pool:
         lease.epoch += 1
         lease.leaving |= lease.epoch >= LAST_EPOCH
         self._take_back(lease, reached)
+        if lease.stalled and not lease.calls:
+            self._window = 1  # none had arrived; a lone call is never taken back, so the next one will
         while lease.stops:
             self._stop(lease, *lease.stops.pop())
         lease.stalled = bool(lease.calls)

@@ -8,6 +8,7 @@ place says where they lie (`shoal.runtime.places`), and the last ref stands for 
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import marshal
 import pickle
 import sys
@@ -15,7 +16,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from types import CodeType, NoneType, SimpleNamespace
+from types import CodeType, FunctionType, NoneType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -101,7 +102,10 @@ def _reduce_arrow(arrow: Any, array: Any) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table = copyreg.dispatch_table  # cloudpickle's is a `ChainMap`, which costs a microsecond for each object
+
     def __init__(self) -> None:
+        self.ordinary: set[type] = set()  # kinds in this value that need nothing special
         self.pieces: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
         self.refs: list[Ref] = []
@@ -111,6 +115,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind in self.ordinary:
+            return NotImplemented
         if kind is ObjectRef:
             current.of(value)
             self.refs.append(value)
@@ -127,6 +133,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if (torch := sys.modules.get("torch")) and issubclass(kind, getattr(torch, "Tensor", ())):
             self.private = True
             return tensors.reduce(value)
+        if kind is not FunctionType and not issubclass(kind, type):
+            if reduce := cloudpickle.Pickler.dispatch_table.maps[0].get(kind):
+                return reduce(value)
+            if not self.reducer:
+                self.ordinary.add(kind)
+            return NotImplemented
         if value is _ref_at:
             return NotImplemented
         reduced = cloudpickle.Pickler.reducer_override(self, value)
@@ -135,7 +147,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reset(self) -> None:
         self.clear_memo()
         self.private, self.reducer = False, None
-        for part in (self.pieces, self.buffers, self.refs, self.globals_ref):
+        for part in (self.pieces, self.buffers, self.refs, self.ordinary, self.globals_ref):
             part.clear()
 
 

@@ -41,6 +41,10 @@ def run(control: int, cursor: int, arena: int, *listeners: int) -> NoReturn:
     )
     runtime.admit(birth.credentials)
     worker = _actor(runtime, birth, listeners, cursor) if birth.actor else TaskWorker(runtime, birth, listeners, cursor)
+    if collector := os.environ.get("SHOAL_TRACE_TO"):
+        from shoal.runtime import tracing
+
+        tracing.attach(worker, bytes.fromhex(collector))
     runtime.start(payloads[1:], on_lost=lambda: os._exit(1))
     del payloads
     worker.run()
