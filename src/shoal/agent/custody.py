@@ -37,7 +37,7 @@ class Custody:
         roll_calls = RollCalls(post)
         self._census = Census(post, objects, replicas, inquiries, roll_calls)
         self._census.pinners.append(orphans.pins)
-        evacuation = Evacuation(post, objects, replicas, roll_calls)
+        evacuation = Evacuation(post, objects, replicas, orphans, roll_calls)
         replicas.seek = lambda blob, then: inquiries.ask([blob], then)
         objects.on_exit.append(roll_calls.on_process_gone)
         self.head_handlers = {Hosts: inquiries.on_hosts, Evacuate: evacuation.on_evacuate}

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from shoal.agent.inquiries import RollCalls
 from shoal.agent.objects import Objects
+from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
 from shoal.agent.replicas import Replicas
 from shoal.model import ids
@@ -26,10 +27,13 @@ _Key = tuple[bytes, bytes]  # an application, and an object that it needs
 
 
 class Evacuation:
-    def __init__(self, post: Post, objects: Objects, replicas: Replicas, roll_calls: RollCalls) -> None:
+    def __init__(
+        self, post: Post, objects: Objects, replicas: Replicas, orphans: Orphans, roll_calls: RollCalls
+    ) -> None:
         self._post = post
         self._objects = objects
         self._replicas = replicas
+        self._orphans = orphans
         self._roll_calls = roll_calls
         self._kept: dict[_Key, bytes] = {}  # the heir that has it
         self._sent: dict[_Key, bytes] = {}  # the heir that is copying it
@@ -42,7 +46,7 @@ class Evacuation:
 
         def on_present(held: set[bytes], busy: bool) -> None:
             if round == self._round:
-                self._move(message, busy)
+                self._move(message, busy or self._orphans.awaits_replies())
 
         self._roll_calls.call([], on_present) if message.vacant else self._move(message, busy=True)
 

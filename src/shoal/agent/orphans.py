@@ -33,6 +33,9 @@ class Orphans:
         """The worker is about to be killed to cancel this call. The calls that it made are cancelled too."""
         self._abandoned[worker] = call
 
+    def awaits_replies(self) -> bool:
+        return bool(self._running)
+
     def pins(self) -> set[bytes]:
         """The refs inside all calls and replies that are kept here."""
         calls = [call.pins for table in (*self._entrusted.values(), self._running) for call in table.values()]
