@@ -51,7 +51,7 @@ class Logs:
         return member if member and member.id in self._cluster.members else None
 
     def _pass_on(self, sender: Sender, message: ReadJobLog, member: Member) -> object:
-        read = ReadAttemptLog(message.lease, message.offset, sender.process, sender.ticket, message.wait)
+        read = ReadAttemptLog(message.lease, message.offset, sender.process, sender.ticket, message.wait, message.last)
         self._cluster.outbox.append((member.id, read))
         passed = self._passed.setdefault(sender.process, deque(maxlen=_AT_ONCE))
         passed.append((member.id, sender.ticket, message.offset))

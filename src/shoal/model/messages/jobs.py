@@ -100,6 +100,7 @@ class ReadJobLog(Message):
     offset: Count = 0
     wait: Annotated[float, Meta(ge=0, le=60)] = 0  # for more
     drained: bool = False  # the node has said that it has no more, so only the head can have the rest
+    last: Count | None = None  # its node may skip all but this many bytes at the end
 
 
 class GetUsage(Message):
