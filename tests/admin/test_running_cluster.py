@@ -106,6 +106,8 @@ def test_apply_shows_the_change_and_makes_it_only_when_told(client, command, tmp
     assert [queue.guarantee["GPU"] for queue in client.queues()] == [2, 1, 1]
     assert client.status().gpus.held == 3
     assert "No queue or setting would change" in command("config", "apply", file)[1]
+    file.write_text("")
+    assert "is empty" in command("config", "apply", file, "--yes")[0]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import click
 
 from shoal.cli.asking import ADDRESS, JSON, client
 from shoal.cli.output import FILE, check_output, confirm, note, print_json, print_table, say, styled, tree_name
+from shoal.model.errors import ConfigError
 from shoal.model.text import counted, printable
 
 if TYPE_CHECKING:
@@ -83,6 +84,8 @@ def apply(file: Path, yes: bool, dry_run: bool, as_json: bool) -> None:
     from shoal.model.config_reader import read_source
 
     text, _ = read_source(file)
+    if not text.strip():  # as a failed redirection leaves
+        raise ConfigError(f"{file} is empty. To go back to one open queue, apply a file that says just [scheduler].")
     cluster = client()
     change = cluster.apply_config(text, dry_run=True)
     differs = bool(change.queues or change.settings)

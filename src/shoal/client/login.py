@@ -14,7 +14,7 @@ from typing import NamedTuple
 from shoal.client import services
 from shoal.client.discovery import answers
 from shoal.client.visit import visit
-from shoal.model.errors import ClusterError, ShoalError
+from shoal.model.errors import ClusterError, ConfigError, ShoalError
 from shoal.model.homes import Home, login_home, own_home
 from shoal.model.messages.services import LogOut, Membership
 from shoal.model.tokens import Token
@@ -38,7 +38,11 @@ def log_in(address: str, token: str) -> Login:
     from shoal.wire import enrolment
 
     address = tcp.join_address(*tcp.split_address(address))
-    granted = enrolment.log_in(address, Token.parse(token))
+    try:
+        parsed = Token.parse(token)
+    except ConfigError:
+        raise ConfigError("That is not a whole token. `shoal token create --personal` makes one.") from None
+    granted = enrolment.log_in(address, parsed)
     log_out()
     own_home().make()
     home = login_home()
