@@ -4,7 +4,7 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 BIN := $(VENV)/bin
 
-.PHONY: help setup demo test lint format bench check-install constraints
+.PHONY: help setup demo test simulate lint format bench check-install constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -18,6 +18,9 @@ demo: $(VENV)/.demo ## Watch two teams share this machine, each running a model 
 test: $(VENV)/.dev ## Run the tests
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest $(ARGS)
+
+simulate: $(VENV)/.dev ## Run 10,000 seeds of the simulation of faults (ARGS="--replay SEED")
+	$(BIN)/python -m tests.guarantees.simulation $(ARGS)
 
 lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -278,11 +278,11 @@ class Head:
         elif not cluster.speaks_for(member, process):
             refusal = Refusal("AccessError", f"The node {member.name} may not speak for this account.")
         elif process[ids.APP] not in cluster.apps and type(request) not in self._open_to_all:
-            refusal = Refusal("ClusterError", "This application has ended.")
+            refusal = Refusal("ClusterError", "This application has ended, or the head has no record of it.")
         else:
             member.processes.add(process)
             return respond(Sender(process, ticket), self._from_processes.handlers[type(request)], request, cluster.tell)
-        if ticket:
+        if ticket or refusal.error == "ClusterError":  # with no ticket, that ends the session, which would else hang
             cluster.tell(process, refusal, ticket)
 
     def _on_process_gone(self, member: Member, message: ProcessGone) -> None:

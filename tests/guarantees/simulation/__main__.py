@@ -15,7 +15,7 @@ def attempt(seed):
         return simulate(seed).reached, ""
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        return Counter(), f"Seed {seed} fails in {place.name}, line {place.lineno}: {error!r:.200}"
+        return Counter(), f"Seed {seed} fails in {place.name}, line {place.lineno}: {error!r:.300}"
 
 
 def main():

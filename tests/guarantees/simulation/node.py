@@ -183,7 +183,7 @@ class Life:
                 self.apps[app] = None
             case CloseApp(app):
                 for lease in [lease for lease, (start, _) in self.leases.items() if start.app == app]:
-                    self.end_lease(lease, Ending(Cause.KILLED))
+                    self._world.after(self._world.latency(), self.end_lease, lease, Ending(Cause.KILLED))
                 self.apps.pop(app, None)
                 self.uplink.send(AppClosed(app))
             case StartLease():

@@ -70,6 +70,9 @@ class Person:
             self.on_news(message)
         elif question := self._questions.pop(ticket, None):
             question[1](message)
+        elif not ticket:
+            assert self.judge.head.forgot, message
+            self.exit()
 
     def on_node_lost(self, node):
         pass
@@ -92,7 +95,7 @@ class Submitter(Person):
             after=choice(((), (), (), tuple(self.judge.jobs)[-1:])),
         )
         self.key = self.random.randbytes(16)
-        argv = [self.key, b"%f" % choice((0.01, 0.5, 3, 12)), b"%d" % choice((0, 0, 0, 7))]
+        argv = [self.key, b"%f" % choice((0.01, 0.5, 3, 12, 25)), b"%d" % choice((0, 0, 0, 7))]
         self.judge.options[self.key] = self.options
         self.ask(SubmitJob(self.key, self.options, JobCommand(argv, {}, b"/", 0)), self._on_answer)
 

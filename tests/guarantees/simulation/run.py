@@ -77,5 +77,6 @@ def simulate(seed, *, verbose=False):
     cluster = head.head.cluster
     raise AssertionError(
         f"Work has not ended. Leases: {list(cluster.rooms.leases)}. Applications: {len(cluster.apps)}. "
-        f"Jobs: {cluster.journal.query('SELECT id, state FROM jobs WHERE ended IS NULL')}."
+        f"Jobs: {cluster.journal.query('SELECT id, state FROM jobs WHERE ended IS NULL')}. "
+        f"On nodes: {[(list(node.records), node.life and list(node.life.processes.values())) for node in nodes]}."
     )

@@ -1,0 +1,64 @@
+"""A quick, fixed set of the simulation's seeds. `make simulate` runs 10,000."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from shoal.head.core import Head
+from shoal.head.jobs_rejoin import Rejoin
+from tests.guarantees.simulation.run import RARE_STATES, simulate
+
+SEEDS = range(100)
+
+
+def test_no_invariant_breaks_all_work_ends_and_the_rare_states_are_reached():
+    reached = sum((simulate(seed).reached for seed in SEEDS), Counter())
+    assert [state for state in RARE_STATES if not reached[state]] == []
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    def replay(hash_seed):
+        program = f"from {simulate.__module__} import simulate; print([simulate(seed).digest for seed in range(5)])"
+        return subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "PYTHONHASHSEED": hash_seed})
+
+    assert replay("1") == replay("2") == f"{[simulate(seed).digest for seed in range(5)]}\n".encode()
+
+
+def start_before_the_journal_has_it(patch):
+    step = Head.step
+
+    def hasty_step(self, now):
+        outbox = step(self, now)
+        while self.cluster.on_saved:
+            self.cluster.on_saved.pop(0)()
+        return outbox
+
+    patch.setattr(Head, "step", hasty_step)
+
+
+def overlook_reboots(patch):
+    on_join = Rejoin.on_join
+    patch.setattr(Rejoin, "on_join", lambda self, member, here: on_join(self, member, replace(here, era=b"")))
+
+
+def leave_adopted_jobs_off_the_books(patch):
+    patch.setattr(Rejoin, "_adopt", lambda self, run: True)
+
+
+@pytest.mark.parametrize(
+    ("plant", "verdict"),
+    [
+        (start_before_the_journal_has_it, "ran again with no retry left"),
+        (overlook_reboots, "ran again with no retry left"),
+        (leave_adopted_jobs_off_the_books, "is held twice"),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, verdict, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=verdict):
+        for seed in range(1000):
+            simulate(seed)
