@@ -75,8 +75,6 @@ def metrics(listen: str | None, token_file: str | None, tls_cert: str | None, tl
       shoal metrics
       shoal metrics --listen 9265 --token-file /etc/prometheus/shoal.token
     """
-    import ipaddress
-
     from shoal.dashboard import metrics, serving
     from shoal.wire import tcp
 
@@ -91,11 +89,12 @@ def metrics(listen: str | None, token_file: str | None, tls_cert: str | None, tl
         raise click.UsageError("--tls-key goes with --tls-cert.")
     if not listen.rpartition(":")[2].isdecimal():
         raise click.UsageError("--listen needs a port, as in 9265 or 10.0.0.5:9265.")
-    with serving.listen(*tcp.split_address(listen if ":" in listen else f"127.0.0.1:{listen}")) as sock:
-        host, port = sock.getsockname()[:2]
-        if not (public or tls_cert or ipaddress.ip_address(host).is_loopback):
-            raise click.UsageError("The token would cross the network in the clear. Give --tls-cert, or use --public.")
-        source = _source()
+    host, port = tcp.split_address(listen if ":" in listen else f"127.0.0.1:{listen}")
+    if not (public or tls_cert or host in ("127.0.0.1", "::1", "localhost")):
+        raise click.UsageError("The token would cross the network in the clear. Give --tls-cert, or use --public.")
+    source = _source()
+    with serving.listen(host, port) as sock:
+        port = sock.getsockname()[1]
         server = serving.server(
             metrics.application(source, metrics.token_in(token_file) if token_file else None), tls_cert, tls_key
         )

@@ -6,7 +6,6 @@ import time
 from typing import Any, TypeVar
 
 from shoal.client.discovery import standing_agent
-from shoal.client.session import Session
 from shoal.client.visit import visit
 from shoal.model.errors import ClusterError
 from shoal.model.messages import Message
@@ -17,6 +16,7 @@ T = TypeVar("T")
 _FRESH = 1.0  # seconds for which an answer is shared, at least
 _SHARE = 0.05  # of the head's time that one question may take, however many browsers ask it
 _OLDEST = 10.0
+_PATIENCE = 30.0  # with a head that is there and does not answer
 
 
 class Source:
@@ -40,7 +40,14 @@ class Source:
             session = self._session
         if session.head_away_since is not None:
             raise ClusterError("The cluster's head is away. Running work goes on, and nothing new starts.")
-        return session.ask(message, kind, head=True)
+        # Closing the session is the one way to get a waiting thread back.
+        timer = threading.Timer(_PATIENCE, session.close, ["The cluster's head does not answer."])
+        timer.daemon = True
+        timer.start()
+        try:
+            return session.ask(message, kind, head=True)
+        finally:
+            timer.cancel()
 
     def share(self, message: Message, kind: type[T]) -> T:
         """For a costly question, whose answer may be a moment old."""

@@ -35,5 +35,6 @@ export const post = (path) => send("POST", path);
 
 /** A browser that is logged in already leaves the code unspent. */
 export async function logIn(code) {
-  await get("session").catch(async () => localStorage.setItem("key", (await send("POST", "login", code)).key));
+  const known = localStorage.getItem("key") && (await get("session").then(() => true, () => false));
+  if (!known) localStorage.setItem("key", (await send("POST", "login", code)).key);
 }

@@ -15,6 +15,7 @@ import { usage } from "./usage.js";
 import { empty } from "./widgets.js";
 
 const PERIOD = 2000;
+const SLOW = 700; // for so long, the last page stays while the next loads
 const SECTIONS = new Map([
   ["", ["Overview", overview]],
   ["jobs", ["Jobs", jobs, job]],
@@ -49,11 +50,17 @@ async function refresh() {
   }
   const route = current();
   if (wanted?.path !== route.path) wanted = open(route);
+  const slow = setTimeout(() => mine === turn && shown !== wanted && show(null), SLOW);
   const outcome = await wanted.page.load(route.params).then((data) => ({ data }), (error) => ({ error }));
+  clearTimeout(slow);
   if (mine !== turn) return;
   if (!document.hidden) timer = setTimeout(refresh, PERIOD);
-  failure = outcome.error ?? null;
-  if (!failure) Object.assign(wanted, { data: outcome.data, params: route.params, time: now() });
+  if (!outcome.error) Object.assign(wanted, { data: outcome.data, params: route.params, time: now() });
+  show(outcome.error);
+}
+
+function show(error) {
+  failure = error;
   const moved = shown && shown !== wanted;
   shown = wanted;
   render();

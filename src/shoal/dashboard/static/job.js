@@ -42,7 +42,7 @@ export function job(id) {
     view({ job, programs, elements, log }, params) {
       const live = !job.ended;
       return [
-        heading([h("span.id", job.id), " ", h("bdi", job.name)], state(job.state), job.command && live && cancel(job.name)),
+        heading([h("span.id", `Job ${job.id}`), " ", h("bdi", job.name)], state(job.state), job.command && live && cancel(job.name)),
         h("p.why", { "data-state": job.state }, job.why),
         h("div.detail",
           h("div.stack",

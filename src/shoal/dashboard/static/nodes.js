@@ -84,7 +84,7 @@ export const node = (name) => ({
           ["Partition", node.partition],
           ["Labels", labels(node)],
           ["Serves", node.accounts ? node.accounts.join(", ") || "Nobody" : "Every account"],
-          ["Device name", h("code", `/job:worker/replica:0/task:${devices.task}`)],
+          ["Device name", h("code", `/job:worker/task:${devices.task}`)],
         ]))),
     ];
   },

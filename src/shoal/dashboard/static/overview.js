@@ -11,6 +11,7 @@ import { bar, empty, figure, panel, tabs } from "./widgets.js";
 const SPANS = new Map([["hour", 3600], ["day", 86400], ["week", 7 * 86400]]);
 const SHORTEST_SPAN = 120;
 const MOST_QUEUES = 8; // unless all are asked for
+const MOST_ROOMY = 8; // nodes, that each get a row
 const [MOST_LARGE, MOST_MEDIUM] = [96, 768]; // tiles
 
 export const overview = () => ({
@@ -46,7 +47,7 @@ function figures({ status, running, waiting }) {
   return h("dl.figures",
     gpus.total > 0 && figure("GPUs held", share(gpus.held, gpus.total),
       notes(`${number(free)} free`, idle > 0.005 && `${number(idle)} idle`, gpus.outside && `${number(gpus.outside)} outside`)),
-    figure("CPUs held", share(used.CPU, resources.CPU), `${size(used.memory ?? 0)} of ${size(resources.memory ?? 0)} memory`),
+    figure("CPUs held", share(used.CPU, resources.CPU), `Memory: ${size(used.memory ?? 0)} of ${size(resources.memory ?? 0)}`),
     figure("Jobs running", number(running), waiting ? h("a", { href: link("jobs", null, { state: "waiting" }) }, `${number(waiting)} waiting`) : "None waiting"),
     figure("Nodes up", share(nodes.length - count("away"), nodes.length),
       notes(count("away") && `${number(count("away"))} away`, count("draining") && `${number(count("draining"))} draining`) || "All taking work"));
@@ -56,6 +57,9 @@ function floor(status, params, colours) {
   const cards = sum(status.nodes, (node) => Math.max(node.cards.length, 4));
   const scale = cards <= MOST_LARGE ? "large" : cards <= MOST_MEDIUM ? "medium" : "small";
   const racks = Map.groupBy(status.nodes.toSorted((a, b) => byName(a.name, b.name)), (node) => (scale === "large" ? "" : node.rack));
+  const roomy = scale === "large" && status.nodes.length <= MOST_ROOMY;
+  const across = Math.min(8, Math.max(4, ...status.nodes.map((node) => node.cards.length)));
+  const style = { "--rows": status.nodes.length, "--across": across };
   const hasGpus = status.nodes.some((node) => node.cards.length);
   const block = (node) => {
     const cpus = `${number(node.used.CPU)} / ${counted(node.resources.CPU ?? 0, "CPU")}`;
@@ -69,7 +73,7 @@ function floor(status, params, colours) {
   const idle = !status.nodes.some((node) => node.leases);
   return panel(hasGpus ? "GPUs" : "Nodes", hasGpus && legend(),
     [...racks.keys()].sort(byName).map((rack) =>
-      h("div.rack", { key: rack, class: scale }, racks.size > 1 && h("h3", rack || "No rack"), h("div.nodes", racks.get(rack).map(block)))),
+      h("div.rack", { key: rack, class: scale + (roomy ? " roomy" : ""), style }, racks.size > 1 && h("h3", rack || "No rack"), h("div.nodes", racks.get(rack).map(block)))),
     idle && empty("All is free", "Work appears here as soon as it starts.", `shoal submit ${hasGpus ? "--gpus 1 " : ""}-- python train.py`));
 }
 
@@ -100,7 +104,7 @@ function queues({ status, trends, resource, span }, params, colours) {
   };
   const units = status.gpus.total > 0 && tabs("Resource", "resource", params, [["GPU", "GPUs"], ["CPU", "CPUs"]]);
   return panel("Queues", [units, tabs("Period", "span", params, [["hour", "Hour"], ["day", "Day"], ["week", "Week"]])],
-    h("ul.queues", leaves.filter((queue) => params.all || chosen.has(queue)).map(row)),
+    h("ul.queues", { style: { "--rows": chosen.size } }, leaves.filter((queue) => params.all || chosen.has(queue)).map(row)),
     h("div.axis", h("span", `${duration(end - start)} ago`), h("span", "now")),
     leaves.length > MOST_QUEUES && h("button", { onclick: () => choose({ all: params.all ? null : 1 }) },
       params.all ? "Show fewer" : `Show all ${number(leaves.length)}`));
