@@ -86,12 +86,26 @@ def test_a_lost_attempt_runs_again_only_if_it_has_a_retry(make, how, retries):
     assert (job.state, len(world.starts)) == (("running", 2) if retries else ("failed", 1))
 
 
+def test_a_job_that_is_lost_while_it_is_being_preempted_is_lost(make):
+    world = make(queue("one", "50%"), queue("two", "50%"))
+    id = world.ann.submit(queue="one", num_cpus=2)
+    world.nodes["a"].deaf = True
+    world.bob.submit(queue="two")
+    world.step(2)
+    assert world.ann.show(id).attempts[0].cause is Cause.PREEMPTED
+    world.cut(world.nodes["a"])
+    world.step(60)
+    assert (world.ann.state(id), world.ann.show(id).attempts[0].cause) == ("failed", Cause.NODE_LOST)
+
+
 def test_an_attempt_that_was_given_up_is_killed_and_keeps_its_room_until_then(make):
     world = make(gpus=1)
     a, id = world.nodes["a"], world.ann.submit(num_gpus=1, retries=1)
     world.cut(a)
     world.step(60)
     world.join(a)
+    world.head.members.set_draining("a", False)
+    world.step()
     assert (world.stop_of(id).grace, len(world.starts)) == (0, 1)
     world.exit(id, 0, cause=Cause.FINISHED, log=b"late")
     assert (world.ann.state(id), len(world.starts)) == ("running", 2)

@@ -182,8 +182,7 @@ class Jobs(Part):
 
     def before_pass(self) -> None:
         now = self._cluster.now
-        if self._rejoin.deadlines:
-            self._rejoin.tick()
+        self._rejoin.tick()
         if self._watches.deadlines:
             self._watches.tick()
         if self._accounts.deadline is not None and self._accounts.deadline <= now:

@@ -15,6 +15,7 @@ from shoal.model.messages.attempts import CloseJob, OpenJob, StartAttempt, StopA
 from shoal.model.messages.leases import Cause, Ending
 from shoal.scheduler import Lease
 
+BLAMELESS = Cause.PREEMPTED, Cause.NODE_STOPPED, Cause.CARD_TAKEN  # these spend no retry
 NEVER_STARTED = Ending(Cause.CARD_TAKEN, "never started")
 _WITH_GANG = Ending(Cause.KILLED, "was stopped with the rest of its gang")
 
@@ -166,6 +167,8 @@ class Attempts:
         elif Cause.NODE_STOPPED in causes and not element.cancelled:  # the others may have noticed it sooner than we
             attempt.ending = _told(attempt, causes[Cause.NODE_STOPPED])
         assert attempt.ending
+        if Cause.NODE_LOST in causes and attempt.ending.cause in BLAMELESS:  # it may never have had its SIGTERM
+            attempt.ending, attempt.exit_code = _told(attempt, causes[Cause.NODE_LOST]), None
         if attempt.exit_code is None and attempt.ending.cause not in (Cause.NODE_LOST, Cause.NO_WORKER):
             attempt.exit_code = attempt.ranks[0].exit_code
         attempt.ended = max(rank.ended for rank in attempt.ranks)

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster
 from shoal.head.history_usage import Accounts
-from shoal.head.jobs_attempts import Attempts
+from shoal.head.jobs_attempts import BLAMELESS, Attempts
 from shoal.head.jobs_book import Book
 from shoal.head.jobs_queue import JobQueue
 from shoal.head.jobs_records import Attempt, Element, Job
@@ -13,8 +13,6 @@ from shoal.head.jobs_watches import Watches
 from shoal.model.errors import UnknownJobError
 from shoal.model.jobs import LIVE, WHOLE, JobState, job_id
 from shoal.model.messages.leases import Cause, Ending
-
-_BLAMELESS = Cause.PREEMPTED, Cause.NODE_STOPPED, Cause.CARD_TAKEN  # these spend no retry
 
 
 class Fates:
@@ -127,7 +125,7 @@ class Fates:
             again = True
         elif ending.cause is Cause.FINISHED and attempt.exit_code == 0:
             return self._settle(job, element, JobState.SUCCEEDED, "", attempt)
-        elif ending.cause in _BLAMELESS:
+        elif ending.cause in BLAMELESS:
             again = options.requeue and not options.foreground
         else:
             element.failures += 1

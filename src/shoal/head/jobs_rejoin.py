@@ -47,8 +47,13 @@ class Rejoin:
                 self.doubt(run)
 
     def tick(self) -> None:
+        if not (self.deadlines or self._unbooked):
+            return
         for name in [name for name, deadline in self.deadlines.items() if deadline <= self._cluster.now]:
             self.give_up(name, f"was on {name}, which did not come back within {format_duration(self._timeout)}")
+        for name in self._unbooked:  # `shoal resume` clears the same flag
+            if (member := self._cluster.nodes.get(name)) and member.id in self._cluster.members:
+                self._cluster.scheduler.set_draining(name, True, self._cluster.now)
 
     def give_up(self, name: str, text: str) -> None:
         for run in self._take(name):
