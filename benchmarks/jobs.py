@@ -26,8 +26,8 @@ from msgspec.structs import replace
 
 import shoal
 from shoal.client import services
-from shoal.head.history import History
-from shoal.head.jobs_records import Job
+from shoal.head.jobs.history import History
+from shoal.head.jobs.records import Job
 from shoal.head.journal import Journal, Statement
 from shoal.model.homes import Home
 

@@ -13,8 +13,8 @@ __version__ = SHOAL_VERSION
 _NAMES = {
     "client.application": ("Application",),
     "client.jobs": ("JobClient",),
-    "client.jobs_logs": ("LogPiece",),
-    "client.jobs_run": ("run_job",),
+    "client.jobs.logs": ("LogPiece",),
+    "client.jobs.run": ("run_job",),
     "client.queries": ("ClusterClient", "NodeReport"),
     "client.token_cache": ("TokenCache",),
     "model.messages.applications": (
@@ -65,8 +65,8 @@ if TYPE_CHECKING:
     from shoal import util as util
     from shoal.client.application import Application as Application
     from shoal.client.jobs import JobClient as JobClient
-    from shoal.client.jobs_logs import LogPiece as LogPiece
-    from shoal.client.jobs_run import run_job as run_job
+    from shoal.client.jobs.logs import LogPiece as LogPiece
+    from shoal.client.jobs.run import run_job as run_job
     from shoal.client.queries import ClusterClient as ClusterClient
     from shoal.client.queries import NodeReport as NodeReport
     from shoal.client.token_cache import TokenCache as TokenCache

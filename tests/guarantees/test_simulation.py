@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from shoal.head.core import Head
-from shoal.head.jobs_rejoin import Rejoin
+from shoal.head.jobs.rejoin import Rejoin
 from tests.guarantees.simulation.run import RARE_STATES, simulate
 
 SEEDS = range(100)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.client.jobs_options import submission
+from shoal.client.jobs.options import submission
 from shoal.exceptions import AccessError, AdmissionError, ConfigError, InfeasibleError, UnknownJobError
 from shoal.model.jobs import JobReport
 from shoal.model.messages.jobs import WaitForJob

@@ -1,7 +1,7 @@
 import pytest
 
-from shoal.cli.jobs_logs import Screen
-from shoal.client.jobs_options import parse_array, submission
+from shoal.cli.jobs.logs import Screen
+from shoal.client.jobs.options import parse_array, submission
 from shoal.exceptions import ConfigError
 from shoal.model.jobs import Indices
 

@@ -3,7 +3,7 @@
 import itertools
 
 from shoal.client.jobs import JobClient
-from shoal.client.jobs_options import submission
+from shoal.client.jobs.options import submission
 from shoal.head.cluster import Member
 from shoal.head.core import Head
 from shoal.head.journal import Journal

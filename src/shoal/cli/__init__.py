@@ -20,15 +20,15 @@ from shoal.model.version import SHOAL_VERSION
 # By heading in the help, then by module: the names of the commands in that module's list `commands`.
 SECTIONS: dict[str, dict[str, str]] = {
     "Run work": {
-        "jobs_run": "run submit",
-        "jobs": "jobs show why wait cancel",
-        "jobs_logs": "logs",
+        "jobs.run": "run submit",
+        "jobs.queries": "jobs show why wait cancel",
+        "jobs.logs": "logs",
     },
     "Look at the cluster": {
         "status": "status queues",
         "nodes": "nodes",
         "devices": "devices",
-        "jobs_usage": "usage export",
+        "jobs.usage": "usage export",
         "applications": "apps kill",
     },
     "Run the cluster": {

@@ -1,7 +1,7 @@
 """Running totals for the metrics: waits, preemptions and how long the head takes to decide."""
 
 from shoal.head.cluster import Cluster
-from shoal.head.jobs_records import Job
+from shoal.head.jobs.records import Job
 from shoal.head.part import Part
 from shoal.model.messages.measures import GetMeasures, Histogram, Measures
 from shoal.scheduler import Action, Evict, Grant, Kind, Lease, Warn

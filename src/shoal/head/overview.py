@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 
 from shoal.head.cluster import Cluster, Member
-from shoal.head.jobs_records import Job
+from shoal.head.jobs.records import Job
 from shoal.head.part import Part
 from shoal.model.jobs import job_id
 from shoal.model.messages.devices import CardsUsed, CardUse

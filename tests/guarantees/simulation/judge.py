@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from shoal.head.jobs_book import Book
+from shoal.head.jobs.book import Book
 from shoal.model.jobs import JobState
 from shoal.model.messages.leases import Cause
 from shoal.model.resources import UNIT

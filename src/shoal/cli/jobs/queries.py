@@ -8,38 +8,19 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shoal.cli.asking import ADDRESS, JSON, address, complete_queue, completer
+from shoal.cli.asking import ADDRESS, JSON, complete_queue
+from shoal.cli.jobs import ID, complete_job, job_client, me
 from shoal.cli.output import amount, note, print_json, print_table, say
 from shoal.model.errors import GetTimeoutError, ShoalError
 from shoal.model.text import counted, printable
 
 if TYPE_CHECKING:
-    from shoal.client.jobs import JobClient
     from shoal.model.jobs import JobDetails, JobReport
 
 _STATES = "waiting", "running", "succeeded", "failed", "cancelled"
 _ROWS = 200
 _STOPPING = 2.0  # seconds for which `cancel` waits to see jobs end
 _TIMED_OUT = 124  # as `timeout` exits
-
-
-def job_client() -> "JobClient":
-    """It is closed when the command ends."""
-    from shoal.client.jobs import JobClient
-
-    return click.get_current_context().with_resource(JobClient(address()))
-
-
-def _me() -> str:
-    import os
-
-    from shoal import linux
-
-    return linux.account(os.geteuid())[0]
-
-
-complete_job = completer(lambda: [job.id for job in job_client().page((), user=_me()).jobs])
-ID = click.argument("id", shell_complete=complete_job)
 
 
 @click.command()
@@ -74,7 +55,7 @@ def jobs(
       shoal jobs --all --mine --json
       shoal jobs 12 --state failed
     """
-    client, user = job_client(), _me() if mine else user
+    client, user = job_client(), me() if mine else user
     limit = (None if as_json else _ROWS) if limit is None else limit or None
     most = limit and limit + 1
     if array:
@@ -262,7 +243,7 @@ def cancel(ids: tuple[str, ...], mine: bool, grace: str | None) -> None:
     if bool(ids) == mine:
         raise click.UsageError("Give the ids of jobs, or else --mine.")
     client, reports, failed = job_client(), [], False
-    for id in ids or [job.id for job in client.jobs(user=_me())]:
+    for id in ids or [job.id for job in client.jobs(user=me())]:
         try:
             reports.append(client.cancel(id, grace))
         except ShoalError as error:

@@ -7,9 +7,9 @@ given up nor run again, until the node returns or `rejoin_timeout` has passed.
 import math
 
 from shoal.head.cluster import Cluster, Member
-from shoal.head.history import History
-from shoal.head.jobs_attempts import NEVER_STARTED, Attempts, Run
-from shoal.head.jobs_queue import gang_of
+from shoal.head.jobs.attempts import NEVER_STARTED, Attempts, Run
+from shoal.head.jobs.history import History
+from shoal.head.jobs.queue import gang_of
 from shoal.model.messages.attempts import LOG_TAIL, AttemptEnded, AttemptsHere, StopAttempt
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.units import format_duration

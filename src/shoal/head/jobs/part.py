@@ -6,15 +6,15 @@ from msgspec.structs import replace
 
 from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
-from shoal.head.history_usage import LOSSES, Accounts
-from shoal.head.jobs_book import Book
-from shoal.head.jobs_fates import Fates
-from shoal.head.jobs_logs import Logs
-from shoal.head.jobs_queue import JobQueue
-from shoal.head.jobs_records import Job, Submission
-from shoal.head.jobs_rejoin import Rejoin
-from shoal.head.jobs_reports import Reports
-from shoal.head.jobs_watches import Watches
+from shoal.head.jobs.book import Book
+from shoal.head.jobs.fates import Fates
+from shoal.head.jobs.logs import Logs
+from shoal.head.jobs.queue import JobQueue
+from shoal.head.jobs.records import Job, Submission
+from shoal.head.jobs.rejoin import Rejoin
+from shoal.head.jobs.reports import Reports
+from shoal.head.jobs.usage import LOSSES, Accounts
+from shoal.head.jobs.watches import Watches
 from shoal.head.part import Part
 from shoal.model import ids
 from shoal.model.errors import AdmissionError, ConfigError, OutOfDiskError

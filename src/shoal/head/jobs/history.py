@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from shoal.head.jobs_records import Element, Job, Submission
+from shoal.head.jobs.records import Element, Job, Submission
 from shoal.head.journal import Journal
 from shoal.model.jobs import LIVE, JobState
 from shoal.model.messages.attempts import JobCommand

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from shoal.client.discovery import find_or_start
 from shoal.client.foreground import Foreground
-from shoal.client.jobs_options import RunOptions, Word, submission
+from shoal.client.jobs.options import RunOptions, Word, submission
 from shoal.client.session import Session, greet
 from shoal.model.errors import ClusterError
 from shoal.model.jobs import JobDetails, JobReport, JobState

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from shoal.head.cluster import Cluster
-from shoal.head.history_usage import Accounts
-from shoal.head.jobs_book import Book, Found
-from shoal.head.jobs_queue import JobQueue, wanted
-from shoal.head.jobs_records import Attempt, Element, Job, Submission
-from shoal.head.jobs_watches import Watches
+from shoal.head.jobs.book import Book, Found
+from shoal.head.jobs.queue import JobQueue, wanted
+from shoal.head.jobs.records import Attempt, Element, Job, Submission
+from shoal.head.jobs.usage import Accounts
+from shoal.head.jobs.watches import Watches
 from shoal.model.errors import UnknownJobError
 from shoal.model.jobs import (
     LIVE,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Mapping
 
 from shoal.head.cluster import Member
-from shoal.head.jobs_records import Element, Job
+from shoal.head.jobs.records import Element, Job
 from shoal.model.jobs import WHOLE
 from shoal.model.resources import UNIT
 from shoal.scheduler import Lease

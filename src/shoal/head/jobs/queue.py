@@ -1,7 +1,7 @@
 """Jobs in the scheduler. Each is one application with one request, which counts the elements that may start."""
 
 from shoal.head.cluster import Cluster
-from shoal.head.jobs_records import Job
+from shoal.head.jobs.records import Job
 from shoal.model.errors import AdmissionError, InfeasibleError
 from shoal.model.placement import Strategy
 from shoal.scheduler import Gang, Kind, Request

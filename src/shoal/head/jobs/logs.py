@@ -3,9 +3,9 @@
 from collections import deque
 
 from shoal.head.cluster import Cluster, Member
-from shoal.head.jobs_book import Book
-from shoal.head.jobs_records import Rank
-from shoal.head.jobs_watches import Watches
+from shoal.head.jobs.book import Book
+from shoal.head.jobs.records import Rank
+from shoal.head.jobs.watches import Watches
 from shoal.model.errors import NodeDiedError
 from shoal.model.messages.attempts import LogChunk, ReadAttemptLog
 from shoal.model.messages.jobs import ReadJobLog

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shoal.head.cluster import Cluster
-from shoal.head.jobs_book import Found
+from shoal.head.jobs.book import Found
 from shoal.model.messages import Message
 from shoal.wire.codec import LATER, Sender, respond
 

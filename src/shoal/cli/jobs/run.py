@@ -91,7 +91,7 @@ def run(command: tuple[str, ...], no_preempt: bool, **options: Any) -> None:
       shoal run --gpus 1 -- python train.py
       shoal run --gpus 1 --time 2h --pty -- bash
     """
-    from shoal.client.jobs_run import run_job
+    from shoal.client.jobs.run import run_job
 
     def on_wait(job: "JobDetails") -> None:
         if job.state == "waiting":

@@ -4,8 +4,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from shoal.head.cluster import Cluster
-from shoal.head.history import History
-from shoal.head.jobs_records import Element, Job, Submission, final_state
+from shoal.head.jobs.history import History
+from shoal.head.jobs.records import Element, Job, Submission, final_state
 from shoal.model.errors import AccessError, UnknownJobError
 from shoal.model.jobs import WHOLE, Indices, JobState, split_id
 from shoal.model.units import format_duration

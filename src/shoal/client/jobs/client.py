@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, Self, TypeVar, Unpack, get_args
 
-from shoal.client.jobs_logs import LogPiece, read_attempt
+from shoal.client.jobs.logs import LogPiece, read_attempt
 from shoal.client.session import Session
 from shoal.client.visit import visit
 from shoal.model.errors import ClusterError, ConfigError, GetTimeoutError
@@ -28,7 +28,7 @@ from shoal.model.text import shown
 from shoal.model.units import MAX_SECONDS, parse_duration
 
 if TYPE_CHECKING:
-    from shoal.client.jobs_options import SubmitOptions, Word
+    from shoal.client.jobs.options import SubmitOptions, Word
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class JobClient:
 
         Raises `ConfigError`, `AdmissionError`, `InfeasibleError` or `OutOfDiskError`, and then there is no job.
         """
-        from shoal.client.jobs_options import submission
+        from shoal.client.jobs.options import submission
 
         return self._ask(submission(command, options), str)
 

@@ -1,0 +1,5 @@
+"""Jobs: commands that run in leases, and outlive their agents and the head."""
+
+from shoal.head.jobs.part import Jobs
+
+__all__ = ["Jobs"]
