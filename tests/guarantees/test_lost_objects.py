@@ -16,7 +16,6 @@ from shoal.runtime import current
 from shoal.testing import Cluster
 from tests.cluster.work import Keeper, on, run
 from tests.guarantees.losses import SIZE, Asynchronous, add, count, first, large, make, near, place_of_copy
-from tests.runtime.conftest import board  # noqa: F401
 from tests.runtime.support import GLANCE_S, PATIENCE_S, eventually, wait_for_exit
 
 BUDGET = 20 * SIZE

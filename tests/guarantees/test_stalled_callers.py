@@ -7,7 +7,7 @@ import pytest
 
 import shoal
 from tests.guarantees.faults import Async, Plain, Streamer, reply
-from tests.runtime.conftest import board, cluster, running_options  # noqa: F401
+from tests.runtime.conftest import cluster, running_options  # noqa: F401
 from tests.runtime.support import PATIENCE_S, eventually
 
 pytestmark = pytest.mark.usefixtures("cluster")
