@@ -1,4 +1,4 @@
-from shoal.agent.jobs_book import Book, Stop, never_ran
+from shoal.agent.jobs.book import Book, Stop, never_ran
 from shoal.model.messages.attempts import AttemptsHere, JobCommand, OpenJob, StartAttempt, StopAttempt
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.resources import Resources

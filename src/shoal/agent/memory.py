@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.agent import hardware
-from shoal.agent.keeper_linux import parent_of, read_proc
-from shoal.agent.keeper_terms import OOM_SCORE
+from shoal.agent.keeper.linux import parent_of, read_proc
+from shoal.agent.keeper.terms import OOM_SCORE
 from shoal.agent.topology import read_text
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.units import format_size

@@ -10,7 +10,7 @@ from shoal import linux
 from shoal.agent import hardware
 from shoal.agent.access import is_about
 from shoal.agent.cards import Cards
-from shoal.agent.jobs_door import JobsDoor
+from shoal.agent.jobs.door import JobsDoor
 from shoal.agent.post import Post
 from shoal.agent.residents import Residents
 from shoal.model import ids

@@ -11,7 +11,7 @@ import msgspec
 from shoal import linux
 from shoal.agent.apps import Account, LocalApp
 from shoal.agent.forkservers import ForkServer
-from shoal.agent.keeper_linux import descendants, parent_of
+from shoal.agent.keeper.linux import descendants, parent_of
 from shoal.agent.memory import offer_to_kernel
 from shoal.agent.output import Log, Pipe
 from shoal.agent.sharing import hand_over, marks

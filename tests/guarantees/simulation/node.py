@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from shoal.agent.jobs_book import Book
+from shoal.agent.jobs.book import Book
 from shoal.agent.uplink import Uplink
 from shoal.model import ids
 from shoal.model.messages import ForProcess, FromProcess

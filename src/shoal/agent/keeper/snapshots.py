@@ -5,7 +5,7 @@ import fcntl
 import os
 import time
 
-from shoal.agent.keeper_launch import CannotStart
+from shoal.agent.keeper.launch import CannotStart
 from shoal.model.archives import unpack
 
 _STAMP = "unpacked"  # made last. Every file that came from the snapshot has the same time as this

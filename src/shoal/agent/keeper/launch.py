@@ -1,18 +1,18 @@
-"""How a keeper starts a command as its user. Keepers import this module, so it imports nothing slow."""
+"""How a keeper starts a command as its user."""
 
 from __future__ import annotations
 
 import errno
 import os
 
-from shoal.agent.keeper_linux import set_thread_uid
-from shoal.agent.keeper_terms import OOM_SCORE
+from shoal.agent.keeper.linux import set_thread_uid
+from shoal.agent.keeper.terms import OOM_SCORE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from shoal.agent.keeper_terms import Order
+    from shoal.agent.keeper.terms import Order
 
 _SIGNALS = [signum for signum in range(1, 65) if signum not in (9, 19, 32, 33, 34)]  # that a program can ignore
 _NO_PROCESS = errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE

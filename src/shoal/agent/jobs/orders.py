@@ -7,14 +7,14 @@ from shoal import linux
 from shoal.agent import sharing
 from shoal.agent.apps import Account
 from shoal.agent.binding import Binding
-from shoal.agent.keeper_terms import Exit
+from shoal.agent.keeper.terms import Exit
 from shoal.agent.workers import lease_environ
 from shoal.model.messages.attempts import AttemptEnded, OpenJob, StartAttempt
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.nodes import NodeSpec
 
 if TYPE_CHECKING:
-    from shoal.agent.keeper_terms import Order
+    from shoal.agent.keeper.terms import Order
     from shoal.agent.residents import Residents
 
 

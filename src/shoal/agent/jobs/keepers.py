@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import shoal
-from shoal.agent.keeper_linux import descendants
-from shoal.agent.keeper_terms import Exit
+from shoal.agent.keeper.linux import descendants
+from shoal.agent.keeper.terms import Exit
 from shoal.wire.channel import Channel
 from shoal.wire.connection import Connection
 from shoal.wire.frames import frame
 
 if TYPE_CHECKING:
-    from shoal.agent.keeper_terms import Order
+    from shoal.agent.keeper.terms import Order
 
 _IDLE = 10.0  # how long a keeper waits for its next attempt, at least
 
@@ -26,7 +26,7 @@ _IDLE = 10.0  # how long a keeper waits for its next attempt, at least
 _PROGRAM = """import sys
 sys.modules["shoal"] = package = type(sys)("shoal")
 package.__path__ = sys.argv[1:2]
-from shoal.agent.keeper import main
+from shoal.agent.keeper.main import main
 main()"""
 
 

@@ -1,4 +1,4 @@
-"""The files from which a restarted agent learns of its attempts. `keeper_terms` gives their form.
+"""The files from which a restarted agent learns of its attempts. `keeper.terms` gives their form.
 
 They are not synced: they need to outlast only the agent, and a reboot changes the era.
 """
@@ -10,8 +10,8 @@ import os
 import msgspec
 from msgspec import Struct
 
-from shoal.agent.jobs_book import Stop
-from shoal.agent.keeper_terms import Exit
+from shoal.agent.jobs.book import Stop
+from shoal.agent.keeper.terms import Exit
 
 _encode = msgspec.json.Encoder().encode
 

@@ -2,7 +2,6 @@
 
 Its standard input is a socket on which orders come, and once that closes it exits as soon as it is idle. Signals
 control a running attempt, so that any later agent can. It is a subreaper, and reports only when it has no child left.
-It starts while a person waits, so it imports nothing slow.
 """
 
 from __future__ import annotations
@@ -15,15 +14,15 @@ import select
 import sys
 import time
 
-from shoal.agent import keeper_linux
-from shoal.agent.keeper_launch import CannotStart, Launcher
-from shoal.agent.keeper_terms import FORWARD, KILL, SHORT_GRACE, STOP, Exit
+from shoal.agent.keeper import linux
+from shoal.agent.keeper.launch import CannotStart, Launcher
+from shoal.agent.keeper.terms import FORWARD, KILL, SHORT_GRACE, STOP, Exit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
 
-    from shoal.agent.keeper_terms import Order
+    from shoal.agent.keeper.terms import Order
 else:
     import _signal as signal
 
@@ -106,9 +105,9 @@ class _Attempt:
             self._log = _Log(order["log"], order["account"], self._exit)
             streams = [self._launcher.nothing, self._log.entrance, self._log.entrance]
         if order["snapshot"]:
-            from shoal.agent import keeper_snapshots
+            from shoal.agent.keeper import snapshots
 
-            keeper_snapshots.prepare(order["snapshot"], self._others[-1], order["account"])
+            snapshots.prepare(order["snapshot"], self._others[-1], order["account"])
         os.write(self._record, b"starting\n")
         self._pid = self._launcher.spawn(order, streams)
         _append(self._record, b"started %d\n" % self._pid)
@@ -119,9 +118,9 @@ class _Attempt:
 
     def _point_out_results(self) -> None:
         if folder := self._order["snapshot"]:
-            from shoal.agent import keeper_snapshots
+            from shoal.agent.keeper import snapshots
 
-            if keeper_snapshots.has_results(folder):
+            if snapshots.has_results(folder):
                 self._exit.wrote = True
                 place = f"{self._order['node']}:{os.fsdecode(self._order['folder'])}"
                 self._say(
@@ -148,7 +147,7 @@ class _Attempt:
             if log and log.pipe in ready:
                 log.copy()
             if self._signals in ready:
-                signals = keeper_linux.take_signals(self._signals)
+                signals = linux.take_signals(self._signals)
                 if not self._reap():  # first, so that a command which has finished does not count as stopped
                     break
                 for signum in signals:
@@ -201,7 +200,7 @@ class _Attempt:
 
     def _signal_all(self, *signums: int) -> None:
         """Each process gets each once. Signalling the command's group as one also catches a child just being forked."""
-        targets = keeper_linux.descendants(os.getpid())
+        targets = linux.descendants(os.getpid())
         if self._exit.code is None:  # so the group's id is still its own
             targets = [-self._pid, *(pid for pid in targets if _group_of(pid) != self._pid)]
         for signum in signums:
@@ -244,7 +243,7 @@ def _receive(agent: _socket.socket, signals: int) -> tuple[Order, list[int]] | N
     poll.register(signals, select.POLLIN)
     poll.register(_AGENT, select.POLLIN)
     while _AGENT not in dict(poll.poll()):
-        if signal.SIGTERM in keeper_linux.take_signals(signals):
+        if signal.SIGTERM in linux.take_signals(signals):
             return None
     data, extra, _, _ = agent.recvmsg(_CHUNK, _socket.CMSG_SPACE(5 * 4), _socket.MSG_CMSG_CLOEXEC)
     if not extra:
@@ -286,6 +285,6 @@ def main() -> None:
     os.closerange(3, 65536)
     os.chdir("/")
     # The first thread's ids say who may signal a process. It keeps root's, while the second takes on each user's.
-    _thread.start_new_thread(_serve_and_exit, (keeper_linux.become_keeper(),))
+    _thread.start_new_thread(_serve_and_exit, (linux.become_keeper(),))
     while True:
         signal.pause()

@@ -1,4 +1,4 @@
-"""Runs the attempts of jobs on this node, as `jobs_book` decides, and adopts those that an earlier agent left."""
+"""Runs the attempts of jobs on this node, as `book` decides, and adopts those that an earlier agent left."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shoal.agent.apps import Account
-from shoal.agent.jobs_book import Book, Stop, never_ran
-from shoal.agent.jobs_logs import Logs
-from shoal.agent.jobs_orders import Orders
-from shoal.agent.jobs_records import Heading, Record, Records
-from shoal.agent.jobs_snapshots import Snapshot, Snapshots
-from shoal.agent.jobs_streams import Streams
-from shoal.agent.keeper_terms import FORWARD, KILL, SHORT_GRACE, STOP, Exit
-from shoal.agent.keepers import Keeper, Keepers
+from shoal.agent.jobs.book import Book, Stop, never_ran
+from shoal.agent.jobs.keepers import Keeper, Keepers
+from shoal.agent.jobs.logs import Logs
+from shoal.agent.jobs.orders import Orders
+from shoal.agent.jobs.records import Heading, Record, Records
+from shoal.agent.jobs.snapshots import Snapshot, Snapshots
+from shoal.agent.jobs.streams import Streams
+from shoal.agent.keeper.terms import FORWARD, KILL, SHORT_GRACE, STOP, Exit
 from shoal.agent.memory import Work
 from shoal.agent.post import Post
 from shoal.model.messages.attempts import (
@@ -36,7 +36,7 @@ from shoal.model.units import format_size
 from shoal.wire.codec import Sender
 
 if TYPE_CHECKING:
-    from shoal.agent.keeper_strays import Strays
+    from shoal.agent.jobs.strays import Strays
     from shoal.agent.residents import Residents
 
 _SWEEP_AGAIN = 0.02
@@ -209,7 +209,7 @@ class Jobs:
             self._end_unseen(running, Ending(Cause.NO_WORKER, f"could not start on {self._node}: its keeper died"))
 
     def _clear_strays(self, running: _Attempt, record: Record, keeper: Keeper | None = None) -> None:
-        from shoal.agent.keeper_strays import Strays, began_by
+        from shoal.agent.jobs.strays import Strays, began_by
 
         if keeper and keeper.connection:
             return self._sweep(running, Strays(self._keepers.pids))

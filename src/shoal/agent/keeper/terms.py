@@ -7,8 +7,6 @@ An attempt's record is a file of lines, each a word and what follows it. The kee
     started PID     the keeper
     stop JSON       the agent, before it signals
     ended ...       the keeper, once every process has gone
-
-Keepers import this module, so it imports nothing slow.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from shoal.model.nodes import NodeSpec
 from shoal.wire.codec import Sender
 
 if TYPE_CHECKING:
-    from shoal.agent.jobs import Jobs
+    from shoal.agent.jobs.runner import Jobs
 
 _FROM_HEAD = (
     messages.OpenJob,
@@ -51,7 +51,7 @@ class JobsDoor:
 
     @cached_property
     def _jobs(self) -> "Jobs":
-        from shoal.agent.jobs import Jobs
+        from shoal.agent.jobs.runner import Jobs
 
         jobs = Jobs(self._spec, self._post, self._residents, self._home)
         self._cleanup.callback(

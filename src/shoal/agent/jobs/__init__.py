@@ -1,0 +1,1 @@
+"""The node's side of jobs. `door` loads the rest when it is first needed."""
