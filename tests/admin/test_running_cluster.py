@@ -11,6 +11,7 @@ import shoal
 from shoal.exceptions import ApplicationEndedError, ConfigError
 from shoal.testing import Cluster
 from tests.cluster.machines import Machine
+from tests.cluster.work import Keeper
 from tests.runtime.support import eventually
 
 NAME = "train\x1b[2J"
@@ -70,6 +71,17 @@ def test_status_says_who_holds_each_card(cluster, client, command):
     assert json.loads(command("status", "--json")[1])["gpus"]["held"] == 3
     cards = command("nodes", "gpu-a", "--cards")[1]
     assert (cards.count(rf"job {cluster.job} (train\x1b[2J)"), cards.count("free"), cards.count("\x1b")) == (3, 1, 0)
+
+
+def test_status_names_an_actor_that_holds_part_of_a_card(client):
+    with shoal.init(queue="speech"):
+        actor = Keeper.options(num_gpus=0.5).remote()
+        shoal.get(actor.pid.remote())
+        status = client.status()
+    (holder,) = [it for card in status.nodes[0].cards for it in card.holders if not it.job]
+    assert (holder.kind, holder.queue, holder.share, status.gpus.held) == ("actor", "speech", 0.5, 3.5)
+    assert "Keeper" in holder.name
+    eventually(lambda: sum(node.leases for node in client.status().nodes) == 1)
 
 
 def test_a_watch_ends_quietly_when_its_reader_does(client):

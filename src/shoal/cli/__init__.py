@@ -30,6 +30,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "devices": "devices",
         "jobs.usage": "usage export",
         "applications": "apps kill",
+        "dashboard": "dashboard metrics",
     },
     "Run the cluster": {
         "cluster": "up join restart down head agent",

@@ -119,7 +119,8 @@ class Overview(Part):
 
     def _holder(self, lease: Lease) -> CardHolder:
         cluster, request = self._cluster, lease.request
-        app = cluster.payers.get(lease.id)  # unlike the scheduler, this knows an application that has just ended
+        # Unlike the scheduler, `payers` knows an application that has just ended.
+        app = cluster.payers[lease.id][0] if lease.id in cluster.payers else None
         user, queue = (app.user, app.queue) if app else cluster.scheduler.payer(request.app) or ("", "")
         job = request.id if isinstance(request.id, Job) else None
         return CardHolder(
