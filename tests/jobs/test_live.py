@@ -152,7 +152,9 @@ def test_a_programs_leases_count_in_usage(cluster, jobs):
     before = hours()
     shoal.init(cluster.address, queue="other")
     try:
-        shoal.get(shoal.remote(num_gpus=1)(os.getpid).remote())
+        running = shoal.remote(num_gpus=1)(signal.pause).remote()
+        eventually(lambda: before < hours() < hours())
+        assert not shoal.wait([running], timeout=0)[0]
     finally:
         shoal.shutdown()
     eventually(lambda: before < hours() == hours())  # it stands still once the lease has ended

@@ -1,5 +1,6 @@
 """`shoal run` and `shoal submit`."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # Whatever follows the command's first word is the command's, with or without `--`.
 _SETTINGS = {"allow_interspersed_args": False}
+_UNREMARKABLE = "It exited with code", "It was killed by SIGPIPE", "It was killed by SIGINT"  # as to a shell
 
 
 def _pairs(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -91,17 +93,27 @@ def run(command: tuple[str, ...], no_preempt: bool, **options: Any) -> None:
       shoal run --gpus 1 -- python train.py
       shoal run --gpus 1 --time 2h --pty -- bash
     """
-    from shoal.client.jobs.run import run_job
+    from shoal.client.discovery import local_agent
+
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a socket would stand in for a stream that is closed
+        pass
+    os.close(spare)
+    cluster = address() or os.environ.get("SHOAL_ADDRESS") or local_agent()
+    if not cluster:
+        from shoal.embedded.forked import forked_cluster
+
+        started = click.get_current_context().with_resource(forked_cluster())
+    from shoal.client.jobs.run import run_job  # while that starts
 
     def on_wait(job: "JobDetails") -> None:
         if job.state == "waiting":
             note(f"Job {job.id} is waiting. {job.why}")
 
     try:
-        report = run_job(command, address=address(), on_wait=on_wait, preemptible=not no_preempt, **options)
+        report = run_job(command, address=cluster or started(), on_wait=on_wait, preemptible=not no_preempt, **options)
     except KeyboardInterrupt:
         sys.exit(130)
-    if report.reason and not report.reason.startswith("It exited with code"):  # which a shell would not mention
+    if report.reason and not report.reason.startswith(_UNREMARKABLE):
         note(f"Job {report.id} {report.state}. {report.reason}")
     sys.exit(report.status)
 

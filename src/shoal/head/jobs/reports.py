@@ -136,9 +136,9 @@ class Reports:
         for job in self._book.jobs.values():
             for _, attempt in job.attempts():
                 yield from ((job.record.user, job.record.queue, r.resources, attempt.started) for r in attempt.ranks)
-        for id, app in self._cluster.payers.items():
+        for id, (app, resources) in self._cluster.payers.items():
             if lease := self._cluster.rooms.leases.get(id):
-                yield app.user, app.queue, lease.resources, lease.start
+                yield app.user, app.queue, resources, lease.start
 
     def _on_export(self, sender: Sender, message: ExportJobs) -> PastJobs:
         rows = self._book.history.ended_since(self._cluster.now - message.since, message.after, _EXPORT_PAGE)
