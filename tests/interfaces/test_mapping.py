@@ -134,3 +134,8 @@ def test_the_bar_shows_in_a_notebook(cluster, tmp_path, monkeypatch):
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     assert "0/5" in str(shown) and "'10'" in str(shown) and "Warning" not in str(shown)
+
+
+def test_calls_with_bulky_arguments_get_through_after_many_small_ones():
+    inputs = [b""] * 2000 + [bytes([n]) * 90_000 for n in range(200)]
+    assert sum(shoal.map(len, inputs)) == 200 * 90_000
