@@ -51,6 +51,7 @@ _NAMES = {
     "runtime.lifecycle": ("init", "is_initialized", "shutdown"),
     "runtime.refs": ("ObjectRef",),
     "runtime.streams": ("ObjectRefGenerator",),
+    "runtime.timeline": ("timeline",),
     "runtime.values": ("register_class",),
     "runtime.writable": ("Writable",),
     "util.executor": ("Executor",),
@@ -115,6 +116,7 @@ if TYPE_CHECKING:
     from shoal.runtime.lifecycle import shutdown as shutdown
     from shoal.runtime.refs import ObjectRef as ObjectRef
     from shoal.runtime.streams import ObjectRefGenerator as ObjectRefGenerator
+    from shoal.runtime.timeline import timeline as timeline
     from shoal.runtime.values import register_class as register_class
     from shoal.runtime.writable import Writable as Writable
     from shoal.util.executor import Executor as Executor

@@ -119,7 +119,7 @@ def test_the_user_certificate_that_a_node_held_is_revoked_with_the_node(trio):
 def test_a_node_reads_only_the_objects_of_its_own_accounts(trio):
     made = on("a", run).remote(lambda: np.ones(200_000, np.uint8))
     shoal.wait([made])
-    *_, (blob,), (_, sizes) = made._value
+    *_, (*_, blob), (_, sizes, *_) = made._value
     pull = frame(encode(Pull(blob.binary(), sum(-(-size // 64) * 64 for size in sizes))))
     *_, bulk = (
         each.laddr.port for each in sorted(psutil.Process(trio.nodes[0].pid).net_connections()) if not each.raddr

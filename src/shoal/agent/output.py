@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 
+from shoal.agent.recent_output import Tail
 from shoal.model.messages.cluster import Output
 from shoal.wire.connection import Connection
 
@@ -20,6 +21,7 @@ class Log:
         self.connection: Connection | None = None
         # If the program is elsewhere, this sends output there, and gives the connection that it took.
         self.divert: Callable[[Output], Connection | None] | None = None
+        self.tail: Tail | None = None  # on the program's own node, or wherever a detached actor is
         self._skipped = 0
 
     def attach(self, connection: Connection) -> None:
@@ -27,6 +29,8 @@ class Log:
         connection.trust(lambda payload: None, lambda: None)
 
     def write(self, output: Output) -> Connection | None:
+        if self.tail:
+            self.tail.add(output)
         if self.divert:
             return self.divert(output)
         if self.connection:
@@ -44,6 +48,8 @@ class Log:
         self.write(output)
 
     def close(self) -> None:
+        if self.tail:
+            self.tail.flush()
         if self.connection:
             self.connection.close_when_flushed()
 

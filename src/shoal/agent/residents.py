@@ -18,6 +18,7 @@ from shoal.agent.memory import Memory
 from shoal.agent.objects import Objects
 from shoal.agent.orphans import Orphans
 from shoal.agent.post import Post
+from shoal.agent.recent_output import Tail
 from shoal.agent.replicas import Replicas
 from shoal.agent.sharing import hand_over, own_account
 from shoal.model import ids
@@ -217,6 +218,8 @@ class Residents:
         local.driver = message.driver
         if audience[ids.APP] != app or not self._post.is_local(audience):
             local.log.divert = partial(self._print_elsewhere, audience)
+        if message.driver is None or self._post.is_local(audience):
+            local.log.tail = local.log.tail or Tail(app, self._post.head)
         self.leases.open_app(message, local, self.arenas.descriptor(app))
 
     def on_close_app(self, message: CloseApp) -> None:

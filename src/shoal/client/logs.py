@@ -34,9 +34,7 @@ class LogPrinter:
 
 
 def _print(output: Output) -> None:
-    prefix = (
-        "(" + " ".join(filter(None, (output.title, f"pid={output.pid}", output.node and f"on {output.node}"))) + ") "
-    )
+    prefix = output.prefix()
     lines = output.data.splitlines(keepends=True)
     text = "".join(prefix + line.decode(errors="replace") for line in lines)
     stream = sys.stderr if output.stderr else sys.stdout  # looked up each time: notebooks and tests replace them

@@ -40,4 +40,5 @@ def describe_program(
         env_vars,
         wait_if_infeasible,
         bundle,
+        [os.fsencode(word) for word in sys.orig_argv],
     )

@@ -1,7 +1,7 @@
 """Applications beginning and ending."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -19,6 +19,8 @@ class Apps(Part):
         self._cluster = cluster
         self._closing: dict[bytes, App] = {}
         self._due: list[bytes] = []
+        self.on_closing: list[Callable[[bytes, App], None]] = []  # called while its actors are still there
+        self.on_gone: list[Callable[[bytes], None]] = []  # given a process, after its application if that ends with it
         self.open_handlers = {Register: self._on_register}
         self.agent_handlers = {AppClosed: lambda member, message: self._on_closed(member.id, message)}
 
@@ -113,6 +115,8 @@ class Apps(Part):
         cluster = self._cluster
         if app := cluster.apps.pop(id, None):
             self._closing[id] = app
+            for callback in self.on_closing:
+                callback(id, app)
             cluster.allowances.give_back(id)
             home = {app.driver[ids.NODE]} if app.driver else set()
             cluster.outbox += [(node, CloseApp(id)) for node in sorted(app.nodes - home)]
@@ -148,6 +152,8 @@ class Apps(Part):
         app = self._cluster.apps.get(process[ids.APP])
         if app and app.driver == process:
             self.close(process[ids.APP])
+        for callback in self.on_gone:
+            callback(process)
 
 
 def _size_of(app: App) -> int:

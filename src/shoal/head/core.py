@@ -19,12 +19,15 @@ from shoal.head.jobs import Jobs
 from shoal.head.journal import Journal
 from shoal.head.lease_api import Applications
 from shoal.head.members import Members
+from shoal.head.meters import Meters
 from shoal.head.overview import Overview
 from shoal.head.part import Part
 from shoal.head.past_use import PastUses
 from shoal.head.pools import Pools
+from shoal.head.programs import Programs
 from shoal.head.receipts import Receipts
 from shoal.head.recovery import Recovery
+from shoal.head.trends import Trends
 from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.messages import FromProcess, Message, Refusal
@@ -64,6 +67,8 @@ class Head:
         self.applications = Applications(cluster, self.apps.close)
         self.members = Members(cluster, self.apps, self.pools)
         self.usage = PastUses(cluster)
+        self.meters = Meters(cluster)
+        self.trends = Trends(cluster)
         self._deadlocks = Deadlocks(cluster, self.pools, self.actors)
         self._receipts = Receipts(cluster)
         self._recovery: Recovery | None = None
@@ -81,6 +86,9 @@ class Head:
             Devices(cluster, self.members),
             Draining(cluster),
             self.usage,
+            self.meters,
+            self.trends,
+            Programs(cluster, self.apps, self.actors, self.applications),
             Jobs(cluster, self.apps),
             Overview(cluster),
         )
@@ -218,6 +226,7 @@ class Head:
                 part.before_pass()
             again = False
             for action in cluster.rooms.schedule(now):
+                self.meters.note(action)
                 self._act(action)
                 again = again or isinstance(action, Evict | GiveUp)  # these can free room at once
         self._deadlocks.tick()

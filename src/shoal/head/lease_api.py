@@ -208,9 +208,14 @@ class Applications(Part):
 
     def _on_kill(self, sender: Sender, message: KillApplication) -> object:
         [framework] = self._owned(sender, message.id)
-        if framework.id in self._running:
-            self._end(framework, ApplicationState.KILLED, f"It was killed by {self._cluster.person(sender).user!r}.")
+        self.kill(framework.id, self._cluster.person(sender).user)
         return self._mourn(framework, sender)
+
+    def kill(self, id: bytes, user: str) -> bool:
+        """Whether that was a running framework."""
+        if framework := self._running.get(id):
+            self._end(framework, ApplicationState.KILLED, f"It was killed by {user!r}.")
+        return framework is not None
 
     # Endings
 

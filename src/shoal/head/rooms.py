@@ -264,6 +264,10 @@ class Rooms:
         self.leases.pop(lease, None)
         self._stirred(self._by_lease.pop(lease, None)).release(lease, now)
 
+    def waiting(self) -> list[Request]:
+        inner = dict.fromkeys(room.scheduler for room in self._by_request.values())
+        return [request for scheduler in (self._main, *inner) for request in scheduler.waiting()]
+
     def reason(self, request: Hashable) -> str:
         room = self._by_request.get(request)
         return (room.scheduler if room else self._main).reason(request)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from shoal.head import trends
 from shoal.head.cluster import Member
 from shoal.head.core import STALE, Head
 from shoal.model.messages import Message
@@ -36,7 +37,7 @@ class HeadService:
         self._agents: dict[bytes, Connection] = {}
         self._by_name: dict[str, Connection] = {}
         self._missed: dict[bytes, int] = {}  # counted, not timed, so that a pause of the head itself loses no node
-        self._step_due = False
+        self._step_due = self._sample_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._epoch = time.time() - self._loop.time()  # the head's time is Unix time, but never jumps
         self._stopped = False
@@ -136,8 +137,13 @@ class HeadService:
         if self._stopped:
             return
         batches: dict[bytes, list[bytes]] = {}
-        for node, message in self._head.step(self.now()):
+        began = self.now()
+        for node, message in self._head.step(began):
             batches.setdefault(node, []).append(encode(message))
+        self._head.meters.passes.add(self.now() - began)
+        if not self._sample_due:
+            self._sample_due = True
+            self._loop.call_later(trends.PERIOD, self._sample)
         for node, payloads in batches.items():
             if connection := self._agents.get(node):
                 connection.forward(*payloads)
@@ -146,6 +152,11 @@ class HeadService:
             if self._timer:
                 self._timer.cancel()
             self._timer = self._loop.call_at(deadline - self._epoch, self._on_timer)
+
+    def _sample(self) -> None:
+        self._sample_due = False
+        if not self._stopped:
+            self._head.trends.sample(self.now())
 
     def _on_timer(self) -> None:
         self._timer = None

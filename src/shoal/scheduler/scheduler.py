@@ -302,6 +302,15 @@ class Scheduler:
         demand = state.demands.get(request_id)
         return why_waiting(state, demand) if demand and (demand.count or demand.withheld) else ""
 
+    def waiting(self) -> list[Request]:
+        """Those that want a lease."""
+        return [demand.request for demand in self._state.demands.values() if demand.count or demand.withheld]
+
+    def origin(self, lease_id: int) -> tuple[str, float] | None:
+        """The queue that a lease counts against, and when its request last began to wait."""
+        tenancy = self._state.tenancies.get(lease_id)
+        return (tenancy.demand.app.queue, tenancy.demand.since) if tenancy else None
+
     def capacity(self, node: str | None = None) -> Resources:
         """What one node has, or all that are not away."""
         return queries.capacity(self._state, node)

@@ -43,6 +43,7 @@ class Program(Struct):
     env_vars: Env = ()
     wait_if_infeasible: bool = False
     bundle: bytes = b""  # a zip of the `working_dir` and `py_modules`
+    command: list[bytes] = []  # as it was started
 
 
 # From a process to its agent
@@ -79,6 +80,9 @@ class Output(Message):
     stderr: bool
     data: bytes
     node: str = ""  # if it is not the program's own
+
+    def prefix(self) -> str:
+        return "(" + " ".join(filter(None, (self.title, f"pid={self.pid}", self.node and f"on {self.node}"))) + ") "
 
 
 class Sync(Message):
