@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_SLICE = 5.0  # of a wait with a timeout, which a restarted head would otherwise begin again in full
 _AGENT_RESTART = 30.0  # seconds for which `wait` and `logs` bear with this machine's agent being away
 
 
@@ -95,10 +96,20 @@ class JobClient:
         """Until it has ended, however it ends. Raises `GetTimeoutError`."""
         if timeout is None:
             return self._insist(WaitForJob(_id(id)), JobReport)
-        report = self._ask(WaitForJob(_id(id), _seconds(timeout)), JobReport)
-        if not report.done:
-            raise GetTimeoutError(f"Job {report.id} is still {report.state}.")
-        return report
+        deadline = time.monotonic() + _seconds(timeout)
+        while True:
+            left = max(0.0, deadline - time.monotonic())
+            try:
+                report = self._ask(WaitForJob(_id(id), min(left, _SLICE)), JobReport)
+            except ClusterError:  # the head or the agent may be back in time
+                if self._closed or time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.1)
+                continue
+            if report.done:
+                return report
+            if left <= _SLICE:
+                raise GetTimeoutError(f"Job {report.id} is still {report.state}.")
 
     def cancel(self, id: str | int, grace: float | str | None = None) -> JobReport:
         """What runs gets SIGTERM, and SIGKILL after `grace` or else `preempt_grace`. This does not wait for that."""

@@ -1,7 +1,8 @@
 """Finding jobs and their elements, whether they are in memory or only in the history."""
 
 from itertools import islice
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from shoal.head.cluster import Cluster
 from shoal.head.jobs.history import History
@@ -12,7 +13,7 @@ from shoal.model.units import format_duration
 from shoal.wire.codec import Sender
 
 
-class Found(NamedTuple):
+class Found(Struct):
     record: Submission
     job: Job | None  # None once it has left memory
     element: Element | None  # None for a whole array

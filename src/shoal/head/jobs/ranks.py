@@ -25,7 +25,7 @@ def in_rank_order(leases: list[Lease], nodes: Mapping[str, Member]) -> list[Leas
     return sorted(leases, key=place)
 
 
-def meeting_place(first: Member, lease: int, taken: Container[tuple[str, int]]) -> tuple[str, int]:
+def meeting_place(first: Member, lease: int, taken: Container[tuple[str, int] | None]) -> tuple[str, int]:
     """Successive attempts get different ports, so none finds its port still closing. An empty host is the head's."""
     host = first.endpoint.host if first.endpoint else ""
     places = ((host, PORTS[(lease + step) % len(PORTS)]) for step in range(len(PORTS)))

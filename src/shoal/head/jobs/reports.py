@@ -59,8 +59,8 @@ class Reports:
         return JobPage(self.reports([self._book.whole(record) for record in records]), total)
 
     def _on_list_elements(self, sender: Sender, message: ListElements) -> JobPage:
-        record, _, element = self._book.find(message.id)
-        if element:
+        record = (whole := self._book.find(message.id)).record
+        if whole.element:
             raise UnknownJobError(f"Job {message.id} is not an array.")
         found = self._book.elements(record, message.first, message.limit)
         return JobPage(self.reports(found), Indices(record.options.array).size)
@@ -97,7 +97,7 @@ class Reports:
         )
 
     def _why(self, found: Found, report: JobReport) -> str:
-        _, job, element = found
+        job, element = found.job, found.element
         if report.done or job is None:
             return report.reason or f"It has {report.state}."
         if element and element.state is JobState.RUNNING:
@@ -162,7 +162,7 @@ def _counts(record: Submission, job: Job | None) -> dict[JobState, int]:
 
 
 def _report(found: Found, borrowed: set[int]) -> JobReport:
-    record, job, element = found
+    record, job, element = found.record, found.job, found.element
     options, result = record.options, element or record
     if element:
         latest = element.attempts[-1:] if element.state is not JobState.WAITING else []
