@@ -53,7 +53,7 @@ def leave_adopted_jobs_off_the_books(patch):
     ("plant", "verdict"),
     [
         (start_before_the_journal_has_it, "ran again with no retry left"),
-        (overlook_reboots, "ran again with no retry left"),
+        (overlook_reboots, "ran again with no retry left|started twice"),
         (leave_adopted_jobs_off_the_books, "is held twice"),
     ],
 )

@@ -38,6 +38,7 @@ class Member:
     users: set[bytes] = field(default_factory=set)  # those that it has introduced
     processes: set[bytes] = field(default_factory=set)  # those that the head has heard from
     draining: bool = False
+    unbooked: set[int] = field(default_factory=set)  # leases that run there and are not in the scheduler
     drained: bool = False  # it has no lease, and all that is needed of its objects has a copy elsewhere
     unavailable: dict[int, str] = field(default_factory=dict)  # why, by card
 
@@ -154,6 +155,16 @@ class Cluster:
         id = lease.request.id
         if isinstance(id, AppRequest) and lease.id in self.scheduler.leases and id.app in self.apps:
             self.payers[lease.id] = self.apps[id.app], self.scheduler.beside_home(lease)
+
+    def update_standing(self, member: Member) -> None:
+        """A node takes no new work while it drains, or while room that the scheduler thinks free may be in use."""
+        if member.id in self.members:
+            self.scheduler.set_draining(member.name, member.draining or bool(member.unbooked), self.now)
+
+    def on_unbooked_ended(self, member: Member, lease: int) -> None:
+        if lease in member.unbooked:
+            member.unbooked.remove(lease)
+            self.update_standing(member)
 
     def release(self, lease: Lease, ending: Ending) -> None:
         self.rooms.release(lease.id, self.now)

@@ -308,6 +308,7 @@ class Head:
             self.cluster.owner(lease.request).on_started(lease, message)
 
     def _on_lease_ended(self, member: Member, message: LeaseEnded) -> None:
+        self.cluster.on_unbooked_ended(member, message.lease)
         if lease := self._lease_on(member, message.lease):
             self.cluster.end(lease, message)
 

@@ -144,7 +144,9 @@ class Recovery:
             queue = cluster.scheduler.config.leaves[0].name
             cluster.scheduler.add_application(_STRAYS, "", (), queue, 0, cluster.now, restored=True)
             leases = [placed.lease(Request(stray, _STRAYS)) for placed in strays]
-            cluster.rooms.adopt([(lease, None) for lease in leases], cluster.now)
+            for lease in cluster.rooms.adopt([(lease, None) for lease in leases], cluster.now):
+                cluster.nodes[lease.node].unbooked.add(lease.id)  # a full disk has left the journal behind
+                cluster.update_standing(cluster.nodes[lease.node])
             cluster.scheduler.remove_application(_STRAYS, cluster.now)
             for lease in leases:
                 cluster.tell_agent(lease, StopLease(lease.id, _UNOWNED))

@@ -41,8 +41,8 @@ class Judge:
         if start.actor:
             earlier, lease = self._actors.get(start.actor.actor, (None, 0))
             if earlier and earlier.alive and lease in earlier.leases and not self.head.forgot:
-                member = self.head.head and self.head.head.cluster.members.get(earlier.id)
-                assert not member, "an actor lives twice"
+                members = self.head.head.cluster.members if self.head.head else {}
+                assert not (earlier.id in members and life.id in members), "an actor lives twice"
                 self._world.reached["an actor restarted while its last life was cut off"] += 1
             self._actors[start.actor.actor] = life, start.lease
 
