@@ -257,7 +257,9 @@ class Jobs:
         self._loop.run_in_executor(None, self._logs.expire, message.age, self._attempts)
 
     def close(self, *, end_all: bool) -> None:
-        """The agent is exiting, and its loop will not turn again. Foreground jobs end in any case."""
+        """The agent is exiting, and starts nothing more. Foreground jobs end in any case."""
+        # The loop turns once more, and by then the head may have sent back a job that ends here.
+        self.handlers = dict.fromkeys(self.handlers, lambda message: None)
         doomed = [running for running in self._attempts.values() if end_all or running.streams]
         for running in doomed:
             self.book.on_stop(StopAttempt(running.lease, self._orders.node_stopped, SHORT_GRACE))
