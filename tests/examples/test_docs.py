@@ -25,3 +25,11 @@ def test_every_link_names_a_file_and_a_heading_that_exist(pytestconfig):
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_every_test_that_a_guarantee_names_exists(pytestconfig):
+    root = pytestconfig.rootpath
+    sources = "".join(path.read_text() for path in root.glob("tests/**/*.py"))
+    named = re.findall(r"`(tests?[_/][\w/.]+)`", (root / "docs/guarantees.md").read_text())
+    assert named
+    assert [name for name in named if f"def {name}(" not in sources and not (root / name).exists()] == []
