@@ -40,7 +40,7 @@ QUEUES = "vision", "speech", "robotics", "teaching"
 PAGES = {  # each with what shows that it is there
     "": ".node",
     "jobs": "tbody tr",
-    "jobs/1": ".detail",
+    "jobs/{last}": ".detail",  # it waits: a simulated agent has no logs to give
     "jobs?state=waiting&name=run-9&sort=name&page=3": "tbody tr",
     "nodes": "tbody tr",
     "nodes/node-0": ".socket",
@@ -108,7 +108,7 @@ def cores(page: Page, pids: list[int], seconds: float) -> list[float]:
     return [(after - first) / (time.monotonic() - began) for first, after in zip(before, used(), strict=True)]
 
 
-def measure(cluster: Cluster, seconds: float, picture: Path | None) -> dict[str, bool]:
+def measure(cluster: Cluster, last_job: str, seconds: float, picture: Path | None) -> dict[str, bool]:
     verdicts = {}
     with Server("dashboard", "--address", cluster.address) as server, chromium() as browser:
         page = browser.new_page(viewport={"width": 1920, "height": 1080})
@@ -119,8 +119,8 @@ def measure(cluster: Cluster, seconds: float, picture: Path | None) -> dict[str,
         verdicts[f"{text} and the dashboard's server {own:.3f}"] = head < TARGET_CORES
         if picture:
             page.screenshot(path=picture, full_page=True)
-        for path, mark in PAGES.items():
-            opening = []
+        for form, mark in PAGES.items():
+            path, opening = form.format(last=last_job), []
             for _ in range(3):
                 page.evaluate(_OPEN, ["programs", ".filters"])
                 opening.append(page.evaluate(_OPEN, [path, mark]))
@@ -155,7 +155,7 @@ def main() -> int:
                     jobs.submit(["true"], name=f"run-{number % 10}{number}", queue=queue, num_gpus=1, num_cpus=4)
                 running = jobs.page(["running"], limit=0).total
             print(f"{args.nodes:,} nodes, {8 * args.nodes:,} GPUs and {args.jobs:,} jobs, of which {running:,} run")
-            verdicts = measure(cluster, args.seconds, args.picture)
+            verdicts = measure(cluster, str(args.jobs), args.seconds, args.picture)
     for line, met in verdicts.items():
         print(f"{'met' if met else 'MISSED':<7}{line}")
     return int(not all(verdicts.values()))

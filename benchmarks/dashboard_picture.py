@@ -70,7 +70,12 @@ def lab() -> Iterator[Cluster]:
                     for place in range(count)
                 ]
                 cluster.add_node(name=f"gpu-{index + 1:02}", num_cpus=8 * count, memory=2**39, devices=sockets + cards)
-            yield cluster
+            try:
+                yield cluster
+            finally:
+                with JobClient(cluster.address) as jobs:
+                    for job in jobs.jobs():
+                        jobs.cancel(job.id, grace=0)
 
 
 def play(jobs: JobClient, speed: float = 1) -> None:

@@ -67,7 +67,9 @@ def dashboard(port: int, any_account: bool) -> None:
 @click.option("--tls-key", type=_FILE, help="Its key, if that is in another file.")
 @click.option("--public", is_flag=True, help="Need no token: whoever can reach the port may read them.")
 @ADDRESS
-def metrics(listen: str | None, token_file: str | None, tls_cert: str | None, tls_key: str | None, public: bool) -> None:
+def metrics(
+    listen: str | None, token_file: str | None, tls_cert: str | None, tls_key: str | None, public: bool
+) -> None:
     """Print Prometheus metrics of queues, nodes, waits, preemptions and the scheduler, or serve them.
 
     \b

@@ -1,7 +1,7 @@
 """Who may use the dashboard.
 
-The link carries a code that works once. The page trades it for a key, keeps that in the browser's storage and sends it in
-a header. A cookie would not do: browsers send one to every port of a host, and so to other accounts' servers.
+The link carries a code that works once. The page trades it for a key, keeps that in the browser's storage and sends it
+in a header. A cookie would not do: browsers send one to every port of a host, and so to other accounts' servers.
 """
 
 import hashlib

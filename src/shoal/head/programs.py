@@ -75,7 +75,8 @@ class Programs(Part):
             record.on_process_gone(process)
 
     def _on_closing(self, id: bytes, app: App) -> None:
-        record = self._ended[id] = self._living.pop(id, None) or Record(id, app)
+        record = self._living.pop(id, None) or Record(id, app)
+        self._ended[id] = record
         record.ended = self._cluster.now
         for process in list(record.calls):
             record.on_process_gone(process)
@@ -125,7 +126,8 @@ class Programs(Part):
     def _on_show(self, sender: Sender, message: ShowProgram) -> ProgramDetails:
         id = message.id
         record = self._find_own(sender, id, "read its environment") if message.environment else self._find(id)
-        leases, requests = (found[record.id] for found in self._demands())
+        held, wanted = self._demands()
+        leases, requests = held[record.id], wanted[record.id]
         app, own = self._cluster.apps.get(record.id), self._may_see(sender, record)
         actors, count = record.last_actors, record.actor_count
         why = [f"It was cancelled by {record.cancelled_by}."] if record.cancelled_by else []

@@ -6,6 +6,7 @@ import { h } from "./dom.js";
 
 const MOST_LINES = 2000;
 const LONGEST_LINE = 4000;
+const PATIENCE = 300;
 const COLOUR = /\x1b\[[0-9;:]*m/g;
 
 const overwritten = (line) => line.slice(line.replace(/\r+$/, "").lastIndexOf("\r") + 1);
@@ -20,16 +21,17 @@ export class Log {
   #drained = false; // its node has no more, though the head may have
   #done = false;
   #cut = false;
-  #problem = "";
+  #problem = "Reading it…";
 
   constructor(path, params = {}) {
     this.#path = path;
     this.#params = params;
   }
 
-  /** Reads that overlap are one, or else each would add the same lines. */
+  /** A slow node must not hold up the page. Reads that overlap are one, or else each would add the same lines. */
   read() {
-    return (this.#reading ??= this.#read().finally(() => (this.#reading = null)));
+    this.#reading ??= this.#read().finally(() => (this.#reading = null));
+    return Promise.race([this.#reading, new Promise((resolve) => setTimeout(resolve, PATIENCE))]);
   }
 
   async #read() {

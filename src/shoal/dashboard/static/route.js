@@ -6,7 +6,7 @@ export function current() {
   const [, path, search] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/);
   const [section, id] = path.split("/");
   const params = Object.fromEntries(new URLSearchParams(search));
-  return { path, section, id: id && URL.parse(`x:?${id}`).searchParams.keys().next().value, params };
+  return { path, section, id: id && new URLSearchParams(id).keys().next().value, params };
 }
 
 export const link = (section, id, params = {}) => `#/${section}${id ? `/${encodeURIComponent(id)}` : ""}${query(params)}`;
