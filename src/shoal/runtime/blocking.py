@@ -10,6 +10,7 @@ from time import monotonic
 from types import NoneType
 from weakref import WeakKeyDictionary
 
+from shoal.client.idleness import Idleness
 from shoal.model import ids
 from shoal.model.errors import ClusterError, DeadlockError, NodeDiedError
 from shoal.model.messages.cluster import Sync
@@ -44,6 +45,7 @@ class Blocking:
         self._lent = False  # as far as the head knows
         self._waited = False  # since the timer last fired
         self._serials = itertools.count(1)
+        self._idleness = Idleness()
         self._timer = Timer(self._reactor, self._on_timer)
         pools.on_demand = self._lend_if_blocked
         pools.on_release = self._resume_if_running
@@ -75,7 +77,8 @@ class Blocking:
                 watch.serial = next(self._serials)
             if self.lease:
                 self._reactor.run(self.block, watch)
-            self._reactor.wait(watch, timeout)
+            if not self._reactor.wait(watch, timeout):
+                self._idleness.polls += 1
         finally:
             objects.watches.pop(watch, None)
             if watch in self._waiters:
@@ -181,15 +184,24 @@ class Blocking:
         known: dict[Call, frozenset[Blocker]] = {}
         wait = None
         for watch in self._endless():
-            # Oldest first: a call depends only on older ones, so each is worked out once.
-            refs = sorted(watch.pending, key=lambda ref: ref._serial)
-            groups = Counter(self._blockers(ref, known) for ref in refs)
-            held = [(list(blockers), count) for blockers, count in groups.items()]
+            held = self._held_up(watch.pending, known)
             earlier = wait.groups if wait and not self.lease else []  # a program is stuck only if all its threads are
             wait = Wait(watch.serial, self._waiters.get(watch, ""), watch.slack, earlier + held)
+        if (
+            not wait
+            and message.patience
+            and self._idleness.has_lasted(message.patience, sum(self._calls.ended.values()))
+        ):
+            asked = [*(call.ref for call in self._calls.pending.values()), *self.groups]
+            wait = Wait(0, "", 0, self._held_up([ref for ref in asked if ref._value is PENDING], known))
         shared = [(id, self._objects.shared.get(id)) for id in message.objects]
         objects = [(id, list(self._blockers(ref, known)) if ref else []) for id, ref in shared]
         self._session.tell_head(Explanation(message.round, wait, objects))
+
+    def _held_up(self, refs: Iterable[Ref], known: dict[Call, frozenset[Blocker]]) -> list[tuple[list[Blocker], int]]:
+        # Oldest first: a call depends only on older ones, so each is worked out once.
+        groups = Counter(self._blockers(ref, known) for ref in sorted(refs, key=lambda ref: ref._serial))
+        return [(list(blockers), count) for blockers, count in groups.items()]
 
     def _blockers(self, ref: Ref, known: dict[Call, frozenset[Blocker]]) -> frozenset[Blocker]:
         """All outside this process that must move before a ref is ready."""

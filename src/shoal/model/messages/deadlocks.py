@@ -18,7 +18,7 @@ class Blocker(Struct, frozen=True, array_like=True):
 
 
 class Wait(Struct, frozen=True):
-    serial: int
+    serial: int  # 0 for an idle program, which is taken to wait for all that it has asked for
     title: str
     slack: int  # how many of the values it can do without
     groups: list[tuple[list[Blocker], int]]  # each with the number of values that it holds up
@@ -27,6 +27,7 @@ class Wait(Struct, frozen=True):
 class Explain(Message):
     round: int
     objects: list[bytes]
+    patience: float | None = None  # for a job's program: after how many idle seconds it counts as waiting
 
 
 class Explanation(Message):
