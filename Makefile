@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+ENGINES_VENV ?= .venv-engines
 BIN := $(VENV)/bin
 
-.PHONY: help setup demo test simulate lint format bench check-install constraints
+.PHONY: help setup demo test test-engines simulate lint format bench check-install constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -18,6 +19,11 @@ demo: $(VENV)/.demo ## Watch two teams share this machine, each running a model 
 test: $(VENV)/.dev ## Run the tests
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest $(ARGS)
+
+test-engines: $(ENGINES_VENV)/.engines ## Test pools on real Slurm, Kubernetes and Ray (as root, on Debian)
+	$(ENGINES_VENV)/bin/python -m compileall -q src
+	PATH="$(abspath $(ENGINES_VENV))/kubernetes/bin:$$PATH" \
+	tests/engines/isolated $(ENGINES_VENV)/bin/python -m pytest tests/engines $(ARGS)
 
 simulate: $(VENV)/.dev ## Run 10,000 seeds of the simulation of faults (ARGS="--replay SEED")
 	$(BIN)/python -m tests.guarantees.simulation $(ARGS)
@@ -42,7 +48,7 @@ check-install: $(VENV)/.dev ## Install the wheel and the last commit elsewhere, 
 constraints: ## Pin the newest versions of everything in constraints.txt
 	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 	$(PYTHON) -m venv "$$scratch"; \
-	"$$scratch/bin/python" -m pip install --quiet -e '.[dev,demo,plot,bench]'; \
+	"$$scratch/bin/python" -m pip install --quiet -e '.[dev,demo,plot,bench,ray]'; \
 	{ head -n 1 constraints.txt; "$$scratch/bin/python" -m pip freeze --exclude-editable; } > "$$scratch/pins"; \
 	cp "$$scratch/pins" constraints.txt
 
@@ -63,3 +69,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt
 
 $(BENCH_VENV)/.bench: pyproject.toml constraints.txt
 	$(call install,bench)
+
+$(ENGINES_VENV)/.engines: pyproject.toml constraints.txt tests/engines/install
+	tests/engines/install $(ENGINES_VENV)
+	@touch $@

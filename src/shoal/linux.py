@@ -25,6 +25,12 @@ STOP_CLUSTER = signal.SIGUSR1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PUNCH_HOLE_KEEP_SIZE = 3
+# Conda's Python is built against old headers, so its `os`, `fcntl` and `signal` lack these.
+_MFD_CLOEXEC_SEALABLE = 3
+_F_ADD_SEALS = 1033
+_SEAL_SHRINK_AND_SEALS = 3
+_SYS_PIDFD_SEND_SIGNAL = 424
+_SYS_PIDFD_OPEN = 434
 
 
 def _checked(result: int) -> int:
@@ -117,10 +123,19 @@ def short_path(path: str) -> Iterator[str]:
 
 def memory_file(name: str, size: int = 0) -> int:
     """A sparse file in memory, which vanishes with its last holder."""
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC_SEALABLE))
     os.ftruncate(fd, size)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+    fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SHRINK_AND_SEALS)
     return fd
+
+
+def open_process(pid: int) -> int:
+    """A descriptor that becomes readable when the process ends, and never comes to mean another."""
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def signal_process(fd: int, signum: int) -> None:
+    _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, fd, signum, 0, 0))))
 
 
 def discard_pages(fd: int, offset: int, size: int) -> None:

@@ -2,4 +2,15 @@
 
 import os
 
+import pytest
+
 collect_ignore_glob = [] if os.environ.get("SHOAL_ISOLATED") else ["*"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """An engine that is missing must not pass for one that works."""
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"No test of an engine may be skipped: {report.longrepr}"
+    return report

@@ -6,8 +6,10 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+PATIENCE = float(os.environ.get("SHOAL_TEST_PATIENCE", 60))
 
-def until(condition, seconds=60):
+
+def until(condition, seconds=PATIENCE):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

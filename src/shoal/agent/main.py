@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from shoal import linux
+from shoal.agent import tenure
 from shoal.agent.service import Agent
 from shoal.model.errors import ClusterError, ConfigError
 from shoal.model.homes import Home
@@ -65,6 +66,8 @@ async def start(options: AgentOptions, life: Life) -> bytes:
         leave(reason)
 
     life.on_signal(linux.STOP_CLUSTER, lambda: leave(Shutdown("This node has been told to stop.")))
+    if options.tenure:
+        tenure.hold(options.tenure, agent.head, life, leave)
     sock = await _reach(membership.head, life) if options.patient else reach(membership.head)
     if sock is None:
         return b""

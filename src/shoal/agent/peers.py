@@ -15,6 +15,7 @@ from shoal.agent.post import Post
 from shoal.model.messages import Message
 from shoal.model.messages.cluster import Credentials, Locate, Located
 from shoal.model.messages.membership import PeerHello, Received, Relay
+from shoal.model.serials import Serials
 from shoal.wire import tcp, tls
 from shoal.wire.codec import Router, decoder, encode
 from shoal.wire.connection import Connection, greeted_by
@@ -43,7 +44,7 @@ class _Route:
 
 
 class Peers:
-    def __init__(self, post: Post, router: Router, credentials: Credentials, head_host: str, revoked: set[int]) -> None:
+    def __init__(self, post: Post, router: Router, credentials: Credentials, head_host: str, revoked: Serials) -> None:
         self._post = post
         self._router = router
         self.credentials = credentials

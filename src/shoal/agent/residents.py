@@ -38,6 +38,7 @@ from shoal.model.messages.cluster import (
 from shoal.model.messages.membership import Holdings
 from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec
+from shoal.model.serials import Serials
 from shoal.model.version import SHOAL_VERSION
 from shoal.store.arenas import Arenas
 from shoal.wire.accounts import groups_of
@@ -83,7 +84,7 @@ class Residents:
 
         # What the agent learns as it joins.
         self.accounts: tuple[str, ...] | None = ()
-        self.revoked: set[int] = set()
+        self.revoked = Serials()
         self.bind_host: str | None = None  # where workers listen for other nodes, if there can be any
         self.public_host = self.head_host = ""
         self.connection_to: Callable[[bytes], Connection | None] = lambda node: None
@@ -126,7 +127,7 @@ class Residents:
     def welcome(self, app: bytes) -> Welcome:
         folder = os.fsencode(self._apps[app].folder)
         address, away = os.fsencode(self.address), self._post.head.away
-        return Welcome(self._new_process(app), address, folder, self.head_host, list(self.revoked), away)
+        return Welcome(self._new_process(app), address, folder, self.head_host, self.revoked.ranges(), away)
 
     def adopt(self, process: bytes, sock: socket.socket) -> None:
         """A worker's holds last until it has exited, since it can read shared memory until then."""

@@ -80,7 +80,7 @@ class Agent:
         self._bulk: Bulk | None = None
         self._devices: NodeDevices | None = None
         self._post = post = Post()
-        self.node = post.node
+        self.node, self.head = post.node, post.head
         spec = self._spec or NodeSpec(name, Resources())
         self._cards = Cards(spec.gpus, lambda reasons: post.head.send(CardsUnavailable(reasons)), program)
         self._cards.on_use = lambda uses: post.head.send(CardsUsed(uses))

@@ -44,6 +44,7 @@ SECTIONS: dict[str, dict[str, str]] = {
     },
     "Plan and grow": {
         "simulate": "simulate",
+        "pools": "pools",
     },
 }
 _MODULES = {name: module for part in SECTIONS.values() for module, names in part.items() for name in names.split()}

@@ -100,8 +100,8 @@ def up(
       shoal up --config queues.toml --listen 10.0.0.5:7460
     """
     from shoal.client import machine
-    from shoal.client.queries import public_address
     from shoal.model.homes import own_home
+    from shoal.wire.tcp import public_address
 
     home = own_home()
     membership, head, notes = machine.up(home, config, listen, name, node, gateway=gateway, forget=forget)
@@ -170,12 +170,17 @@ def down(yes: bool) -> None:
       shoal drain gpu-03 --wait && shoal down
     """
     from shoal.client import machine, services
+    from shoal.model.errors import ClusterError
     from shoal.model.homes import own_home
 
     home = own_home()
     if not yes and sys.stdin.isatty() and (leases := machine.work_at_stake(home)):
         confirm(f"This ends the work in {counted(leases, 'lease')}; `shoal restart` would keep jobs. Stop?", yes)
-    if stopped := services.stop(home):
+    stopped = services.stop(home)
+    if "head" in stopped and os.path.exists(home.left_behind):
+        left = " ".join(home.load(home.left_behind, list[str]))
+        raise ClusterError(f"The cluster has stopped. {left} They end by themselves once they miss their head.")
+    if stopped:
         return say("The cluster has stopped." if "head" in stopped else "This node has stopped.")
     note(f"Nothing is running in {home.path}.")
 
@@ -194,11 +199,11 @@ def head(config: Path | None, listen: str | None) -> None:
       shoal head --listen 10.0.0.5:7460
     """
     from shoal.client import machine
-    from shoal.client.queries import public_address
     from shoal.client.services import head_options
     from shoal.head.main import start
     from shoal.model.homes import own_home
     from shoal.wire.service import serve
+    from shoal.wire.tcp import public_address
 
     def on_ready(started: Any) -> None:
         machine.mark_foreground(own_home(), "head")

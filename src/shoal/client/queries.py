@@ -1,7 +1,6 @@
 """What a person asks of a running cluster, with no application of their own."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from typing import Literal, Self, TypeVar
 
@@ -50,14 +49,6 @@ class NewToken(Struct, frozen=True):
 
     def __repr__(self) -> str:
         return f"NewToken('{self.token.partition('.')[0]}...', {self.address!r})"
-
-
-def public_address(listen: str, head_host: str = "") -> str:
-    """What other machines call a head that listens at `listen`, and that this one reaches at `head_host`."""
-    host, port = tcp.split_address(listen)
-    if tcp.is_wildcard(host):
-        host = os.uname().nodename if head_host in ("", "127.0.0.1", "::1") else head_host
-    return tcp.join_address(host, port)
 
 
 def list_nodes(session: Session) -> list[NodeReport]:
@@ -158,7 +149,7 @@ class ClusterClient:
         return self._new_token(self._ask(CreatePersonalToken(lifetime, account), HeadStarted))
 
     def _new_token(self, made: HeadStarted) -> NewToken:
-        return NewToken(made.token, made.listen and public_address(made.listen, self._session.head_host))
+        return NewToken(made.token, made.listen and tcp.public_address(made.listen, self._session.head_host))
 
     def tokens(self) -> list[TokenInfo]:
         return self._ask(ListTokens(), list[TokenInfo])

@@ -112,10 +112,10 @@ def stop_service(home: Home, service: str, signum: int) -> bool:
     """Whether it ran. With SIGTERM its jobs go on, and with `STOP_CLUSTER` they end."""
     if not (pid := running(home, service)):
         return False
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb") as process:
-        signal.pidfd_send_signal(process.fileno(), signum)
+    with contextlib.suppress(ProcessLookupError), open(linux.open_process(pid), "rb") as process:
+        linux.signal_process(process.fileno(), signum)
         if not select.select([process], [], [], _STOP_TIMEOUT)[0]:
-            signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+            linux.signal_process(process.fileno(), signal.SIGKILL)
             select.select([process], [], [])
     return True
 

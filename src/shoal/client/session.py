@@ -13,6 +13,7 @@ from shoal.model import ids
 from shoal.model.errors import ClusterError
 from shoal.model.messages import Answer, ForAgent, ForHead, ForProcess, Message, Refusal
 from shoal.model.messages.cluster import HeadAway, Hello, NodeLost, Revocation, Welcome
+from shoal.model.serials import Serials
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.channel import Channel, connect
 from shoal.wire.codec import decode_reply, decoder, encode, outcome
@@ -54,7 +55,7 @@ class Session:
         self.process = welcome.process
         self.address = os.fsdecode(welcome.address)
         self.node = welcome.process[ids.NODE]
-        self.revoked = set(welcome.revoked)
+        self.revoked = Serials(welcome.revoked)
         self.head_host = welcome.head_host
         self._node_watchers: set[weakref.WeakMethod[Callable[[bytes], None]]] = set()
         self.lost = ""  # why it can no longer be used

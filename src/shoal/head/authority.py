@@ -22,9 +22,11 @@ def _subject(role: str, name: str, node: int = 0) -> x509.Name:
     return x509.Name([x509.NameAttribute(kind, str(value)) for kind, value in parts if value])
 
 
-def _draft(subject: x509.Name, *, is_authority: bool) -> tuple[x509.CertificateBuilder, ec.EllipticCurvePrivateKey]:
+def _draft(
+    subject: x509.Name, *, is_authority: bool, serial: int = 0
+) -> tuple[x509.CertificateBuilder, ec.EllipticCurvePrivateKey]:
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    serial = x509.random_serial_number() % 2**62 + 1  # fits SQLite and MessagePack
+    serial = serial or x509.random_serial_number() % 2**62 + 1  # fits SQLite and MessagePack
     draft = x509.CertificateBuilder(None, subject, key.public_key(), serial, now - _MARGIN, now + _LIFETIME)
     return draft.add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True), key
 
@@ -41,10 +43,10 @@ def new_authority() -> Credentials:
 
 
 def issue(
-    authority: Credentials, role: str, name: str, accounts: tuple[str, ...] | None = (), node: int = 0
+    authority: Credentials, role: str, name: str, accounts: tuple[str, ...] | None = (), node: int = 0, serial: int = 0
 ) -> tuple[Credentials, int]:
     """Credentials, and their serial number. `node` is that of a node's certificate, with which these are revoked."""
-    draft, key = _draft(_subject(role, name, node), is_authority=False)
+    draft, key = _draft(_subject(role, name, node), is_authority=False, serial=serial)
     if names := [ANY_ACCOUNT] if accounts is None else [ACCOUNT + quote(account) for account in accounts]:
         listed = x509.SubjectAlternativeName([x509.UniformResourceIdentifier(name) for name in names])
         draft = draft.add_extension(listed, critical=False)

@@ -125,6 +125,8 @@ class Cluster:
         self._owner = owner
         self.members: dict[bytes, Member] = {}  # those that are connected
         self.nodes: dict[str, Member] = {}  # by name: the last life of each that runs work, until it is removed
+        # By node of a pool: the users whose work it has been given. It may act for no others.
+        self.guests = {name.decode(): users for name, users in journal.load("guests", set[str]).items()}
         self.users: dict[bytes, Introduce] = {}  # by tag
         self.apps: dict[bytes, App] = {}
         self.owners: dict[type, Any] = {}
@@ -138,13 +140,23 @@ class Cluster:
 
     def is_administrator(self, sender: Sender) -> bool:
         person = self.person(sender)
+        if self.is_on_a_pool(sender):
+            return False
         return person.user == self._owner or self.scheduler.config.scheduler.lists_administrator(
             person.user, person.groups
         )
 
     def speaks_for(self, member: Member, process: bytes) -> bool:
         person = self.users.get(process[ids.USER])
-        return person is not None and (member.accounts is None or person.user in member.accounts)
+        return person is not None and self.may_act_for(member, person.user)
+
+    def may_act_for(self, member: Member, user: str) -> bool:
+        guests = self.guests.get(member.name)
+        return (member.accounts is None or user in member.accounts) and (guests is None or user in guests)
+
+    def is_on_a_pool(self, sender: Sender) -> bool:
+        member = self.members.get(sender.process[ids.NODE])
+        return member is not None and member.name in self.guests
 
     def when_saved(self, callback: Callable[[], None]) -> None:
         """For what must not be sent unless the journal has all that led to it. While the disk is full, it waits."""
@@ -152,7 +164,10 @@ class Cluster:
 
     def charge(self, lease: Lease) -> None:
         """Note who pays for a new lease, unless it lies inside another."""
-        id = lease.request.id
+        id, guests = lease.request.id, self.guests.get(lease.node)
+        if guests is not None and (payer := self.scheduler.payer(lease.request.app)) and payer[0] not in guests:
+            guests.add(payer[0])
+            self.journal.save("guests", lease.node.encode(), guests.copy)
         if isinstance(id, AppRequest) and lease.id in self.scheduler.leases and id.app in self.apps:
             self.payers[lease.id] = self.apps[id.app], self.scheduler.beside_home(lease)
 

@@ -1,11 +1,12 @@
 """Who gets into a standing cluster and who is put out: tokens, nodes and logins."""
 
 import asyncio
-import contextlib
 import os
 import socket
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from shoal.head.authority import issue
 from shoal.head.core import Head
@@ -14,7 +15,7 @@ from shoal.head.policy import require_administrator
 from shoal.head.registry import Registry, is_login
 from shoal.head.service import HeadService
 from shoal.model import ids
-from shoal.model.errors import AccessError, ConfigError, OutOfDiskError
+from shoal.model.errors import AccessError, ConfigError
 from shoal.model.messages.cluster import Credentials, Revocation, Shutdown
 from shoal.model.messages.services import (
     ChangeNode,
@@ -60,7 +61,8 @@ class Gate(Part):
         self._strangers = Router(
             {GetAuthority: lambda *_: registry.authority.certificate, Enrol: self._on_enrol, LogIn: self._on_log_in}
         )
-        self.open_handlers = {
+        self.enrol_by_ticket: Callable[[Enrol], Credentials | None] = lambda request: None
+        handlers: dict[Any, Any] = {
             CreateToken: self._on_create_token,
             CreatePersonalToken: self._on_create_personal_token,
             ListTokens: self._on_list_tokens,
@@ -68,6 +70,12 @@ class Gate(Part):
             LogOut: self._on_log_out,
             ChangeNode: self._on_change_node,
         }
+        self.open_handlers = {kind: partial(self._unless_from_a_pool, handler) for kind, handler in handlers.items()}
+
+    def _unless_from_a_pool(self, handler: Callable[[Sender, Any], object], sender: Sender, request: object) -> object:
+        if self._cluster.is_on_a_pool(sender):
+            raise AccessError("A pool's node cannot manage tokens or nodes. Run this on another machine.")
+        return handler(sender, request)
 
     @property
     def _shared_account(self) -> str | None:
@@ -102,14 +110,14 @@ class Gate(Part):
         def may_replace(issuer: str, owner: str) -> bool:
             return not self.service.is_connected(request.name) and issuer in (owner, self._owner)
 
+        if credentials := self.enrol_by_ticket(request):
+            return credentials
+        replaces = self._registry.issuer_of(request.name) is not None
         credentials = self._registry.enrol(request, may_replace)
-        self._announce_revocations()
+        if replaces:
+            self.service.broadcast(Revocation(self._registry.revoked()))
         log(f"Let in {request.name} with token {request.token}.")
         return credentials
-
-    def _announce_revocations(self) -> None:
-        if revoked := self._registry.revoked():
-            self.service.broadcast(Revocation(revoked))
 
     def _on_change_node(self, sender: Sender, request: ChangeNode) -> None:
         name = request.name
@@ -128,9 +136,16 @@ class Gate(Part):
             self._head.members.set_draining(name, request.change == "drain")
 
     def _expel(self, name: str, reason: str) -> None:
-        self._registry.expel([name])
-        self._announce_revocations()
+        self.service.broadcast(Revocation(self._registry.expel([name])))
         self.service.remove(name, reason)
+
+    def put_out(self, reasons: Mapping[str, str]) -> None:
+        """By the names of nodes or logins that will never come back. It takes effect even if the disk is full."""
+        if revoked := self._registry.expel(reasons, at_once=False):
+            self._cluster.vital = True
+            self.service.broadcast(Revocation(revoked))
+        for name, reason in reasons.items():
+            self.service.remove(name, reason, for_good=True)
 
     # Logins
 
@@ -154,13 +169,8 @@ class Gate(Part):
         if self._cluster.recovering or not (logins := self._registry.logins()):
             return
         now = time.time()
-        if over := {name: serial for name, serial, ends in logins if ends <= now}:
-            with contextlib.suppress(OutOfDiskError):  # they are put out all the same, and this is tried again
-                self._registry.expel(over)
-            self.service.broadcast(Revocation([*self._registry.revoked(), *over.values()]))
-            for name in over:
-                self.service.remove(name, _LOGIN_OVER)
-        pause = min([_RECHECK, *(ends - now for _, _, ends in logins if ends > now)])
+        self.put_out({name: _LOGIN_OVER for name, ends in logins if ends <= now})
+        pause = min([_RECHECK, *(ends - now for _, ends in logins if ends > now)])
         self._timer = asyncio.get_running_loop().call_later(pause, self._end_logins)
 
     # Tokens

@@ -10,6 +10,7 @@ from shoal.head import policy
 from shoal.head.authority import issue
 from shoal.head.checkup import Checkup
 from shoal.head.core import Head
+from shoal.head.fleet import Fleet
 from shoal.head.gate import Gate
 from shoal.head.journal import Journal
 from shoal.head.registry import Registry
@@ -65,20 +66,25 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
     head.members.groups_of = groups_of
     gate = Gate(head, registry, owner, address)
     head.add(gate, policy.Policy(head.cluster, registry, owner, log), Checkup(head.cluster, journal))
+    head.add(fleet := Fleet(head, gate, registry, owner, address))
     registry.remember({**settings, "listen": address or ""})
     service = gate.service = HeadService(head, config.scheduler.node_timeout, log)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(home.head)
+    for stale in home.head, home.left_behind:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(stale)
     for listener in (*listeners, listen(home.head)):
         serve(listener, gate.accept)
     life.cleanup.callback(os.unlink, home.head)
 
-    def stop_cluster() -> None:
+    async def stop_cluster() -> None:
         """SIGTERM, in contrast, leaves the agents waiting for the head to come back."""
         service.shut_down("The cluster has been shut down.")
+        if left := await fleet.give_all_back():
+            log(" ".join(left))
+            home.save(home.left_behind, left)
         life.over.set()
 
-    life.on_signal(linux.STOP_CLUSTER, stop_cluster)
+    life.on_signal(linux.STOP_CLUSTER, lambda: life.run(stop_cluster()))
     log(" ".join([f"The head is up{f' on {address}' if address else ''}.", *notes]))
     return HeadStarted(address, gate.first_token() if options.invite else "", notes)
 

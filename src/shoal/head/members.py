@@ -121,11 +121,12 @@ class Members(Part):
 
     def on_introduce(self, member: Member, message: Introduce) -> None:
         tag, users = ids.user_tag(message.user), self._cluster.users
-        if (member.accounts is None or message.user in member.accounts) and users.get(
-            tag, message
-        ).user == message.user:
+        if self._cluster.may_act_for(member, message.user) and users.get(tag, message).user == message.user:
             # Anyone can join a machine of their own, so only one that root let in for all is believed about groups.
-            users[tag] = message if member.accounts is None else Introduce(message.user, self.groups_of(message.user))
+            if member.accounts is None and member.name not in self._cluster.guests:
+                users[tag] = message
+            elif member.name not in self._cluster.guests or tag not in users:
+                users[tag] = Introduce(message.user, self.groups_of(message.user))
             member.users.add(tag)
 
     def _on_relay(self, member: Member, message: Relay) -> None:

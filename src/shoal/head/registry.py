@@ -6,14 +6,16 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from itertools import pairwise
 from typing import Literal
 
 from shoal.head.authority import issue, new_authority
-from shoal.head.journal import Journal, Statement
+from shoal.head.journal import Journal
 from shoal.model.errors import AccessError, ConfigError
 from shoal.model.messages.cluster import Credentials
 from shoal.model.messages.services import Enrol, LoggedIn, LogIn, TokenInfo
+from shoal.model.serials import Ranges, Serials
 from shoal.model.text import shown
 from shoal.model.tokens import Token, fingerprint
 
@@ -29,13 +31,13 @@ CREATE TABLE IF NOT EXISTS tokens (
 CREATE TABLE IF NOT EXISTS enrolled (
     name TEXT PRIMARY KEY, serial INTEGER NOT NULL, issuer TEXT NOT NULL,
     login TEXT  -- the personal token that it ends with
-);
-CREATE TABLE IF NOT EXISTS revoked (serial INTEGER PRIMARY KEY)
+)
 """
 _TOKENS = """
 SELECT id, issuer, accounts, expires, kind, (SELECT count(*) FROM enrolled WHERE login = tokens.id)
 FROM tokens WHERE expires > ?
 """
+_EXPEL = "DELETE FROM enrolled WHERE name = ?"
 _MISUSED = {
     "personal": "That is a personal token, for `shoal login`. `shoal token create` makes one that adds a machine.",
     "join": "That token adds a machine, with `shoal join`. `shoal token create --personal` makes one to log in with.",
@@ -51,6 +53,11 @@ class Registry:
             journal.execute_now([("INSERT INTO authority VALUES (?, ?)", (made.certificate, made.key))])
         ((certificate, key),) = journal.query("SELECT certificate, key FROM authority")
         self.authority = Credentials(certificate, certificate, key)
+        # Certificates are numbered in order, and every one that is not a member's has been revoked.
+        self._serials: dict[str, int] = dict(journal.query("SELECT name, serial FROM enrolled"))
+        self._last_serial = int(self.setting("last serial") or 0)
+        living = [0, *sorted(self._serials.values()), self._last_serial + 1]
+        self._revoked = Serials((below + 1, above) for below, above in pairwise(living))
 
     # Settings
 
@@ -102,18 +109,25 @@ class Registry:
             )
         if (owner := self.issuer_of(request.name)) is not None and not may_replace(token.issuer, owner):
             raise AccessError(f"The cluster already has a node called {request.name}. Choose another with --name.")
-        return self._let_in(request.name, token)
+        return self.let_in(request.name, token.issuer, token.accounts)
 
     def log_in(self, request: LogIn) -> LoggedIn:
         token = self._redeem(request.token, request.secret, "personal")
         assert token.accounts
         name = f"login:{token.id}:{secrets.token_hex(4)}"  # no node's name has a colon
-        return LoggedIn(token.accounts[0], name, token.expires, self._let_in(name, token))
+        credentials = self.let_in(name, token.issuer, token.accounts, token.id)
+        return LoggedIn(token.accounts[0], name, token.expires, credentials)
 
-    def _let_in(self, name: str, token: TokenInfo) -> Credentials:
-        credentials, serial = issue(self.authority, "node", name, token.accounts)
-        row = name, serial, token.issuer, token.id if token.kind == "personal" else None
-        self._journal.execute_now([*_expulsion(name), ("INSERT INTO enrolled VALUES (?, ?, ?, ?)", row)])
+    def let_in(self, name: str, issuer: str, accounts: tuple[str, ...] | None, login: str | None = None) -> Credentials:
+        credentials, serial = issue(self.authority, "node", name, accounts, serial=self._last_serial + 1)
+        self._journal.execute_now(
+            [
+                ("INSERT OR REPLACE INTO settings VALUES ('last serial', ?)", (serial,)),
+                ("INSERT OR REPLACE INTO enrolled VALUES (?, ?, ?, ?)", (name, serial, issuer, login)),
+            ]
+        )
+        self._revoke([name])
+        self._serials[name] = self._last_serial = serial
         return credentials
 
     def issuer_of(self, node: str) -> str | None:
@@ -126,20 +140,29 @@ class Registry:
             "SELECT 1 FROM enrolled LEFT JOIN tokens ON id = login "
             "WHERE name = ? AND serial = ? AND (login ISNULL OR expires > ?)"
         )
-        return bool(self._journal.query(query, node, serial, time.time()))
+        return serial not in self._revoked and bool(self._journal.query(query, node, serial, time.time()))
 
-    def logins(self) -> list[tuple[str, int, float]]:
-        """Each with its certificate's serial number and when it ends, which is 0 if its token is gone."""
-        query = (
-            "SELECT name, serial, coalesce(expires, 0) FROM enrolled LEFT JOIN tokens ON id = login WHERE login NOTNULL"
-        )
+    def logins(self) -> list[tuple[str, float]]:
+        """Each with when it ends, which is 0 if its token is gone."""
+        query = "SELECT name, coalesce(expires, 0) FROM enrolled LEFT JOIN tokens ON id = login WHERE login NOTNULL"
         return self._journal.query(query)
 
-    def expel(self, names: Iterable[str]) -> None:
-        self._journal.execute_now(statement for name in names for statement in _expulsion(name))
+    def expel(self, names: Collection[str], *, at_once: bool = True) -> Ranges:
+        """Gives what is newly revoked. Unless `at_once`, it is saved with the next commit, and cannot fail."""
+        if at_once:
+            self._journal.execute_now((_EXPEL, (name,)) for name in names)
+        else:
+            for name in names:
+                self._journal.execute(_EXPEL, name)
+        return self._revoke(names)
 
-    def revoked(self) -> list[int]:
-        return [serial for (serial,) in self._journal.query("SELECT serial FROM revoked")]
+    def _revoke(self, names: Collection[str]) -> Ranges:
+        ranges = [(serial, serial + 1) for name in names if (serial := self._serials.pop(name, None))]
+        self._revoked.update(ranges)
+        return ranges
+
+    def revoked(self) -> Ranges:
+        return self._revoked.ranges()
 
 
 def is_login(name: str) -> bool:
@@ -149,10 +172,3 @@ def is_login(name: str) -> bool:
 def _token_info(id: str, issuer: str, accounts: str, expires: float, kind: Kind, logins: int) -> TokenInfo:
     listed = json.loads(accounts)
     return TokenInfo(id, issuer, None if listed is None else tuple(listed), expires, kind, logins)
-
-
-def _expulsion(node: str) -> list[Statement]:
-    return [
-        ("INSERT INTO revoked SELECT serial FROM enrolled WHERE name = ?", (node,)),
-        ("DELETE FROM enrolled WHERE name = ?", (node,)),
-    ]

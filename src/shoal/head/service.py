@@ -15,6 +15,7 @@ from shoal.head.core import STALE, Head
 from shoal.model.messages import Message
 from shoal.model.messages.cluster import Heartbeat, Shutdown
 from shoal.model.messages.membership import Join, Joined, JoinVersion
+from shoal.model.serials import Ranges
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.codec import decoder, encode
 from shoal.wire.connection import Connection
@@ -50,7 +51,7 @@ class HeadService:
     def now(self) -> float:
         return self._loop.time() + self._epoch
 
-    def join(self, connection: Connection, payload: bytes, peer: "Identity | None", revoked: list[int]) -> None:
+    def join(self, connection: Connection, payload: bytes, peer: "Identity | None", revoked: Ranges) -> None:
         """Take the first message of an agent. `peer` is None for the head's own, in an embedded cluster."""
         if (version := _decode_version(payload)[1].version) != SHOAL_VERSION:
             text = f"The head has Shoal {SHOAL_VERSION}, and this node has {version}."
@@ -97,13 +98,13 @@ class HeadService:
         for connection in self._agents.values():
             connection.on_payload, connection.on_close = lambda payload: None, lambda: None
 
-    def remove(self, name: str, reason: str) -> None:
+    def remove(self, name: str, reason: str, *, for_good: bool = False) -> None:
         def remove() -> None:
             if connection := self._by_name.get(name):
                 connection.send(Shutdown(reason))
                 connection.close()
             self._head.abandon(name)
-            self._head.members.remove(name)
+            self._head.members.remove(name, for_good=for_good)
             self.step_soon()
 
         self.step_soon()  # the answer leaves first: it may go to that very node

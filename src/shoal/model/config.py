@@ -12,6 +12,7 @@ from typing import Literal
 from msgspec import Struct
 
 from shoal.model.errors import AdmissionError
+from shoal.model.pools import NodePool
 from shoal.model.resources import Resources
 
 ROOT = ""
@@ -124,6 +125,7 @@ class Config(Struct, frozen=True, dict=True):
     queues: tuple[Queue, ...] = (_SOLE_QUEUE,)  # parents before their children, siblings in the order given
     partitions: tuple[Partition, ...] = ()
     mappings: tuple[QueueMapping, ...] = ()
+    pools: tuple[NodePool, ...] = ()
 
     @cached_property
     def by_name(self) -> dict[str, Queue]:

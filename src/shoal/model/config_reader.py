@@ -1,12 +1,12 @@
 """From an administrator's TOML to a `Config`. Each mistake names its table, its key and the likely fix."""
 
-import difflib
 import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from shoal.model import config_values as values
 from shoal.model.config import (
     DEFAULT_PARTITION,
     EVERY_RESOURCE,
@@ -20,11 +20,13 @@ from shoal.model.config import (
     Share,
 )
 from shoal.model.config_checks import check
-from shoal.model.errors import AdmissionError, ConfigError
+from shoal.model.config_values import Reader
+from shoal.model.errors import ConfigError
 from shoal.model.files import read_utf8
-from shoal.model.resources import UNIT, Resources, to_units
+from shoal.model.pool_reader import read_pool
+from shoal.model.resources import UNIT, Resources
 from shoal.model.text import shown
-from shoal.model.units import parse_duration, parse_number, parse_size
+from shoal.model.units import parse_duration, parse_number
 
 MAX_BYTES = 4 * 2**20
 MAX_QUEUES = 10_000
@@ -34,25 +36,7 @@ MAX_ARRAY_SIZE = 1_000_000
 RESOURCE_KEYS = {"cpus": "CPU", "memory": "memory", "gpus": "GPU"}
 
 T = TypeVar("T")
-Reader = Callable[[Any], Any]
 
-# Words from other schedulers and everyday speech that spelling alone would not lead to our key.
-_SYNONYMS = {
-    "capacity": "guarantee",
-    "min": "guarantee",
-    "share": "guarantee",
-    "maximum": "max",
-    "maximum_capacity": "max",
-    "max_capacity": "max",
-    "limit": "max",
-    "time_limit": "max_run_time",
-    "admins": "administrators",
-    "state": "stopped",
-    "vcores": "cpus",
-    "cores": "cpus",
-    "mem": "memory",
-    "ram": "memory",
-}
 _INHERITED = (
     "stopped",
     "partitions",
@@ -96,49 +80,22 @@ def _syntax_hint(text: str, error: str) -> str:
 
 
 def read_document(document: Mapping[str, object]) -> Config:
-    sections = {"scheduler": _settings, "queue": _tables, "partition": _tables, "mapping": _tables}
+    sections = {"scheduler": _settings, "queue": _tables, "partition": _tables, "mapping": _tables, "pool": _tables}
     try:
-        top = _table(document, sections)
+        top = values.table(document, sections)
         config = Config(
             top.get("scheduler", SchedulerSettings()),
             _queues(top["queue"]) if top.get("queue") else Config().queues,
             tuple(_named("partition", top.get("partition", []), _partition).values()),
-            tuple(_at(f"mapping {n}", _mapping, table) for n, table in enumerate(top.get("mapping", []), 1)),
+            tuple(values.at(f"mapping {n}", _mapping, table) for n, table in enumerate(top.get("mapping", []), 1)),
+            tuple(_named("pool", top.get("pool", []), read_pool).values()),
         )
         check(config)
         for number, mapping in enumerate(config.mappings, 1):
-            _at(f"mapping {number}: queue", config.leaf, mapping.queue)
+            values.at(f"mapping {number}: queue", config.leaf, mapping.queue)
     except ValueError as error:
         raise ConfigError(str(error)) from None
     return config
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    choices = list(known)
-    plain = word[:100].lower().replace("-", "_")
-    close = [_SYNONYMS[plain]] if _SYNONYMS.get(plain) in choices else difflib.get_close_matches(plain, choices, 1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
-
-
-def _at(place: str, read: Callable[[Any], T], value: object) -> T:
-    try:
-        return read(value)
-    except (ValueError, AdmissionError) as error:
-        raise ValueError(f"{place}: {error}") from None
-
-
-def _table(value: object, readers: Mapping[str, Reader]) -> dict[str, Any]:
-    table = _any_table(value)
-    for key in table:
-        if key not in readers:
-            raise ValueError(f"unknown key {shown(key)}. {suggestion(key, readers)}")
-    return {key: _at(key, readers[key], item) for key, item in table.items()}
-
-
-def _any_table(value: object) -> Mapping[str, object]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"{shown(value)} is not a table of keys and values.")
-    return value
 
 
 def _tables(value: object) -> list[Mapping[str, object]]:
@@ -154,43 +111,11 @@ def _named(kind: str, tables: list[Mapping[str, object]], read: Callable[[Any], 
     for number, table in enumerate(tables, 1):
         name = table.get("name")
         place = f"{kind} {shown(name)}" if name else f"{kind} number {number}"
-        item = _at(place, read, table)
+        item = values.at(place, read, table)
         if str(name).strip() in found:
             raise ValueError(f"{place}: name: it is declared twice. Merge the two, or rename one.")
         found[str(name).strip()] = item
     return found
-
-
-def _require(fields: dict[str, Any], key: str) -> dict[str, Any]:
-    if key not in fields:
-        raise ValueError(f'{key}: it is missing. Add {key} = "...".')
-    return fields
-
-
-def _flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{shown(value)} is not true or false. Write one of those, without quotes.")
-    return value
-
-
-def _integer(value: object) -> int:
-    if not re.fullmatch(r"[+-]?\d{1,15}", str(value)):
-        raise ValueError(f"{shown(value)} is not a whole number of at most 15 digits.")
-    return int(str(value))
-
-
-def _count(value: object) -> int:
-    parse_number(value)
-    return _integer(value)
-
-
-def _positive(read: Callable[[object], float]) -> Reader:
-    def checked(value: object) -> float:
-        if not (amount := read(value)):
-            raise ValueError("it must be more than 0. Leave the key out for the default.")
-        return amount
-
-    return checked
 
 
 def _percent(value: object) -> float:
@@ -203,25 +128,8 @@ def _percent(value: object) -> float:
     return percent
 
 
-def _word(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.isprintable():
-        raise ValueError(f"{shown(value)} is not a name. Write printable text in quotes.")
-    return value.strip()
-
-
-def _words(value: object) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple):
-        raise ValueError(f'{shown(value)} is not a list. Write names in brackets, like ["a", "b"].')
-    words = tuple(map(_word, value))
-    if "*" in words:
-        raise ValueError('"*" is not a name. Leave the key out to allow all.')
-    if joined := [word for word in words if "," in word]:
-        raise ValueError(f'{shown(joined[0])} holds a comma. Quote each name, like ["a", "b"].')
-    return words
-
-
 def _queue_name(value: object) -> str:
-    name = _word(value)
+    name = values.word(value)
     if len(name) > 500 or name.count(".") >= MAX_DEPTH:
         raise ValueError(f"the limit is 500 characters and {MAX_DEPTH} levels.")
     if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
@@ -232,30 +140,22 @@ def _queue_name(value: object) -> str:
 
 
 def _order(value: object) -> str:
-    if (order := _word(value).lower()) not in ("fair", "fifo"):
+    if (order := values.word(value).lower()) not in ("fair", "fifo"):
         raise ValueError(f"{shown(value)} is not an order. Choose from fair, fifo.")
     return order
 
 
 def _by_resource(value: object, read: Callable[[str, object], T]) -> dict[str, T]:
     def custom(table: object) -> dict[str, T]:
-        Resources.of(custom=dict.fromkeys(map(_word, _any_table(table)), 1))
-        return {name: read(name, item) for name, item in _any_table(table).items()}
+        Resources.of(custom=dict.fromkeys(map(values.word, values.any_table(table)), 1))
+        return {name: read(name, item) for name, item in values.any_table(table).items()}
 
     def reader(resource: str) -> Reader:
         return lambda item: {resource: read(resource, item)}
 
     readers = {key: reader(resource) for key, resource in RESOURCE_KEYS.items()}
-    parts = _table(value, {**readers, "resources": custom})
+    parts = values.table(value, {**readers, "resources": custom})
     return {resource: item for part in parts.values() for resource, item in part.items()}
-
-
-def _amount(resource: str, value: object) -> int:
-    if resource != "memory":
-        return to_units("The amount", parse_number(value))
-    if 0 < (size := parse_size(value)) < 2**20:
-        raise ValueError(f'{shown(value)} means {size:,} bytes. Give the unit, like "16GiB".')
-    return size
 
 
 def _share(resource: str, value: object) -> Share:
@@ -266,7 +166,7 @@ def _share(resource: str, value: object) -> Share:
         return Share("weight", parse_number(text[:-1]))
     if resource == EVERY_RESOURCE:
         raise ValueError(f'{shown(value)} has no unit. Write a percentage like "60%", or amounts like {{gpus = 8}}.')
-    return Share("absolute", _amount(resource, value))
+    return Share("absolute", values.amount(resource, value))
 
 
 def _shares(value: object) -> dict[str, Share]:
@@ -283,7 +183,7 @@ def _maxima(value: object) -> dict[str, Share]:
 
 
 def _min_allocation(value: object) -> Resources:
-    amounts = _by_resource(value, _amount)
+    amounts = _by_resource(value, values.amount)
     cpus, memory, gpus = (amounts.pop(resource, 0) for resource in RESOURCE_KEYS.values())
     if gpus and UNIT % gpus:
         raise ValueError("gpus: it must divide one card evenly, like 0.25 or 1.")
@@ -293,17 +193,17 @@ def _min_allocation(value: object) -> Resources:
 def _administrators(value: object) -> tuple[str, ...]:
     if isinstance(value, list | tuple) and (wrong := [name for name in value if str(name).strip() in ("*", "@")]):
         raise ValueError(f'{shown(wrong[0])} is not a name. List users and groups, like ["ana", "@wheel"].')
-    return _words(value)
+    return values.words(value)
 
 
 def _shared_account(value: object) -> str:
-    if (name := _word(value)) == "root":
+    if (name := values.word(value)) == "root":
         raise ValueError("everyone's work would run as root. Name an ordinary account.")
     return name
 
 
 def _array_size(value: object) -> int:
-    if (size := _count(value)) > MAX_ARRAY_SIZE:
+    if (size := values.count(value)) > MAX_ARRAY_SIZE:
         raise ValueError(f"the limit is {MAX_ARRAY_SIZE:,}.")
     return size
 
@@ -312,32 +212,36 @@ def _settings(value: object) -> SchedulerSettings:
     readers: dict[str, Reader] = {
         "preempt_grace": parse_duration,
         "locality_wait": parse_duration,
-        "usage_half_life": _positive(parse_duration),
+        "usage_half_life": values.positive(parse_duration),
         "min_allocation": _min_allocation,
-        "use_priority": _flag,
-        "max_applications": _count,
-        "node_timeout": _positive(parse_duration),
-        "application_timeout": _positive(parse_duration),
-        "key_lifetime": _positive(parse_duration),
-        "opportunistic_line": _count,
+        "use_priority": values.flag,
+        "max_applications": values.count,
+        "node_timeout": values.positive(parse_duration),
+        "application_timeout": values.positive(parse_duration),
+        "key_lifetime": values.positive(parse_duration),
+        "opportunistic_line": values.count,
         "opportunistic_grace": parse_duration,
         "administrators": _administrators,
         "shared_account": _shared_account,
         "rejoin_timeout": parse_duration,
-        "job_history": _positive(parse_duration),
-        "log_retention": _positive(parse_duration),
-        "max_jobs_per_user": _count,
+        "job_history": values.positive(parse_duration),
+        "log_retention": values.positive(parse_duration),
+        "max_jobs_per_user": values.count,
         "max_array_size": _array_size,
     }
-    return SchedulerSettings(**_table(value, readers))
+    return SchedulerSettings(**values.table(value, readers))
 
 
 def _partition(value: object) -> Partition:
-    return Partition(**_require(_table(value, {"name": _word, "exclusive": _flag}), "name"))
+    return Partition(**values.require(values.table(value, {"name": values.word, "exclusive": values.flag}), "name"))
 
 
 def _mapping(value: object) -> QueueMapping:
-    return QueueMapping(**_require(_table(value, {"queue": _word, "user": _word, "group": _word}), "queue"))
+    return QueueMapping(
+        **values.require(
+            values.table(value, {"queue": values.word, "user": values.word, "group": values.word}), "queue"
+        )
+    )
 
 
 _CAPACITY_KEYS: dict[str, Reader] = {"guarantee": _shares, "weight": parse_number, "max": _maxima}
@@ -355,7 +259,9 @@ def _capacities(value: object) -> dict[str, Capacity]:
     if not isinstance(value, Mapping) or not all(isinstance(table, Mapping) for table in value.values()):
         raise ValueError('write partition.NAME = {guarantee = "50%"} for a share, or partitions = [...] for access.')
     return {
-        _word(name): _at(shown(name), lambda item: _take_capacity(_table(item, _CAPACITY_KEYS), {}), table)
+        values.word(name): values.at(
+            shown(name), lambda item: _take_capacity(values.table(item, _CAPACITY_KEYS), {}), table
+        )
         for name, table in value.items()
     }
 
@@ -364,26 +270,26 @@ _QUEUE_KEYS: dict[str, Reader] = {
     "name": _queue_name,
     **_CAPACITY_KEYS,
     "partition": _capacities,
-    "partitions": _words,
-    "default_partition": lambda value: value if value == DEFAULT_PARTITION else _word(value),
-    "users": _words,
-    "groups": _words,
-    "priority": _integer,
-    "use_priority": _flag,
+    "partitions": values.words,
+    "default_partition": lambda value: value if value == DEFAULT_PARTITION else values.word(value),
+    "users": values.words,
+    "groups": values.words,
+    "priority": values.integer,
+    "use_priority": values.flag,
     "order": _order,
-    "min_user_percent": _positive(_percent),
-    "user_limit_factor": _positive(parse_number),
-    "max_applications": _count,
-    "max_running_applications": _count,
-    "max_running_applications_per_user": _count,
-    "max_run_time": _positive(parse_duration),
-    "stopped": _flag,
-    "opportunistic": _flag,
+    "min_user_percent": values.positive(_percent),
+    "user_limit_factor": values.positive(parse_number),
+    "max_applications": values.count,
+    "max_running_applications": values.count,
+    "max_running_applications_per_user": values.count,
+    "max_run_time": values.positive(parse_duration),
+    "stopped": values.flag,
+    "opportunistic": values.flag,
 }
 
 
 def _queue_fields(value: object) -> dict[str, Any]:
-    fields = _require(_table(value, _QUEUE_KEYS), "name")
+    fields = values.require(values.table(value, _QUEUE_KEYS), "name")
     own = _take_capacity(fields, {EVERY_RESOURCE: Share("weight", 1)})
     fields["capacity"] = {DEFAULT_PARTITION: own, **fields.pop("partition", {})}
     return fields

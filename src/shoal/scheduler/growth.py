@@ -83,11 +83,6 @@ class Growth:
             return None
         return max(layer.vacated for layer in layers)
 
-    def users_on(self, name: str) -> set[str]:
-        """Those who have a lease on a node."""
-        layers = node.layers() if (node := self._state.nodes.get(name)) else ()
-        return {tenancy.demand.app.user for layer in layers for tenancy in layer.tenancies.values()}
-
     def plan(self, supplies: Mapping[str, Supply], now: float) -> Plan:
         """Lay what waits on free room, then on nodes that are coming, then on new ones. Earlier pools go first."""
         state = self._current(now)

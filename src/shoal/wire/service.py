@@ -68,7 +68,7 @@ def serve(title: str, start: Start[Options], options: Options, on_ready: Callabl
             life.on_signal(signum, life.over.set)
             signal.signal(signum, lambda *_: setattr(life, "signalled", True))  # the loop still hears of it
         if options.parent:  # not by a pipe: the parent's own forked children would keep that open
-            loop.add_reader(os.pidfd_open(options.parent), life.over.set)
+            loop.add_reader(linux.open_process(options.parent), life.over.set)
         with life.cleanup:
             on_ready(await start(options, life))
             await life.over.wait()

@@ -1,6 +1,7 @@
 """TCP sockets, set up for small messages and for noticing a peer that has vanished."""
 
 import errno
+import os
 import socket
 
 from shoal.model.errors import ConfigError
@@ -62,3 +63,11 @@ def dial(host: str, port: int) -> socket.socket:
         sock.close()
         raise OSError(code, errno.errorcode.get(code, ""))
     return sock
+
+
+def public_address(listen: str, head_host: str = "") -> str:
+    """What other machines call a head that listens at `listen`, and that this one reaches at `head_host`."""
+    host, port = split_address(listen)
+    if is_wildcard(host):
+        host = os.uname().nodename if head_host in ("", "127.0.0.1", "::1") else head_host
+    return join_address(host, port)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import shoal
+from shoal import linux
 from shoal.agent.keeper.linux import descendants
 from shoal.agent.keeper.terms import Exit
 from shoal.wire.channel import Channel
@@ -36,7 +37,7 @@ class Keeper:
     def __init__(self, pid: int) -> None:
         """Raises `ProcessLookupError` if it has gone."""
         self.pid = pid
-        self.pidfd = os.pidfd_open(pid)
+        self.pidfd = linux.open_process(pid)
         self.connection: Connection | None = None  # None if it is adopted
         self.on_exit: Callable[[Exit | None], None] | None = None
         self.signalled = False  # it is then never reused, because the signal might hit its next attempt
@@ -45,8 +46,8 @@ class Keeper:
     def signal(self, signum: int) -> None:
         self.signalled = True
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.pidfd, signum)
-            signal.pidfd_send_signal(self.pidfd, signal.SIGCONT)  # its job may have stopped it
+            linux.signal_process(self.pidfd, signum)
+            linux.signal_process(self.pidfd, signal.SIGCONT)  # its job may have stopped it
 
     def processes(self) -> list[int]:
         return descendants(self.pid)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Container
 
 from shoal.agent.post import Post
-from shoal.model.messages.attempts import LOG_TAIL, LogChunk, ReadAttemptLog
+from shoal.model.messages.attempts import LogChunk, ReadAttemptLog
 from shoal.wire.codec import answer
 
 _CHUNK = 2**20
@@ -15,8 +15,9 @@ _LOOK_AGAIN = 0.05
 
 
 class Logs:
-    def __init__(self, folder: str, post: Post, running: Container[int]) -> None:
+    def __init__(self, folder: str, post: Post, running: Container[int], tail: int) -> None:
         self._folder = folder
+        self._tail = tail
         self._post = post
         self._running = running
         self._loop = asyncio.get_running_loop()
@@ -36,13 +37,13 @@ class Logs:
         """Gives its size and its tail."""
         try:
             size = os.path.getsize(self._path(lease))
-            if size <= LOG_TAIL:
+            if size <= self._tail:
                 self._short.add(lease)
             else:
                 os.utime(self._path(lease))  # its retention counts from now
         except OSError:
             return 0, b""
-        return size, self._read(lease, max(0, size - LOG_TAIL))
+        return size, self._read(lease, max(0, size - self._tail), self._tail)
 
     def forget(self, lease: int) -> None:
         """The head has saved its tail."""
@@ -84,10 +85,10 @@ class Logs:
     def _path(self, lease: int) -> str:
         return f"{self._folder}/{lease}"
 
-    def _read(self, lease: int, offset: int) -> bytes:
+    def _read(self, lease: int, offset: int, most: int = _CHUNK) -> bytes:
         try:
             with open(self._path(lease), "rb", buffering=0) as file:
-                return os.pread(file.fileno(), _CHUNK, offset)
+                return os.pread(file.fileno(), most, offset)
         except (OSError, OverflowError):
             return b""
 

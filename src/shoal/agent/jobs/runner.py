@@ -29,9 +29,11 @@ from shoal.model.messages.attempts import (
     StartAttempt,
     StopAttempt,
     ToStreams,
+    log_tail,
 )
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.nodes import NodeSpec
+from shoal.model.pools import POOL_LABEL
 from shoal.model.units import format_size
 from shoal.wire.codec import Sender
 
@@ -40,6 +42,9 @@ if TYPE_CHECKING:
     from shoal.agent.residents import Residents
 
 _SWEEP_AGAIN = 0.02
+_SIGNALLED = 128
+# Slurm signals a node's processes one by one, the agent among them. A job that dies of that has lost its node.
+_ENGINE_SWEEP = 0.5
 _LAST_WAIT = 10.0  # for killed jobs to go, when the node is stopping
 
 
@@ -58,7 +63,7 @@ class Jobs:
     """`home` is where records and logs outlast this agent. With none, its jobs do not outlast it either."""
 
     def __init__(self, spec: NodeSpec, post: Post, residents: "Residents", home: str | None) -> None:
-        self._node = spec.name
+        self._node, self._pooled = spec.name, POOL_LABEL in spec.labels
         self._post = post
         self._cards, self._memory = residents.cards, residents.memory
         self._loop = asyncio.get_running_loop()
@@ -67,7 +72,7 @@ class Jobs:
         self._unpacked: dict[int, Snapshot] = {}  # by job
         folder = home or residents.folder
         self._records = Records(os.path.join(folder, "attempts"))
-        self._logs = Logs(os.path.join(folder, "logs"), post, self._attempts)
+        self._logs = Logs(os.path.join(folder, "logs"), post, self._attempts, log_tail(spec))
         self._snapshots = Snapshots(home and os.path.join(home, "snapshots"))
         self._orders = Orders(spec, residents, tied=home is None)
         self._keepers = Keepers(residents.spared)
@@ -248,6 +253,8 @@ class Jobs:
                 snapshot.untouched &= not (wrote and snapshot.folder == running.snapshot)
         if running.streams:
             running.streams.close(finish)
+        elif self._pooled and report.exit_code and report.exit_code > _SIGNALLED:
+            self._loop.call_later(_ENGINE_SWEEP, finish)
         else:
             finish()
 

@@ -10,11 +10,12 @@ from shoal.head.cluster import Cluster, Member
 from shoal.head.jobs.attempts import NEVER_STARTED, Attempts, Run
 from shoal.head.jobs.history import History
 from shoal.head.jobs.queue import gang_of
-from shoal.model.messages.attempts import LOG_TAIL, AttemptEnded, AttemptsHere, StopAttempt
+from shoal.model.messages.attempts import LOG_TAIL, POOL_LOG_TAIL, AttemptEnded, AttemptsHere, StopAttempt
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.units import format_duration
 from shoal.scheduler import Lease
 
+_FREE_LOSSES = 10  # of pools' nodes, before one spends a retry
 _UNWANTED = Ending(Cause.KILLED, "had been given up for lost")
 
 
@@ -57,7 +58,10 @@ class Rejoin:
 
     def give_up(self, name: str, text: str) -> None:
         for run in self._take(name):
-            self._attempts.end(run, Ending(Cause.NODE_LOST, text))
+            # Engines take their machines back as a matter of course, but a job may also be what kills them.
+            stops = sum(bool(each.ending and each.ending.cause is Cause.NODE_STOPPED) for each in run.element.attempts)
+            blameless = name in self._cluster.guests and stops < _FREE_LOSSES
+            self._attempts.end(run, Ending(Cause.NODE_STOPPED if blameless else Cause.NODE_LOST, text))
 
     def _take(self, name: str) -> list[Run]:
         self.deadlines.pop(name, None)
@@ -105,7 +109,8 @@ class Rejoin:
         """It may be a repeat, or of a rank that has been given up: then only its log is of any use."""
         name, lease = member.name, message.lease
         if message.log_size:
-            self._history.save_log(lease, name, self._cluster.now, message.log_size, message.log_tail[-LOG_TAIL:])
+            tail = message.log_tail[-(POOL_LOG_TAIL if name in self._cluster.guests else LOG_TAIL) :]
+            self._history.save_log(lease, name, self._cluster.now, message.log_size, tail)
         if lease in self._unbooked.get(name, ()):
             self._hold(member, self._unbooked[name] - {lease})
         run = self._attempts.runs.get(lease)

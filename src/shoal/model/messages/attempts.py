@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from shoal.model.messages import Message
 from shoal.model.messages.leases import Ending
+from shoal.model.nodes import NodeSpec
+from shoal.model.pools import POOL_LABEL
 from shoal.model.resources import Resources
 
 
@@ -66,6 +68,11 @@ class StopAttempt(Message):
 
 
 LOG_TAIL = 32 * 1024
+POOL_LOG_TAIL = 8 * 2**20  # from a pool's node, whose disk goes with it
+
+
+def log_tail(node: NodeSpec) -> int:
+    return POOL_LOG_TAIL if POOL_LABEL in node.labels else LOG_TAIL
 
 
 class ReadAttemptLog(Message):
@@ -102,7 +109,7 @@ class AttemptEnded(Message):
     peak_memory: int
     cpu_time: float
     log_size: int
-    log_tail: bytes  # the last `LOG_TAIL` bytes. If that is all, the node keeps no log, and the head serves it
+    log_tail: bytes  # the last `log_tail` bytes. If that is all, the node keeps no log, and the head serves it
 
 
 class AttemptsHere(Struct):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from shoal.model.messages import Message
 from shoal.model.nodes import NodeSpec
 from shoal.model.resources import Resources
+from shoal.model.serials import Ranges
 
 Env = tuple[tuple[str, str], ...]
 
@@ -64,7 +65,7 @@ class Welcome(Struct):
     address: bytes  # of the agent
     spill_dir: bytes
     head_host: str
-    revoked: list[int]  # as in `Joined`; `Revocation` brings more
+    revoked: Ranges  # as in `Joined`; `Revocation` brings more
     head_away: bool = False
 
 
@@ -197,7 +198,7 @@ class HeadAway(Message):
 
 
 class Revocation(Message):
-    serials: list[int]
+    serials: Ranges
 
 
 class Shutdown(Message):

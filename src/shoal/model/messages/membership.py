@@ -8,6 +8,7 @@ from shoal.model.messages.attempts import AttemptsHere
 from shoal.model.messages.cluster import Endpoint, Introduce
 from shoal.model.messages.leases import LeaseStarted, StartLease
 from shoal.model.nodes import NodeSpec
+from shoal.model.serials import Ranges
 
 
 class Join(Message):
@@ -31,7 +32,7 @@ class JoinVersion(Message, tag="Join"):
 class Joined(Message):
     accounts: tuple[str, ...] | None
     heartbeat: float  # seconds between them; 0 from an embedded head, which never goes away
-    revoked: list[int]  # serial numbers of certificates
+    revoked: Ranges  # serial numbers of certificates
     task: int | None = None  # its number in the names of devices; None for a gateway
 
 

@@ -71,8 +71,16 @@ class HeadStarted(Struct):
     notes: list[str] = []  # what it has kept from its last life
 
 
+class Tenure(Struct):
+    """Of a pool's node. It carries over when its agent begins again."""
+
+    head_timeout: float
+    heard: float  # when the head was last there, by the monotonic clock
+
+
 class AgentOptions(ServiceOptions):
     home: bytes
+    tenure: Tenure | None = None
 
 
 class Membership(Struct, kw_only=True):

@@ -1,0 +1,37 @@
+"""What runs in Ray's worker. It is sent there by value and uses only the standard library, so Ray needs no Shoal."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+_LINGER = 120.0  # after the agent's end, for the head to ask why
+
+
+class ShoalNode:
+    """Holds a node's resources in Ray for as long as its agent runs."""
+
+    def __init__(self, python: str, arguments: list[str], variables: dict[str, str]) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._agent = subprocess.Popen(
+            [python or sys.executable, *arguments, str(os.getpid())],
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+        )
+        threading.Thread(target=self._end_with_agent, daemon=True).start()
+
+    def _end_with_agent(self) -> None:
+        if self._agent.wait():
+            time.sleep(_LINGER)
+        os._exit(0)
+
+    def last_words(self) -> str | None:
+        """None while the agent runs."""
+        if self._agent.returncode is None:
+            return None
+        end = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), 1000, max(0, end - 1000)).decode(errors="replace").strip().split("\n")[-1]

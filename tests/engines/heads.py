@@ -1,0 +1,120 @@
+"""A head with one pool, driven through the `shoal` command as its owner would."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import tomlkit
+
+from shoal.client import services
+from shoal.model.homes import Home
+from tests.engines.daemons import until
+
+# Where an account with no privilege can reach the code and the interpreter, wherever the checkout is.
+PUBLIC = Path("/run/shoal-tests")
+PYTHON = str(PUBLIC / "python/bin/python")
+POOL = {
+    "name": "p",
+    "node": {"cpus": 2, "memory": "512MiB", "gpus": 1},
+    "max": 2,
+    "idle_timeout": 1,
+    "poll_interval": 0.5,
+    "python": PYTHON,
+}
+
+
+class Head:
+    def __init__(self, folder, pool, environ, user):
+        self.folder = folder
+        self.pool = POOL | pool
+        self.home = Home(folder / "home")
+        self._user = user
+        self._environ = environ | {"SHOAL_HOME": self.home.path, "HOME": str(folder)}
+        self._environ["PYTHONPATH"] = f"{PUBLIC}/src:{PUBLIC}"
+
+    def start(self, *arguments):
+        return subprocess.Popen(
+            [PYTHON, *map(str, arguments)],
+            env=self._environ,
+            cwd=self.folder,
+            user=self._user,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, process):
+        output, errors = process.communicate(timeout=100)
+        assert not process.returncode, errors
+        return output
+
+    def shoal(self, *arguments):
+        return self.finish(self.start("-m", "shoal", *arguments))
+
+    def json(self, *arguments):
+        return json.loads(self.shoal(*arguments, "--json"))
+
+    def _write(self, changes):
+        (path := self.folder / "shoal.toml").write_text(tomlkit.dumps({"pool": [self.pool | changes]}))
+        return path
+
+    def up(self, **changes):
+        self.shoal("up", "--gateway", "--listen", "127.0.0.1:0", "--config", self._write(changes))
+
+    def apply(self, **changes):
+        self.shoal("config", "apply", "--yes", self._write(changes))
+
+    def crash(self):
+        os.kill(services.running(self.home, "head"), signal.SIGKILL)
+        until(lambda: not services.running(self.home, "head"))
+
+    def nodes(self, *states):
+        """The pool's, by name."""
+        found = self.json("pools")[0]["nodes"]
+        return {node["name"]: node for node in found if node["state"] in states or not states}
+
+    def submit(self, script, *options):
+        return self.shoal("submit", *options, "--", "sh", "-c", script).strip()
+
+    def held(self, name, *options):
+        """Submit a job that waits for `release(name)`, and give its id and its node once it runs."""
+        job = self.submit(f'echo "$SHOAL_JOB_ID" >> {name}.ran; until [ -e {name} ]; do sleep 0.2; done', *options)
+        until((self.folder / f"{name}.ran").exists)
+        return job, self.json("show", job)["attempts"][-1]["ranks"][0]["node"]
+
+    def release(self, name, job):
+        """Gives how many times it ran."""
+        (self.folder / name).touch()
+        self.shoal("wait", job)
+        return len((self.folder / f"{name}.ran").read_text().splitlines())
+
+
+@functools.cache
+def _publish():
+    root = Path(__file__).parents[2]
+    for name, folder in ("src", root / "src"), ("examples", root / "examples"), ("python", sys.prefix):
+        (PUBLIC / name).mkdir(parents=True)
+        subprocess.run(["mount", "--bind", "--read-only", folder, PUBLIC / name], check=True)
+
+
+@contextlib.contextmanager
+def head_for(engine):
+    _publish()
+    with tempfile.TemporaryDirectory(prefix="head-") as folder:
+        if engine.user:
+            shutil.chown(folder, engine.user)
+        head = Head(Path(folder), engine.pool, engine.environ, engine.user)
+        try:
+            yield head
+        finally:
+            head.start("-m", "shoal", "down").communicate()
+            with contextlib.suppress(OSError):
+                print(Path(head.home.file("head.log")).read_text())
