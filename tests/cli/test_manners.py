@@ -74,3 +74,9 @@ def test_tables_line_up_and_are_styled_only_on_a_willing_terminal(monkeypatch, t
     heading, _, *rows = table_lines(["Name", "N"], [["模型", "1"], ["a\nb\x1b", "20"]])
     assert ("\x1b" in heading) == styled
     assert rows == ["模型       1", r"a\nb\x1b  20"]
+
+
+@pytest.mark.parametrize("name", ["down", "restart", "up"])
+def test_a_command_for_this_machine_refuses_the_address_of_another(name):
+    with pytest.raises(click.UsageError, match="takes no --address"):
+        app.main(["--address", "/elsewhere", name], standalone_mode=False)

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from shoal.cli.asking import ADDRESS
+from shoal.cli.asking import ADDRESS, address
 from shoal.model.errors import ShoalError
 from shoal.model.text import printable
 from shoal.model.version import SHOAL_VERSION
@@ -50,6 +50,10 @@ SECTIONS: dict[str, dict[str, str]] = {
 _MODULES = {name: module for part in SECTIONS.values() for module, names in part.items() for name in names.split()}
 
 
+def _takes_address(command: click.Command) -> bool:
+    return isinstance(command, click.Group) or any(option.name == "address" for option in command.params)
+
+
 class _Shoal(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
@@ -68,7 +72,11 @@ class _Shoal(click.Group):
 
             hint = "".join(f" Did you mean {name!r}?" for name in get_close_matches(args[0], _MODULES, 1))
             ctx.fail(f"There is no command {args[0]!r}.{hint}")
-        return super().resolve_command(ctx, args)
+        name, command, rest = super().resolve_command(ctx, args)
+        # Otherwise `shoal --address OTHER down` would stop this machine's cluster.
+        if command and address() and not _takes_address(command) and not ctx.resilient_parsing:
+            ctx.fail(f"`shoal {name}` acts only on this machine, so it takes no --address.")
+        return name, command, rest
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading, part in SECTIONS.items():
