@@ -170,3 +170,8 @@ def test_the_shell_completes_the_names_of_nodes_and_queues(client, command, monk
     monkeypatch.setenv("COMP_WORDS", f"shoal {typed}")
     monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
     assert command()[1].split() == [f"plain,{name}" for name in offered]
+
+
+def test_mistaken_words_are_not_reported_as_bugs(client, command):
+    assert "not text" in command("remove", os.fsdecode(b"\xff"))[0]
+    assert command("status", "--watch", "--interval", "nan") == (2, "")

@@ -14,7 +14,7 @@ import click
 
 from shoal.cli.asking import ADDRESS, address
 from shoal.model.errors import ShoalError
-from shoal.model.text import printable
+from shoal.model.text import printable, shown
 from shoal.model.version import SHOAL_VERSION
 
 # By heading in the help, then by module: the names of the commands in that module's list `commands`.
@@ -117,6 +117,8 @@ def main() -> None:
     except OSError as error:
         _discard_output()
         _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+    except UnicodeEncodeError as error:  # from a name on its way to the cluster
+        _fail(f"{shown(error.object)} has bytes that are not text in this locale.")
     except Exception as error:
         _fail(f"Shoal failed with {error!r}. This is a bug; SHOAL_DEBUG=1 shows where it happened.")
 

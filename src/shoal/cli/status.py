@@ -15,6 +15,7 @@ from shoal.cli.nodes import GIB, MARKS, busy, node_lines, ratio
 from shoal.cli.output import amount, print_json, styled, table_lines, tree_name
 from shoal.model.errors import ClusterError
 from shoal.model.text import counted, printable
+from shoal.model.units import parse_duration
 from shoal.model.wording import listed
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ def screen(status: "ClusterStatus") -> list[str]:
 
 @click.command()
 @click.option("--watch", "-w", is_flag=True, help="Keep it up to date, until Ctrl-C. With --json, one line each time.")
-@click.option("--interval", type=click.FloatRange(0.1, 86400), default=2.0, show_default=True, metavar="SECONDS")
+@click.option("--interval", type=parse_duration, default="2s", show_default=True, metavar="TIME", help="For --watch.")
 @JSON
 @ADDRESS
 def status(watch: bool, interval: float, as_json: bool) -> None:
@@ -132,7 +133,7 @@ def status(watch: bool, interval: float, as_json: bool) -> None:
                 print_json(cluster.status(), indent=None)
             else:
                 _draw([time.strftime("%H:%M:%S"), *_screen_or_why_not(cluster), ""])
-            time.sleep(interval)
+            time.sleep(min(max(interval, 0.1), 86400))
 
 
 def _screen_or_why_not(cluster: "ClusterClient") -> list[str]:

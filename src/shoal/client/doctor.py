@@ -1,5 +1,6 @@
 """`shoal doctor`: what can be seen from this machine, even with nothing running, and then what the head finds."""
 
+import os
 import threading
 from collections.abc import Iterator
 
@@ -38,7 +39,7 @@ def _ask_head(address: str | None, findings: list[Finding]) -> None:
 
 
 def _services(home: Home) -> Iterator[Finding]:
-    if not (membership := services.membership(home)):
+    if not os.access(home.membership, os.R_OK) or not (membership := services.membership(home)):
         return
     for service in services.SERVICES if membership.head.startswith("/") else ("agent",):
         log = home.file(f"{service}.log")

@@ -52,8 +52,8 @@ def up(
     forget: bool = False,
 ) -> Up:
     """Start whichever of this machine's services is not running. What is not given stays as it was."""
-    before = services.membership(home)
     has_head, has_agent = (services.running(home, service) for service in services.SERVICES)
+    before = services.membership(home)
     elsewhere = before is not None and not before.head.startswith("/")
     if has_agent and (has_head or elsewhere):
         raise ClusterError(

@@ -12,7 +12,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from shoal import linux
-from shoal.model.errors import ClusterError
+from shoal.model.errors import AccessError, ClusterError
 from shoal.model.homes import Home
 from shoal.model.messages.services import (
     AgentOptions,
@@ -105,6 +105,8 @@ def running(home: Home, service: str) -> int | None:
             kind, *_, pid = _LOCK.unpack(fcntl.fcntl(lock, fcntl.F_GETLK, _LOCK.pack(fcntl.F_WRLCK, 0, 0, 0, 0)))
     except FileNotFoundError:
         return None
+    except PermissionError:
+        raise AccessError(f"The services in {home.path} are another account's. Run this as that account.") from None
     return None if kind == fcntl.F_UNLCK else int(pid)
 
 

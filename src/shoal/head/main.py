@@ -35,7 +35,7 @@ def _listen(address: str, last: str) -> socket.socket:
         return tcp.listen(host, port)
     except OSError as error:
         raise ClusterError(
-            f"Cannot listen on {tcp.join_address(host, port)}: {os.strerror(error.errno or 0)}. "
+            f"Cannot listen on {tcp.join_address(host, port)}: {str(error.strerror).partition(' (')[0]}. "
             "Give another address with --listen."
         ) from None
 
