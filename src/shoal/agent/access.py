@@ -7,6 +7,7 @@ from shoal.model.messages import ForProcess, FromProcess, Message
 from shoal.model.messages.actors import Launching
 from shoal.model.messages.cluster import Gone, Printed, Watch
 from shoal.model.messages.custody import Bequeath, Findings, Inquire, Kept, Recover, Survey
+from shoal.model.messages.membership import Piece, WantPiece
 from shoal.model.messages.objects import (
     Allocate,
     Claim,
@@ -41,7 +42,7 @@ def _subjects(message: Message) -> Iterable[bytes]:
             return call, *pins, *results, worker or call
         case Claim(id) | Allocate(id) | Localize(id) | Pull(id) | Watch(id) | Gone(id) | Printed(id):
             return (id,)
-        case ForProcess(id) | FromProcess(id):
+        case ForProcess(id) | FromProcess(id) | WantPiece(id) | Piece(id):
             return (id,)
         case Launching(actor, worker):
             return actor, worker

@@ -21,6 +21,7 @@ from shoal.wire.frames import FrameDecoder, FrameError, frame
 
 _decode_pull = decoder(Pull)
 _TIMEOUT = 30.0  # of silence
+_CONNECT_TIMEOUT = 3.5  # `shoal.agent.detours` takes over then
 _MAX_CONNECTIONS = 256
 
 
@@ -108,7 +109,10 @@ class Bulk:
         assert place.endpoint
         if place.node in self._lost:
             raise FileNotFoundError
-        sock = tcp.tuned(socket.create_connection((self._peers.host(place), place.endpoint.bulk_port), _TIMEOUT))
+        sock = tcp.tuned(
+            socket.create_connection((self._peers.host(place), place.endpoint.bulk_port), _CONNECT_TIMEOUT)
+        )
+        sock.settimeout(_TIMEOUT)
         return tls.context(self._peers.credentials, server=False).wrap_socket(sock, do_handshake_on_connect=False)
 
     def _shake_hands(self, secure: ssl.SSLSocket, place: Located) -> None:

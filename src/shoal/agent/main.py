@@ -48,6 +48,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
         log(reason.reason)
         agent.jobs.end_with_agent |= not reason.again
         if reason.again and not life.over.is_set():
+            agent.see_off(reason.reason)
             again.callback(_begin_again, options, life)
         life.over.set()
 
@@ -65,6 +66,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
             parted = outcome
         leave(reason)
 
+    agent.contact.on_forsaken = leave
     life.on_signal(linux.STOP_CLUSTER, lambda: leave(Shutdown("This node has been told to stop.")))
     if options.tenure:
         tenure.hold(options.tenure, agent.head, life, leave)

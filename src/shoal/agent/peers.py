@@ -215,6 +215,13 @@ class Peers:
     def connection(self, node: bytes) -> Connection | None:
         return route.connection if (route := self._routes.get(node)) and not route.relaying else None
 
+    def is_out_of_reach(self, node: bytes) -> bool:
+        """Whether the head is relaying, and no connection has even been opened."""
+        route = self._routes.get(node)
+        return bool(
+            route and route.relaying and not (route.connection and getattr(route.connection.channel, "peer", None))
+        )
+
     def on_node_lost(self, node: bytes) -> None:
         self._places.pop(node, None)
         self._sources.pop(node, None)

@@ -86,6 +86,7 @@ class Residents:
         self.accounts: tuple[str, ...] | None = ()
         self.revoked = Serials()
         self.bind_host: str | None = None  # where workers listen for other nodes, if there can be any
+        self.node_timeout = 0.0
         self.public_host = self.head_host = ""
         self.connection_to: Callable[[bytes], Connection | None] = lambda node: None
 
@@ -127,7 +128,8 @@ class Residents:
     def welcome(self, app: bytes) -> Welcome:
         folder = os.fsencode(self._apps[app].folder)
         address, away = os.fsencode(self.address), self._post.head.away
-        return Welcome(self._new_process(app), address, folder, self.head_host, self.revoked.ranges(), away)
+        revoked = self.revoked.ranges()
+        return Welcome(self._new_process(app), address, folder, self.head_host, revoked, away, self.node_timeout)
 
     def adopt(self, process: bytes, sock: socket.socket) -> None:
         """A worker's holds last until it has exited, since it can read shared memory until then."""
@@ -238,6 +240,11 @@ class Residents:
             output.node = self._spec.name
         self._post.to_node(audience[ids.NODE], Printed(audience, output))
         return self.connection_to(audience[ids.NODE])
+
+    def tell_programs(self, text: str) -> None:
+        for local in self._apps.values():
+            if local.driver in self._post.processes:
+                local.log.relay(Output(0, "shoal", True, f"{text}\n".encode()))
 
     def on_printed(self, message: Printed) -> None:
         if local := self._apps.get(message.audience[ids.APP]):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from shoal import linux
 from shoal.agent import hardware
 from shoal.agent.access import is_about
 from shoal.agent.cards import Cards
+from shoal.agent.contact import Contact
 from shoal.agent.jobs.door import JobsDoor
 from shoal.agent.post import Post
 from shoal.agent.residents import Residents
@@ -23,7 +25,6 @@ from shoal.model.messages.cluster import (
     Endpoint,
     Gone,
     HeadAway,
-    Heartbeat,
     Located,
     NodeLost,
     OpenApp,
@@ -35,7 +36,7 @@ from shoal.model.messages.cluster import (
 )
 from shoal.model.messages.devices import CardsUnavailable, CardsUsed, LocalDevices
 from shoal.model.messages.health import Probe
-from shoal.model.messages.membership import Join, Joined, Received, Relay
+from shoal.model.messages.membership import Join, Joined, Piece, Received, Relay, WantPiece
 from shoal.model.messages.objects import Count
 from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec
@@ -44,14 +45,15 @@ from shoal.model.version import SHOAL_VERSION
 from shoal.wire.channel import Channel
 from shoal.wire.codec import Router, Sender, decoder, respond
 from shoal.wire.connection import Connection, serve
+from shoal.wire.tether import BEATS
 
 if TYPE_CHECKING:
     from shoal.agent.bulk import Bulk
+    from shoal.agent.detours import Detours
     from shoal.agent.peers import Peers
 
 _decode_answer = decoder(Joined, Shutdown)
 _JOIN_TIMEOUT = 30.0
-_SILENT_BEATS = 20  # that do not reach the head's machine, before its connection is given up: twice the head's patience
 
 
 class Agent:
@@ -75,9 +77,11 @@ class Agent:
         self._shared = shared  # whether other accounts may use it
         self.on_joined: list[Callable[[], None]] = []  # called at each join
         self._joins = 0
+        self._born = time.time()
         self._endpoint: Endpoint | None = None
         self._peers: Peers | None = None
         self._bulk: Bulk | None = None
+        self._detours: Detours | None = None
         self._devices: NodeDevices | None = None
         self._post = post = Post()
         self.node, self.head = post.node, post.head
@@ -89,6 +93,8 @@ class Agent:
         )
         self.jobs = JobsDoor(spec, post, self.residents, cleanup)
         self._make_routers()
+        self.contact = Contact(post, self._from_head.notify)
+        self.contact.on_long_away, self.contact.on_resumed = self.residents.tell_programs, self._catch_up
 
     def _make_routers(self) -> None:
         """Who may say what."""
@@ -122,6 +128,8 @@ class Agent:
                 Printed: residents.on_printed,
                 Watch: lambda message: post.on_watch(message, message.id in post.processes or objects.has(message.id)),
                 Gone: post.note_gone,
+                WantPiece: lambda message: self._detours.on_want(message) if self._detours else None,
+                Piece: lambda message: self._detours.on_piece(message) if self._detours else None,
             },
             residents.custody.peer_handlers,
         )
@@ -154,6 +162,7 @@ class Agent:
 
     def open_to_nodes(self, credentials: Credentials, bind_host: str, public_host: str, head_host: str) -> None:
         from shoal.agent.bulk import Bulk  # an embedded cluster does without these
+        from shoal.agent.detours import Detours
         from shoal.agent.peers import Peers
         from shoal.wire import tcp
 
@@ -161,7 +170,8 @@ class Agent:
         residents.bind_host, residents.public_host, residents.head_host = bind_host, public_host, head_host
         self._peers = Peers(self._post, self._from_peers, credentials, head_host, residents.revoked)
         self._bulk = Bulk(self._peers, residents.arenas)
-        residents.replicas.pull, residents.connection_to = self._bulk.pull, self._peers.connection
+        self._detours = Detours(self._post, self._peers, residents.arenas, self._bulk.pull)
+        residents.replicas.pull, residents.connection_to = self._detours.pull, self._peers.connection
         self._post.on_node_lost += [self._peers.on_node_lost, self._bulk.on_node_lost]
         control, bulk = tcp.listen(bind_host), tcp.listen(bind_host)
         serve(control, self._peers.accept)
@@ -176,40 +186,35 @@ class Agent:
 
         def on_answer(payload: bytes) -> None:
             reply = _decode_answer(payload)[1]
-            connection.trust(self._from_head.notify, on_close)
             answered.set_result(reply)
-            if isinstance(reply, Joined):
-                self._on_joined(connection, reply)
+            if not isinstance(reply, Joined):
+                return connection.close()
+            self.contact.attach(connection, reply, on_close)
+            if reply.received is None:
+                self._on_joined(reply)
 
         def on_close() -> None:
-            self._post.head.close()
             for future in (answered, parted):
                 if not future.done():
                     future.set_result(None)
-                    if future is parted and answered.result():
-                        self._post.tell_all(HeadAway(True))
 
         connection = Connection(head, on_answer, on_close)
         connection.timeout = loop.call_later(_JOIN_TIMEOUT, connection.close)
         accounts = None if self._shared else (self.residents.acts_as or linux.account(os.geteuid())[0],)
-        attempts = self.jobs.on_joining()
-        connection.send(
-            Join(SHOAL_VERSION, self.node, self._spec, self._endpoint, accounts, attempts, again=self._joins > 0)
-        )
+        tether, node = self.contact.tether, (self.node, self._spec, self._endpoint, accounts)
+        past = self._joins > 0, tether.id, tether.received, self._born
+        connection.send(Join(SHOAL_VERSION, *node, self.jobs.here(), *past))
         reply = await answered
         return parted if isinstance(reply, Joined) else reply
 
-    def _on_joined(self, connection: Connection, message: Joined) -> None:
+    def _on_joined(self, message: Joined) -> None:
         post, residents = self._post, self.residents
         self._joins += 1
         residents.accounts = message.accounts
-        post.head.open(connection.forward, residents.holdings(), lasting=bool(message.heartbeat))
+        residents.node_timeout = BEATS * message.heartbeat
+        self.jobs.on_joining()
+        post.head.open(self.contact.tether.forward, residents.holdings(), lasting=bool(message.heartbeat))
         self._on_revocation(Revocation(message.revoked))
-        if message.heartbeat:
-            from shoal.wire import tcp
-
-            tcp.give_up_after(connection.channel.sock, _SILENT_BEATS * message.heartbeat)
-            _beat(connection, message.heartbeat)
         if self._joins == 1:
             if self._spec and message.task is not None:
                 self._devices = NodeDevices(message.task, self.node, self._spec)
@@ -225,9 +230,17 @@ class Agent:
         self._post.head.send(CardsUnavailable(self._cards.unavailable))
         self._cards.watch()
         self.residents.leases.commands.catch_up()
+        self._catch_up()
+        self._post.tell_all(HeadAway(False))
+
+    def _catch_up(self) -> None:
         if self._peers:
             self._peers.on_head_back()
-        self._post.tell_all(HeadAway(False))
+
+    def see_off(self, reason: str) -> None:
+        """Tell the programs here why this life is about to end."""
+        text = f"{reason} Call shoal.shutdown() and then shoal.init() to begin again."
+        self._post.tell_all(Refusal("ClusterError", text))
 
     def _on_revocation(self, message: Revocation) -> None:
         self.residents.revoked.update(message.serials)
@@ -260,12 +273,6 @@ class Agent:
         if message.node in self._post.lost:
             self._post.tell(sender.process, NodeLost(message.node))
         self._post.to_node(message.node, FromProcess(sender.process, message.payload))
-
-
-def _beat(connection: Connection, interval: float) -> None:
-    if not connection.closed:
-        connection.send(Heartbeat())
-        asyncio.get_running_loop().call_later(interval, _beat, connection, interval)
 
 
 def _describe(name: str, options: NodeOptions) -> NodeSpec:

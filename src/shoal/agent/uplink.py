@@ -13,10 +13,7 @@ class Uplink:
         self._stream = Outgoing()
         self._write: Callable[[bytes], None] | None = None
         self._lasting = True
-
-    @property
-    def away(self) -> bool:
-        return self._write is None
+        self.away = True
 
     def send(self, message: Message, on_saved: Callable[[], None] | None = None) -> None:
         """`on_saved` is called once the head has the message's effects on its disk."""
@@ -30,13 +27,10 @@ class Uplink:
 
     def open(self, write: Callable[[bytes], None], holdings: Holdings, *, lasting: bool) -> None:
         """Call this on `Joined`. A head that is not `lasting` saves nothing, and is never replaced."""
-        self._write, self._lasting = write, lasting
+        self._write, self._lasting, self.away = write, lasting, False
         write(encode(Report(self._stream.first, list(self._stream.unconfirmed), holdings)))
         if not lasting:
             self._stream.confirm(self._stream.count)
-
-    def close(self) -> None:
-        self._write = None
 
     def on_received(self, message: Received) -> None:
         self._stream.confirm(message.count)

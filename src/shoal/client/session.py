@@ -57,11 +57,13 @@ class Session:
         self.node = welcome.process[ids.NODE]
         self.revoked = Serials(welcome.revoked)
         self.head_host = welcome.head_host
+        self.node_timeout = welcome.node_timeout
         self._node_watchers: set[weakref.WeakMethod[Callable[[bytes], None]]] = set()
         self.lost = ""  # why it can no longer be used
         self.head_away_since = time.monotonic() if welcome.head_away else None
         self.patience: float | None = None  # seconds for which a question waits for a head that is away
         self.on_head_away: list[Callable[[bool], None]] = []  # given False, these must say again what they want
+        self.on_head_resumed: list[Callable[[], None]] = []  # instead, if it has lost nothing
         self.handlers: dict[type[Message], Callable[[Any], None]] = {
             HeadAway: self._on_head_away,
             NodeLost: self._on_node_lost,
@@ -166,6 +168,10 @@ class Session:
 
     def _on_head_away(self, message: HeadAway) -> None:
         self.head_away_since = time.monotonic() if message.away else None
+        if message.resumed:
+            for resume in self.on_head_resumed:
+                resume()
+            return
         for callback in self.on_head_away:
             callback(message.away)
         for ticket, question in [] if message.away else list(self._questions.items()):

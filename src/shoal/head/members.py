@@ -106,7 +106,7 @@ class Members(Part):
         member.draining, member.drained = draining, False
         self.save(member, present=member.id in self._cluster.members)
         if member.id in self._cluster.members:
-            self._scheduler.set_draining(name, draining, self._cluster.now)
+            self._cluster.update_standing(member)
             if draining:
                 self._cluster.outbox.append((member.id, Evacuate({}, vacant=False)))
 

@@ -1,13 +1,16 @@
 """Task leases: how many each process wants of each kind, and who holds which."""
 
+import contextlib
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from shoal.head.allowances import MAX_NAME
 from shoal.head.cluster import AppRequest, Cluster, Member, Placed
 from shoal.head.lending import Lending
 from shoal.head.part import Part
 from shoal.model import ids
-from shoal.model.errors import ShoalError
+from shoal.model.errors import InfeasibleError, ShoalError
 from shoal.model.messages import ForProcess
 from shoal.model.messages.leases import (
     ALL_STARTED,
@@ -22,6 +25,7 @@ from shoal.model.messages.leases import (
     LeaseStarted,
     Need,
     Release,
+    Shun,
     StartLease,
     StillHeld,
     StopLease,
@@ -47,6 +51,8 @@ class Pool(AppRequest):
     # so a `Want` that crosses a grant or an ending still asks for the right number.
     held: dict[int, str] = field(default_factory=dict)  # each with its node
     submitted: bool = False
+    title: str = ""
+    shunned: frozenset[bytes] = frozenset()  # the nodes, as of its request
 
     @property
     def app(self) -> bytes:
@@ -63,7 +69,10 @@ class Pools(Part):
         self._adopted: set[int] = set()  # leases that their holder may have released before the head restarted
         self.lending = Lending(cluster)
         self._released: dict[int, bytes] = {}  # the holder of each lease that has been released and has yet to end
+        self._overdue: dict[int, float] = {}  # those of them whose link is between nodes, soonest first
+        self._shunned: dict[bytes, frozenset[bytes]] = {}  # nodes, by holder
         self.handlers = {
+            Shun: self._on_shun,
             Want: self._on_want,
             Release: self._on_release,
             Blocked: self._on_blocked,
@@ -78,13 +87,17 @@ class Pools(Part):
     def _on_want(self, sender: Sender, message: Want) -> None:
         pool = self._pool(sender.process, message.need)
         count = max(0, min(message.total, 2 * len(pool.held) + _MOST_AT_FIRST) - len(pool.held))
+        pool.title = message.title[:MAX_NAME] or pool.title
+        if pool.submitted and pool.shunned != self._shunned.get(pool.holder, frozenset()):
+            self._rooms.withdraw(pool)
+            pool.submitted = False
         if pool.submitted:
             self._rooms.set_count(pool, count, self._cluster.now)
         elif count:
             try:
                 allowances, user = self._cluster.allowances, self._cluster.person(sender).user
                 allowances.check(user, "kinds of task")
-                self._cluster.submit(pool, sender.process, pool.need, Kind.TASK, message.title[:MAX_NAME], count)
+                self._submit(pool, count)
                 allowances.take(pool, user, "kinds of task")
                 pool.submitted = True
             except ShoalError as error:
@@ -94,12 +107,31 @@ class Pools(Part):
             self._cluster.allowances.give_back(pool)
             del self.by_holder[pool.holder][pool.need]
 
+    def _submit(self, pool: Pool, count: int) -> None:
+        cluster, need, placement = self._cluster, pool.need, pool.need.placement
+        pool.shunned = self._shunned.get(pool.holder, frozenset())
+        pinned = need.group or placement.strict or (need.affinity and need.affinity.rule == "hard")
+        members = cluster.members.values() if pool.shunned and not pinned else ()
+        if others := tuple(it.name for it in members if it.spec and it.id not in pool.shunned):
+            elsewhere = replace(need, affinity=None, placement=replace(placement, nodes=others, racks=(), strict=True))
+            with contextlib.suppress(InfeasibleError):
+                request = cluster.request(pool, pool.holder, elsewhere, Kind.TASK, pool.title)
+                return self._rooms.submit(request, None, count, cluster.now, patient=False)
+        cluster.submit(pool, pool.holder, need, Kind.TASK, pool.title, count)
+
+    def _on_shun(self, sender: Sender, message: Shun) -> None:
+        """It counts from each pool's next `Want`."""
+        self._shunned[sender.process] = frozenset(message.nodes).intersection(self._cluster.members)
+
     def _on_release(self, sender: Sender, message: Release) -> None:
         pool = self._pool_of.get(message.lease)
         if pool and pool.holder == sender.process:
             del pool.held[message.lease], self._pool_of[message.lease]
-            if message.lease in self._rooms.leases:
-                self._released[message.lease] = sender.process
+            if lease := self._rooms.leases.get(message.lease):
+                cluster, node = self._cluster, self._cluster.nodes.get(lease.node)
+                self._released[lease.id] = sender.process
+                if node and node.id != sender.process[ids.NODE]:
+                    self._overdue[lease.id] = cluster.now + cluster.scheduler.config.scheduler.node_timeout
 
     def _on_blocked(self, sender: Sender, message: Blocked) -> None:
         if self.workers.get(message.lease) != sender.process:
@@ -168,12 +200,19 @@ class Pools(Part):
         self.workers.pop(lease.id, None)
         self.lending.unblock(lease.id)
         self._released.pop(lease.id, None)
+        self._overdue.pop(lease.id, None)
+        self._adopted.discard(lease.id)
 
     def before_pass(self) -> None:
         self.lending.tick()
+        # A worker learns of a release when its link closes, which it never sees if the network between the two is cut.
+        while self._overdue and self._overdue[id := next(iter(self._overdue))] <= self._cluster.now:
+            del self._overdue[id]
+            self._cluster.tell_agent(self._rooms.leases[id], StopLease(id, Ending(Cause.RELEASED), gently=True))
 
     def deadline(self) -> float | None:
-        return self.lending.deadline()
+        due = self.lending.deadline(), next(iter(self._overdue.values()), None)
+        return min((each for each in due if each is not None), default=None)
 
     def on_node_lost(self, member: Member) -> None:
         node = member.id
@@ -188,6 +227,7 @@ class Pools(Part):
                     self._cluster.tell(pool.holder, Denied(pool.need, f"The task's node, {node.hex()}, was lost."))
 
     def on_process_gone(self, process: bytes) -> None:
+        self._shunned.pop(process, None)
         for pool in self.by_holder.pop(process, {}).values():
             self._rooms.withdraw(pool)
             self._cluster.allowances.give_back(pool)

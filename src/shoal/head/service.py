@@ -1,9 +1,14 @@
 """The head's connections to its agents, and its clock."""
 
 import asyncio
+import contextlib
+import errno
+import os
+import socket
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,31 +18,40 @@ from shoal.head import trends
 from shoal.head.cluster import Member
 from shoal.head.core import STALE, Head
 from shoal.model.messages import Message
-from shoal.model.messages.cluster import Heartbeat, Shutdown
+from shoal.model.messages.cluster import Shutdown
 from shoal.model.messages.membership import Join, Joined, JoinVersion
 from shoal.model.serials import Ranges
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.codec import decoder, encode
 from shoal.wire.connection import Connection
+from shoal.wire.tether import BEATS, Tether
 
 if TYPE_CHECKING:
     from shoal.wire.tls import Identity
 
 _decode_join = decoder(Join)
 _decode_version = decoder(JoinVersion)
-_HEARTBEAT = encode(Heartbeat())
-_BEATS = 10  # that a node must miss in order to be lost
+_ANSWER_EVERY = 3  # beats
+
+
+@dataclass
+class _Agent:
+    member: Member
+    tether: Tether
+    born: float
+    host: str = ""  # that its latest connection came from
+    probe: socket.socket | None = None
 
 
 class HeadService:
     def __init__(self, head: Head, node_timeout: float | None, log: Callable[[str], None]) -> None:
         self._head = head
         self._log = log
-        self._interval = node_timeout / _BEATS if node_timeout else 0.0
+        self._interval = node_timeout / BEATS if node_timeout else 0.0
         self._loop = asyncio.get_running_loop()
-        self._agents: dict[bytes, Connection] = {}
-        self._by_name: dict[str, Connection] = {}
-        self._missed: dict[bytes, int] = {}  # counted, not timed, so that a pause of the head itself loses no node
+        self._agents: dict[bytes, _Agent] = {}
+        self._by_name: dict[str, _Agent] = {}
+        self._beats = 0
         self._step_due = self._sample_due = False
         self._timer: asyncio.TimerHandle | None = None
         self._epoch = time.time() - self._loop.time()  # the head's time is Unix time, but never jumps
@@ -57,6 +71,12 @@ class HeadService:
             text = f"The head has Shoal {SHOAL_VERSION}, and this node has {version}."
             return _refuse(connection, Shutdown(text, again=True))  # its jobs go on while one of them is upgraded
         join: Join = _decode_join(payload)[1]
+        if (known := self._agents.get(join.node)) and known.member.serial == (peer.serial if peer else 0):
+            if join.tether and join.tether == known.tether.id:
+                self._log(f"{known.member.name} has connected again.")
+                return self._attach(known, connection, revoked, join.received)
+            if join.again:
+                self._lose(known)
         if join.node in self._agents or not self._head.expects(join):
             return _refuse(connection, STALE)
         spec, name, accounts = join.spec, join.spec.name if join.spec else "", None
@@ -67,24 +87,39 @@ class HeadService:
             if join.accounts is not None and join.accounts != (shared,):
                 accounts = tuple(each for each in join.accounts if accounts is None or each in accounts)
         if earlier := self._by_name.get(name):
-            earlier.send(Shutdown("Another agent has joined with this node's credentials."))
-            earlier.close()
+            if join.born < earlier.born:  # the last words of a dead life, which were slow to arrive
+                return _refuse(connection, STALE)
+            earlier.tether.send(Shutdown("Another agent has joined with this node's credentials."))
+            self._lose(earlier)
         spec = spec and replace(spec, name=name, accounts=accounts)
         member = Member(join.node, name, spec, accounts, join.endpoint, peer.serial if peer else 0)
         self._head.on_join(member, join, self.now())
-        self._agents[join.node] = self._by_name[name] = connection
-        self._missed[join.node] = 0
-        connection.trust(partial(self._on_payload, join.node), partial(self._on_close, member))
-        connection.send(Joined(accounts, self._interval, revoked, self._head.members.index(name) if spec else None))
+        lasting = self._interval and join.endpoint and connection.channel.sock.family != socket.AF_UNIX
+        tether = Tether(os.urandom(8) if lasting else b"", partial(self._on_payload, join.node))
+        self._agents[join.node] = self._by_name[name] = _Agent(member, tether, join.born)
+        self._attach(self._agents[join.node], connection, revoked)
         self._log(f"{name} has joined.")
         self.step_soon()
+
+    def _attach(self, agent: _Agent, connection: Connection, revoked: Ranges, received: int | None = None) -> None:
+        """`received` is the agent's count, if the conversation goes on."""
+        member, tether = agent.member, agent.tether
+        self._stop_probing(agent)
+        if tether.id:
+            with contextlib.suppress(OSError):
+                agent.host = connection.channel.sock.getpeername()[0].removeprefix("::ffff:")
+        index = self._head.members.index(member.name) if member.spec else None
+        count = None if received is None else tether.received
+        patience = self._head.cluster.scheduler.config.scheduler.head_timeout
+        connection.send(Joined(member.accounts, self._interval, revoked, index, tether.id, count, patience))
+        tether.attach(connection, partial(self._on_close, agent), received or 0)
 
     def is_connected(self, name: str) -> bool:
         return name in self._by_name
 
     def broadcast(self, message: Message) -> None:
-        for connection in self._agents.values():
-            connection.send(message)
+        for agent in self._agents.values():
+            agent.tether.send(message)
 
     def shut_down(self, reason: str) -> None:
         """Stop every node. A head that merely exits leaves them working, and waiting for the next."""
@@ -95,14 +130,12 @@ class HeadService:
     def stop(self) -> None:
         """Decide nothing more."""
         self._stopped = True
-        for connection in self._agents.values():
-            connection.on_payload, connection.on_close = lambda payload: None, lambda: None
 
     def remove(self, name: str, reason: str, *, for_good: bool = False) -> None:
         def remove() -> None:
-            if connection := self._by_name.get(name):
-                connection.send(Shutdown(reason))
-                connection.close()
+            if agent := self._by_name.get(name):
+                agent.tether.send(Shutdown(reason))
+                self._lose(agent)
             self._head.abandon(name)
             self._head.members.remove(name, for_good=for_good)
             self.step_soon()
@@ -111,22 +144,55 @@ class HeadService:
         self._loop.call_soon(remove)
 
     def _on_payload(self, node: bytes, payload: bytes) -> None:
-        self._missed[node] = 0
-        if payload != _HEARTBEAT:
+        if not self._stopped:
             self.step_soon()
             self._head.on_payload(node, payload, self.now())
 
-    def _on_close(self, member: Member) -> None:
-        del self._agents[member.id], self._by_name[member.name], self._missed[member.id]
-        self._log(f"{member.name} is away.")
-        self.step_soon()
-        self._head.on_lost(member, self.now())
+    def _on_close(self, agent: _Agent) -> None:
+        """It has `node_timeout` to connect again, unless its own machine says that it is dead."""
+        from shoal.wire import tcp
+
+        endpoint = agent.member.endpoint
+        if not (agent.tether.id and endpoint):
+            self._lose(agent)
+        elif endpoint.host == agent.host:  # or else it is behind NAT, and that address may be anyone's
+            with contextlib.suppress(OSError):
+                agent.probe = tcp.dial(endpoint.host, endpoint.port)
+                self._loop.add_reader(agent.probe, self._on_probe, agent)
+
+    def _on_probe(self, agent: _Agent) -> None:
+        """A living agent waits in silence for a greeting."""
+        assert agent.probe
+        error = agent.probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        self._stop_probing(agent)
+        if error in (0, errno.ECONNREFUSED, errno.ECONNRESET):
+            self._lose(agent)
+
+    def _stop_probing(self, agent: _Agent) -> None:
+        if agent.probe:
+            self._loop.remove_reader(agent.probe)
+            agent.probe.close()
+            agent.probe = None
+
+    def _lose(self, agent: _Agent) -> None:
+        member = agent.member
+        self._stop_probing(agent)
+        agent.tether.close()
+        del self._agents[member.id], self._by_name[member.name]
+        if not self._stopped:
+            self._log(f"{member.name} is away.")
+            self.step_soon()
+            self._head.on_lost(member, self.now())
 
     def _count_beats(self) -> None:
         self._loop.call_later(self._interval, self._count_beats)
-        self._missed = {node: missed + 1 for node, missed in self._missed.items()}
-        for node in [node for node, missed in self._missed.items() if missed > _BEATS]:
-            self._agents[node].close()
+        self._beats += 1
+        for number, agent in enumerate(list(self._agents.values()), self._beats):
+            agent.tether.missed += 1
+            if agent.tether.missed > BEATS:
+                self._lose(agent)
+            elif number % _ANSWER_EVERY == 0:
+                agent.tether.beat()
 
     def step_soon(self) -> None:
         if not self._step_due:  # many events share one pass
@@ -146,8 +212,8 @@ class HeadService:
             self._sample_due = True
             self._loop.call_later(trends.PERIOD, self._sample)
         for node, payloads in batches.items():
-            if connection := self._agents.get(node):
-                connection.forward(*payloads)
+            if agent := self._agents.get(node):
+                agent.tether.forward(*payloads)
         deadline = self._head.deadline()
         if deadline is not None and (self._timer is None or deadline - self._epoch < self._timer.when()):
             if self._timer:

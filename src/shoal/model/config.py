@@ -101,6 +101,7 @@ class SchedulerSettings(Struct, frozen=True):
     use_priority: bool = True  # whether the priorities of top-level queues count
     max_applications: int | None = None  # in the whole cluster; more are refused
     node_timeout: float = 10.0  # a node that is silent for this long is lost
+    head_timeout: float = 3600.0  # a node that cannot reach the head for this long ends all its work but jobs
     application_timeout: float = 600.0  # an application of the lease API that is silent for this long expires
     key_lifetime: float = 86400.0  # of the keys behind node tokens and applications' credentials
     opportunistic_line: int = 10  # opportunistic leases that may wait on one node

@@ -223,6 +223,7 @@ def _settings(value: object) -> SchedulerSettings:
         "opportunistic_grace": parse_duration,
         "administrators": _administrators,
         "shared_account": _shared_account,
+        "head_timeout": values.positive(parse_duration),
         "rejoin_timeout": parse_duration,
         "job_history": values.positive(parse_duration),
         "log_retention": values.positive(parse_duration),

@@ -17,6 +17,7 @@ from shoal.model.messages.leases import (
 )
 from shoal.runtime.calls import Call
 from shoal.runtime.links import Link
+from shoal.runtime.stalls import guard
 
 if TYPE_CHECKING:
     from shoal.runtime.pool import Pool
@@ -35,6 +36,8 @@ class Lease:
         self.leaving = False  # to be released after the running task
         self.keep_idle = not pool.need.placement.spread  # or else tasks made one at a time would all run here
         self.stops: list[tuple[Call, bool, bool]] = []  # cancellations that wait to know which task is running
+        self.strikes = 0  # how often in a row its node had been out of reach when it was granted
+        self.broken = ""  # why, if its link has failed
         self.link = Link(
             pool.calls,
             granted.worker,
@@ -44,9 +47,11 @@ class Lease:
             self.id,
             pool.need,
         )
+        guard(self.link, pool.calls.session)
 
     def tell_agent(self, message: Revoke | Kill) -> None:
         self.pool.calls.session.tell_agent(self.link.worker[ids.NODE], message)
 
     def _on_broken(self, reason: str) -> None:
+        self.broken = reason
         self.tell_agent(Kill(self.id, Ending(Cause.CRASHED, reason)))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from shoal.model import ids
+from shoal.model.errors import ClusterError
 from shoal.model.messages.leases import (
     ALL_STARTED,
     Cause,
@@ -17,13 +18,17 @@ from shoal.model.messages.leases import (
     Need,
     Release,
     Revoked,
+    Shun,
     StillHeld,
 )
 from shoal.runtime.calls import Calls
 from shoal.runtime.lease import Lease
 from shoal.runtime.pool import Pool
+from shoal.wire.reactor import Timer
 
 _UNTIL_HEAD_IS_BACK = 1e6  # no other lease could be had
+_SHUN = 6  # times `node_timeout`
+_STRIKES = 2  # one grant may cross the request to be spared a node; the next shows that no other node will do
 
 
 class Pools:
@@ -34,8 +39,11 @@ class Pools:
         self._linger = linger
         self.linger = linger if calls.session.head_away_since is None else _UNTIL_HEAD_IS_BACK  # of an idle lease
         calls.session.on_head_away.append(self._on_head_away)
+        calls.session.on_head_resumed.append(self._on_head_back)
         calls.session.watch_nodes(self._on_node_lost)
         self.leases: dict[int, Lease] = {}
+        self._shunned: dict[bytes, tuple[float, int]] = {}  # by node: until when, and its strikes
+        self._pardon = Timer(calls.session.reactor, self._on_pardon)
         self.on_demand: Callable[[], None] = lambda: None
         self.on_release: Callable[[], None] = lambda: None
         calls.session.listen(
@@ -61,11 +69,41 @@ class Pools:
         return pool
 
     def _on_head_away(self, away: bool) -> None:
-        self.linger = _UNTIL_HEAD_IS_BACK if away else self._linger
-        if not away:
+        if away:
+            self.linger = _UNTIL_HEAD_IS_BACK
+        else:
             self.calls.session.tell_head(StillHeld(list(self.leases)))
-            for pool in self.all():
-                pool.ask()
+            if self._shunned:
+                self._shun()
+            self._on_head_back()
+
+    def _on_head_back(self) -> None:
+        self.linger = self._linger
+        for pool in self.all():
+            pool.ask()
+
+    def _shun(self) -> None:
+        now = monotonic()
+        self._shunned = {node: entry for node, entry in self._shunned.items() if entry[0] > now}
+        self.calls.session.tell_head(Shun(list(self._shunned)))
+        if self._shunned:
+            self._pardon.arm(min(self._shunned.values())[0] - now)
+
+    def _on_pardon(self) -> None:
+        self._shun()
+        for pool in self.all():
+            pool.ask()
+
+    def _on_unreachable(self, lease: Lease, message: Ended) -> None:
+        """Its agent has heard of it, by way of the head. So the node lives, and only the way to it is cut."""
+        node, pool = lease.link.worker[ids.NODE], lease.pool
+        until = monotonic() + _SHUN * max(self.calls.session.node_timeout, 5)
+        self._shunned[node] = max((until, lease.strikes + 1), (until, self._shunned.get(node, (0.0, 0))[1]))
+        self._shun()
+        pool.on_ended(lease, message)
+        if lease.strikes >= _STRIKES and all(other.strikes for other in pool.leases):
+            text = f"The task can run only on node {node.hex()}, where its worker {lease.broken}."
+            pool.fail_queue(ClusterError, f"{text} Check the network between that node and this one.")
 
     def _on_node_lost(self, node: bytes) -> None:
         """For the leases whose grant the news overtook, or that a restarted head no longer knew."""
@@ -76,6 +114,7 @@ class Pools:
     def _on_granted(self, message: Granted) -> None:
         pool = self._pool(message.need)
         lease = self.leases[message.lease] = Lease(pool, message)
+        lease.strikes = self._shunned.get(message.worker[ids.NODE], (0.0, 0))[1]
         pool.on_granted(lease)
 
     def _on_give_back(self, message: GiveBack) -> None:
@@ -87,7 +126,10 @@ class Pools:
             lease.pool.on_revoked(lease, message.reached)
 
     def _on_ended(self, message: Ended) -> None:
-        if lease := self.leases.get(message.lease):
+        lease = self.leases.get(message.lease)
+        if lease and lease.link.remote and lease.broken and message.ending.text == lease.broken:
+            self._on_unreachable(lease, message)
+        elif lease:
             lease.pool.on_ended(lease, message)
         elif message.ending.cause in (Cause.NODE_LOST, Cause.CARD_TAKEN):  # before its grant got here
             self.calls.session.tell_head(Release(message.lease))

@@ -34,6 +34,7 @@ class Connection:
         self.on_close = on_close
         self.on_flushed: Callable[[], None] | None = None
         self.closed = False
+        self.at_fault = False  # whether the peer has lost it for what it did
         self._stalled_since = 0.0
         self._unread = 0  # bytes written since the peer last took any; negative once it has been given up
         self.timeout: asyncio.TimerHandle | None = None
@@ -61,7 +62,7 @@ class Connection:
             data = b"".join(map(frame, payloads))
             if self.channel.backlog and self._is_abandoned(len(data)):
                 print("shoal: closing a connection whose peer has stopped reading.", file=sys.stderr)
-                self._unread = -1
+                self._unread, self.at_fault = -1, True
                 self._loop.call_soon(self.close)  # the caller does not expect to be called back
             else:
                 self.channel.write(data)
@@ -107,7 +108,7 @@ class Connection:
             print(f"shoal: closing a connection that sent a bad message: {error}", file=sys.stderr)
             if self not in _strangers:
                 self.send(Refusal("ClusterError", f"The cluster refused a message. {str(error).rstrip('.')}."))
-            payloads = None
+            payloads, self.at_fault = None, True
         if payloads is None:
             self.close()
 

@@ -25,6 +25,9 @@ from typing import Any
 from shoal.wire.channel import Channel
 
 _NAP = 0.002  # how long the background thread stands back after another has polled
+# Python runs a signal's handler only when the main thread wakes. That is not woken by a signal that another thread
+# took, or that came just as it went to sleep.
+_MAIN_NAP = 0.25
 _SIGINT, _SIGALRM = int(signal.SIGINT), int(signal.SIGALRM)
 _READABLE = select.EPOLLIN | select.EPOLLHUP | select.EPOLLERR
 _get_handler, _set_handler = _signal.getsignal, _signal.signal
@@ -203,6 +206,8 @@ class Reactor:
         try:
             while waiter.remaining > 0 and not self.closed:
                 self._recent = True
+                if me == self._main and (timeout is None or timeout > _MAIN_NAP):
+                    timeout = _MAIN_NAP
                 if seat.setdefault(0, me) != me:
                     self._sleep(waiter, timeout)
                 elif waiter.remaining > 0:  # it may have ended just before the seat was taken

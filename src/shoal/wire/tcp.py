@@ -1,12 +1,16 @@
 """TCP sockets, set up for small messages and for noticing a peer that has vanished."""
 
+import contextlib
 import errno
+import math
 import os
 import socket
+import struct
 
 from shoal.model.errors import ConfigError
 
 DEFAULT_PORT = 7460
+_INFO = struct.Struct("2xBB52xI")  # of `struct tcp_info`: retransmits, probes, last_ack_recv
 
 
 def split_address(text: str) -> tuple[str, int]:
@@ -40,6 +44,23 @@ def give_up_after(sock: socket.socket, seconds: float) -> None:
     """End the connection once what was sent has gone unacknowledged for this long."""
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(seconds * 1000), 2**31 - 1))
+
+
+def probe_when_idle(sock: socket.socket, seconds: float) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, min(math.ceil(seconds), 32767))
+
+
+def is_unanswered(sock: socket.socket, seconds: float) -> bool:
+    """Whether the kernel is trying to reach the peer's, and has heard nothing from it for this long."""
+    retransmits, probes, silence = _INFO.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size))
+    return bool((retransmits or probes) and silence >= seconds * 1000)
+
+
+def abort(sock: socket.socket) -> None:
+    """Its reader finds the end, and closing then discards what is unsent, which must not arrive long afterwards."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
 
 def _family(host: str) -> socket.AddressFamily:

@@ -2,14 +2,22 @@
 
 import sqlite3
 from functools import partial
+from typing import NamedTuple
 
 from shoal.head.cluster import Member
 from shoal.head.core import STALE, Head
 from shoal.head.journal import Journal
 from shoal.model.messages.membership import Join, Joined
 from shoal.wire.codec import decoder, encode
+from shoal.wire.tether import Tether
 
 _decode_join = decoder(Join)
+
+
+class _Agent(NamedTuple):
+    member: Member
+    tether: Tether
+    born: float
 
 
 class Crash(Exception):
@@ -49,7 +57,7 @@ class HeadMachine:
         self.head = None
         self.forgot = False  # whether it has ever crashed with a full disk, and so lost what it had acted on
         self.after_step = lambda: None
-        self._ends = {}  # by node id
+        self._agents = {}  # by node id
         self._by_name = {}
         self._due = None
         self._dies_unheard = False
@@ -69,9 +77,10 @@ class HeadMachine:
             self._world.reached["the head crashed while recovering"] += self.head.cluster.recovering
             self.forgot |= bool(self.head.cluster.journal.fault)
             self.database.rollback()
-            for end in self._ends.values():
-                end.crash()
-            self.head, self._ends, self._by_name, self._due, self._dies_unheard = None, {}, {}, None, False
+            for agent in self._agents.values():
+                if agent.tether.connection:
+                    agent.tether.connection.crash()
+            self.head, self._agents, self._by_name, self._due, self._dies_unheard = None, {}, {}, None, False
             self._world.after(self._world.random.choice((0.01, 0.5, 4)), self.start)
 
     def crash_in_next_write(self):
@@ -94,23 +103,35 @@ class HeadMachine:
 
     def _join(self, end, name, payload):
         join = _decode_join(payload)[1]
-        if join.node in self._ends or not self.head.expects(join):
+        known, earlier = self._agents.get(join.node), self._by_name.get(name)
+        if known and join.tether == known.tether.id:
+            self._world.reached["a connection was resumed"] += 1
+            end.send(encode(Joined(None, 1.0, [], None, join.tether, known.tether.received)))
+            return known.tether.attach(end, partial(self._on_close, known), join.received)
+        if known:
+            self._lose(known)
+        if self.head and (not self.head.expects(join) or (earlier and join.born < earlier.born)):
             end.send(encode(STALE))
             return end.close()
-        if earlier := self._by_name.get(name):
-            earlier.lose()
+        if earlier:
+            self._lose(earlier)
         if self.head is None:
             return end.close()
-        member = Member(join.node, name, join.spec, None, join.endpoint, 1)
-        self._ends[join.node] = self._by_name[name] = end
-        end.on_payload = partial(self._event, self.head.on_payload, join.node)
-        end.on_close = partial(self._on_close, member)
-        end.send(encode(Joined(None, 1.0, [])))
-        return self._event(self.head.on_join, member, join)
+        tether = Tether(self._world.random.randbytes(8), partial(self._event, self.head.on_payload, join.node))
+        agent = _Agent(Member(join.node, name, join.spec, None, join.endpoint, 1), tether, join.born)
+        self._agents[join.node] = self._by_name[name] = agent
+        end.send(encode(Joined(None, 1.0, [], None, tether.id)))
+        tether.attach(end, partial(self._on_close, agent))
+        return self._event(self.head.on_join, agent.member, join)
 
-    def _on_close(self, member):
-        del self._ends[member.id], self._by_name[member.name]
-        self._event(self.head.on_lost, member)
+    def _on_close(self, agent):
+        self._world.after(self._world.random.choice((0, 1)), lambda: agent.tether.connection or self._lose(agent))
+
+    def _lose(self, agent):
+        if self._agents.get(agent.member.id) is agent:
+            agent.tether.close()
+            del self._agents[agent.member.id], self._by_name[agent.member.name]
+            self._event(self.head.on_lost, agent.member)
 
     def _event(self, handler, *args):
         try:
@@ -142,8 +163,8 @@ class HeadMachine:
             self._world.after(0, self.crash)
             self.head.step = lambda now: []
         for node, message in outbox:
-            if end := self._ends.get(node):
-                end.send(encode(message))
+            if agent := self._agents.get(node):
+                agent.tether.send(message)
         self.after_step()
         if (deadline := head.deadline()) is not None:
             self._step_at(max(deadline, self._world.now + 1e-4))

@@ -23,6 +23,7 @@ from shoal.model.messages.leases import (
 )
 from shoal.model.messages.membership import Holdings, Join, Joined, Received
 from shoal.wire.codec import encode
+from shoal.wire.tether import Tether
 from tests.guarantees.simulation.messages import decode
 from tests.guarantees.simulation.world import End, Route
 
@@ -79,6 +80,13 @@ class Node:
             world.after(timeout, end.other.lose)
             world.after(world.random.uniform(0.1, 2 * timeout), end.lose)
 
+    def reset(self):
+        if self.life and (end := self.life.end):
+            self.world.fault("a connection was reset", self.name)
+            end.cut = end.other.cut = True
+            for each in (end, end.other):
+                self.world.after(self.world.latency(), each.lose)
+
     # What the book decides
 
     def start(self, job, attempt):
@@ -116,6 +124,8 @@ class Life:
         self.alive = True
         self.end = None
         self.joins = 0
+        self._born = self._world.now
+        self._tether = Tether(b"", self._on_payload)
         self.uplink = Uplink()
         self.processes = {}
         self.leases = {}
@@ -151,16 +161,24 @@ class Life:
         self.end, theirs = End.pair(self._world)
         self.end.on_payload, self.end.on_close = self._on_payload, self._on_close
         self.node.head.accept(theirs, self.node.name)
-        self.end.send(encode(Join("", self.id, self.node.spec, None, None, self.book.on_joining(), self.joins > 0)))
+        past = self.joins > 0, self._tether.id, self._tether.received, self._born
+        self.end.send(encode(Join("", self.id, self.node.spec, None, None, self.book.here(), *past)))
 
     def _on_close(self):
-        self.uplink.close()
+        self.uplink.away = True
         self._world.after(0.05, self._connect)
 
-    def _on_joined(self):
+    def _on_joined(self, joined):
+        if joined.received is not None:
+            self.uplink.away = False
+            self._tether.attach(self.end, self._on_close, joined.received)
+            return
+        self._tether = Tether(joined.tether, self._on_payload)
+        self._tether.attach(self.end, self._on_close)
+        self.book.on_joining()
         running = [(replace(start, actor=None), started) for start, started in self.leases.values()]
         holdings = Holdings(list(self._users.values()), list(self.processes), list(self.apps), running)
-        self.uplink.open(self.end.send, holdings, lasting=True)
+        self.uplink.open(self._tether.forward, holdings, lasting=True)
         self.joins += 1
         for process in list(self.processes.values()) if self.joins > 1 else ():
             process.restate()
@@ -170,7 +188,7 @@ class Life:
         self._world.note(self.node.name, message, payload)
         match message:
             case Joined():
-                self._on_joined()
+                self._on_joined(message)
             case Shutdown():
                 self.node.kill_agent("a stale node was turned away")
             case Received():

@@ -18,6 +18,7 @@ CONFIG = config.from_dict(
     }
 )
 RARE_STATES = (
+    "a connection was resumed",
     "a full disk refused a job",
     "a job ended while the head was away",
     "a job ran again while its last attempt was cut off",
@@ -58,8 +59,9 @@ def simulate(seed, *, verbose=False):
         elif life and life.processes:
             random.choice(list(life.processes.values())).exit()
 
+    troubles = "kill_agent", "reboot", "cut_off", "reset"
     faults = [head.crash, head.crash_in_next_write, head.crash_after_next_commit, head.fill_disk, kill_a_process]
-    faults += [lambda name=name: getattr(random.choice(nodes), name)() for name in ("kill_agent", "reboot", "cut_off")]
+    faults += [lambda name=name: getattr(random.choice(nodes), name)() for name in troubles]
     faults = random.sample(faults, random.randint(1, 5))  # so that no fault always hides another
     for _ in range(12):
         world.after(random.uniform(0, STORM * 0.8), arrive, random.choice((Submitter, Submitter, Tasks)))

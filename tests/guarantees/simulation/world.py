@@ -58,7 +58,7 @@ class End:
         self.other = self
         self.on_payload = self.on_close = lambda *_: None
         self.open = True
-        self.cut = False
+        self.cut = self.at_fault = False
         self._clear_at = 0.0
 
     @classmethod
@@ -70,6 +70,13 @@ class End:
     def send(self, payload):
         if self.open:
             self._carry(self.other._receive, payload)
+
+    def forward(self, *payloads):
+        for payload in payloads:
+            self.send(payload)
+
+    def trust(self, on_payload, on_close):
+        self.on_payload, self.on_close = on_payload, on_close
 
     def close(self):
         if self.open:

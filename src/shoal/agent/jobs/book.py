@@ -73,6 +73,9 @@ class Book:
         """The head opens its jobs anew on each connection, and one that has restarted may never close the old ones."""
         for job in list(self._jobs):
             self.on_close(CloseJob(job))
+        return self.here()
+
+    def here(self) -> AttemptsHere:
         return AttemptsHere(self._era, sorted(self.running), sorted(self._unsaved))
 
     def on_open(self, job: OpenJob) -> None:

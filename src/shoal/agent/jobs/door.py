@@ -49,6 +49,9 @@ class JobsDoor:
     def on_joining(self) -> messages.AttemptsHere:
         return self._jobs.book.on_joining() if self._home else messages.AttemptsHere()
 
+    def here(self) -> messages.AttemptsHere:
+        return self._jobs.book.here() if self._home else messages.AttemptsHere()
+
     @cached_property
     def _jobs(self) -> "Jobs":
         from shoal.agent.jobs.runner import Jobs

@@ -67,6 +67,7 @@ class Welcome(Struct):
     head_host: str
     revoked: Ranges  # as in `Joined`; `Revocation` brings more
     head_away: bool = False
+    node_timeout: float = 0.0
 
 
 class ReadLogs(Message):
@@ -83,7 +84,13 @@ class Output(Message):
     node: str = ""  # if it is not the program's own
 
     def prefix(self) -> str:
-        return "(" + " ".join(filter(None, (self.title, f"pid={self.pid}", self.node and f"on {self.node}"))) + ") "
+        return (
+            "("
+            + " ".join(
+                filter(None, (self.title, f"pid={self.pid}" if self.pid else "", self.node and f"on {self.node}"))
+            )
+            + ") "
+        )
 
 
 class Sync(Message):
@@ -142,7 +149,7 @@ class QueueInfo(Struct):
 
 
 class Heartbeat(Message):
-    pass
+    received: int = 0  # as `shoal.wire.tether` counts
 
 
 class Introduce(Message):
@@ -195,6 +202,7 @@ class HeadAway(Message):
     """From an agent to its processes. When the head is back, it knows nothing that they had not been answered."""
 
     away: bool
+    resumed: bool = False  # it is the same head, which has lost nothing, so nothing may be said again
 
 
 class Revocation(Message):

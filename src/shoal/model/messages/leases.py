@@ -1,9 +1,9 @@
 """Asking for, using and giving back leases."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from shoal.model.messages import CallId, Message, Number, Seconds, Tally
 from shoal.model.messages.cluster import Credentials, Env, Welcome
@@ -82,6 +82,12 @@ class Release(Message):
     """The holder has closed its link. The lease ends once its worker has run what it had claimed."""
 
     lease: int
+
+
+class Shun(Message):
+    """All the nodes whose workers this process has lately failed to reach. Its leases go elsewhere if they can."""
+
+    nodes: Annotated[list[bytes], Meta(max_length=10_000)]
 
 
 class StillHeld(Message):

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from shoal.model.messages import Message
+from shoal.model.messages import Message, Tally
 from shoal.model.messages.applications import OpenLease
 from shoal.model.messages.attempts import AttemptsHere
 from shoal.model.messages.cluster import Endpoint, Introduce
@@ -21,6 +21,9 @@ class Join(Message):
     accounts: tuple[str, ...] | None  # that it is able to serve; its certificate may allow fewer
     attempts: AttemptsHere = field(default_factory=AttemptsHere)
     again: bool = False  # this life of the agent has joined before
+    tether: bytes = b""  # to go on with, if the head still has it
+    received: int = 0  # on that
+    born: float = 0.0  # when this life began, by its machine's clock
 
 
 class JoinVersion(Message, tag="Join"):
@@ -34,6 +37,9 @@ class Joined(Message):
     heartbeat: float  # seconds between them; 0 from an embedded head, which never goes away
     revoked: Ranges  # serial numbers of certificates
     task: int | None = None  # its number in the names of devices; None for a gateway
+    tether: bytes = b""
+    received: int | None = None  # on that, if it goes on; then no `Report` follows
+    patience: float = 3600.0  # `head_timeout`
 
 
 class Holdings(Struct):
@@ -76,3 +82,19 @@ class Relay(Message):
     received: int = 0  # of the stream in the other direction
     serial: int = 0  # the head adds what the sender's certificate says
     accounts: tuple[str, ...] | None = ()
+
+
+class WantPiece(Message):
+    """Of a blob, from an agent that cannot connect to its node."""
+
+    object: bytes
+    size: int  # of the whole
+    offset: Tally
+    asker: bytes
+    serial: int
+
+
+class Piece(Message):
+    object: bytes
+    serial: int
+    data: bytes  # empty if there is no such blob

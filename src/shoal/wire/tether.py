@@ -1,0 +1,77 @@
+"""One end of the conversation between a life of an agent and a life of the head, which outlasts their connections.
+
+Each end counts what it has received, and keeps what it has sent until the other's heartbeat confirms it. So after a
+connection has been reset, both go on exactly where they were.
+"""
+
+from collections.abc import Callable
+
+from shoal.model.messages import Message
+from shoal.model.messages.cluster import Heartbeat
+from shoal.wire.codec import decoder, encode
+from shoal.wire.connection import Connection
+from shoal.wire.streams import Outgoing
+
+BEATS = 10  # in `node_timeout`
+_BEAT = encode(Heartbeat())[:-1]  # how each begins
+_decode_beat = decoder(Heartbeat)
+_MAX_UNCONFIRMED = 2**29  # bytes
+
+
+class Tether:
+    """With no `id` it keeps nothing, and cannot be resumed."""
+
+    def __init__(self, id: bytes, on_payload: Callable[[bytes], None]) -> None:
+        self.id = id
+        self.on_payload = on_payload
+        self.connection: Connection | None = None
+        self.received = 0
+        self.missed = 0  # beats since the other end was heard: counted, not timed, so a pause of this end is harmless
+        self._stream = Outgoing()
+        self._unconfirmed = 0  # bytes sent since any were confirmed
+
+    def attach(self, connection: Connection, on_close: Callable[[], None], received: int = 0) -> None:
+        """`received` is the other end's count. An earlier connection is closed, and nobody is told."""
+        self.close()
+        self.connection, self.missed = connection, 0
+
+        def closed() -> None:
+            self.connection = None
+            if connection.at_fault:  # it would only be sent again
+                self.id = b""
+            on_close()
+
+        connection.trust(self._receive, closed)
+        self._stream.confirm(received)
+        if self._stream.unconfirmed:
+            connection.forward(*self._stream.unconfirmed)
+
+    def close(self) -> None:
+        if connection := self.connection:
+            self.connection, connection.on_close = None, lambda: None
+            connection.close()
+
+    def send(self, message: Message) -> None:
+        self.forward(encode(message))
+
+    def forward(self, *payloads: bytes) -> None:
+        if self.id:
+            self._stream.unconfirmed += payloads
+            self._unconfirmed += sum(map(len, payloads))
+            if self._unconfirmed > _MAX_UNCONFIRMED:
+                self.id, self._stream = b"", Outgoing()
+        if self.connection:
+            self.connection.forward(*payloads)
+
+    def beat(self) -> None:
+        if self.connection:
+            self.connection.send(Heartbeat(self.received))
+
+    def _receive(self, payload: bytes) -> None:
+        self.missed = 0
+        if not payload.startswith(_BEAT):
+            self.received += 1
+            self.on_payload(payload)
+        elif self._stream.unconfirmed and (count := _decode_beat(payload)[1].received) > self._stream.first:
+            self._stream.confirm(count)
+            self._unconfirmed = 0
