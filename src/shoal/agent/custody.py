@@ -11,8 +11,8 @@ from shoal.agent.post import Post
 from shoal.agent.replicas import Replicas
 from shoal.model import ids
 from shoal.model.messages.custody import (
+    Attend,
     Bequeath,
-    Enrol,
     Evacuate,
     Findings,
     Hosts,
@@ -48,7 +48,7 @@ class Custody:
             Kept: evacuation.on_kept,
         }
         self.handlers = {
-            Enrol: lambda sender, message: roll_calls.enrol(sender.process),
+            Attend: lambda sender, message: roll_calls.enrol(sender.process),
             Present: roll_calls.on_present,
             Recover: self._on_recover,
             Survey: self._on_survey,

@@ -13,7 +13,7 @@ from shoal.client.session import Session, greet
 from shoal.model import ids
 from shoal.model.errors import ClusterError
 from shoal.model.messages.cluster import Credentials, Welcome
-from shoal.model.messages.custody import Enrol, Present, RollCall
+from shoal.model.messages.custody import Attend, Present, RollCall
 from shoal.model.messages.leases import Need
 from shoal.runtime import current
 from shoal.runtime.blocking import Blocking
@@ -77,7 +77,7 @@ class Runtime:
         """Without credentials there can be no other node, so nothing is kept against the loss of one."""
         if credentials:
             self.calls.credentials, self.calls.lineage = credentials, self._lineage
-            self.session.send(Enrol())
+            self.session.send(Attend())
 
     def _on_roll_call(self, message: RollCall) -> None:
         held = [id for id in message.objects if id in self.objects.shared]

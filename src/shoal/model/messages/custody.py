@@ -18,7 +18,7 @@ class Keepsake(Struct, array_like=True, gc=False):
 # Between a process and its agent
 
 
-class Enrol(Message):
+class Attend(Message):
     """The sender holds refs in a cluster that can lose nodes, and will answer each `RollCall`."""
 
 
