@@ -2,8 +2,8 @@
 
 import contextlib
 import os
-import shutil
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cached_property
 
 from shoal.model.errors import ClusterError
 from shoal.model.homes import Home, homes, login_home
@@ -12,9 +12,15 @@ from shoal.wire.channel import connect
 from shoal.wire.launch import Service
 
 
-class Found(NamedTuple):
-    agent: str  # the path of its socket
-    how: str  # a sentence for the user
+class Found:
+    def __init__(self, agent: Callable[[], str], how: str) -> None:
+        self._agent = agent
+        self.how = how  # a sentence for the user
+
+    @cached_property
+    def agent(self) -> str:
+        """The path of its socket. This waits for a cluster that is starting, so do all else first."""
+        return self._agent()
 
 
 def answers(path: str) -> bool:
@@ -79,16 +85,25 @@ def find_or_start(
             if chosen != "local":
                 agent = standing_agent(chosen)
                 source = "" if address else ", from SHOAL_ADDRESS"
-                return Found(agent, f"Using the cluster at {agent if chosen == 'auto' else chosen}{source}.")
+                return Found(lambda: agent, f"Using the cluster at {agent if chosen == 'auto' else chosen}{source}.")
         elif own := local_agent():
-            return Found(own, f"Using the cluster that this machine belongs to, at {own}.")
+            return Found(lambda: own, f"Using the cluster that this machine belongs to, at {own}.")
 
     service = Service("shoal.embedded", EmbeddedOptions(node, config, parent=os.getpid()))
-    agent = os.fsdecode(service.ready(bytes))
+    folders = []
+
+    def wait() -> str:
+        agent = os.fsdecode(service.ready(bytes))
+        folders.append(os.path.dirname(agent))
+        return agent
 
     @cleanup.callback
     def stop() -> None:
-        if service.stop():  # it was killed, and could not do this itself
-            shutil.rmtree(os.path.dirname(agent), ignore_errors=True)
+        assert service.process.stdout
+        service.process.stdout.close()
+        if service.stop() and folders:  # it was killed, and could not do this itself
+            import shutil
 
-    return Found(agent, "Started an embedded cluster for this program alone.")
+            shutil.rmtree(folders[0], ignore_errors=True)
+
+    return Found(wait, "Started an embedded cluster for this program alone.")

@@ -1,10 +1,9 @@
 """An embedded cluster in a fork of this process, which saves starting Python and loading again what is loaded.
 
-It is only for `shoal run`, which has one thread and none of a user's code. It starts no fork server ahead of need.
+It is only for `shoal run`, which has one thread and none of a user's code. It starts a keeper, not a fork server.
 """
 
 import contextlib
-import gc
 import io
 import os
 import signal
@@ -14,6 +13,8 @@ from typing import NoReturn
 
 import msgspec
 
+from shoal.agent.keeper.spawning import spawn_early
+from shoal.embedded import serve
 from shoal.model.errors import ClusterError
 from shoal.model.messages.services import EmbeddedOptions, NodeOptions
 from shoal.wire.codec import decode_reply, outcome
@@ -51,14 +52,7 @@ def _serve(question: int, answering: int) -> NoReturn:
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         sys.stdin = io.TextIOWrapper(io.FileIO(0, closefd=False))
         sys.stdout = io.TextIOWrapper(io.FileIO(1, "w", closefd=False), write_through=True)
-        sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # asyncio then does without it, and so can we
-        gc.disable()  # loading makes no garbage
-        from shoal.embedded.service import start
-        from shoal.wire.service import serve_as_child
-
-        gc.freeze()
-        gc.enable()
-        serve_as_child("cluster", start, EmbeddedOptions)
+        serve(spawn_early)
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
     finally:

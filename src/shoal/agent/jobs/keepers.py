@@ -6,13 +6,12 @@ import marshal
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-import shoal
 from shoal import linux
 from shoal.agent.keeper.linux import descendants
+from shoal.agent.keeper.spawning import spawn
 from shoal.agent.keeper.terms import Exit
 from shoal.wire.channel import Channel
 from shoal.wire.connection import Connection
@@ -22,13 +21,6 @@ if TYPE_CHECKING:
     from shoal.agent.keeper.terms import Order
 
 _IDLE = 10.0  # how long a keeper waits for its next attempt, at least
-
-# With no `site` and an empty stand-in for the package, a keeper starts about as fast as the interpreter can.
-_PROGRAM = """import sys
-sys.modules["shoal"] = package = type(sys)("shoal")
-package.__path__ = sys.argv[1:2]
-from shoal.agent.keeper.main import main
-main()"""
 
 
 class Keeper:
@@ -67,11 +59,12 @@ class Keepers:
         if self._idle:
             self._unused = min(self._unused, len(self._idle) - 1)
             return self._idle.pop()
-        ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as undo:
-            undo.enter_context(ours)
-            keeper = self.adopt(_spawn(theirs))
-            undo.pop_all()
+        pid, ours = spawn()
+        try:
+            keeper = self.adopt(pid)
+        except OSError:
+            ours.close()
+            raise
         keeper.connection = Connection(Channel(ours, blocking=False), lambda line: self._on_report(keeper, line))
         return keeper
 
@@ -140,14 +133,3 @@ class Keepers:
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
         self.pids &= busy
-
-
-def _spawn(sock: socket.socket) -> int:
-    return os.posix_spawn(
-        sys.executable,
-        [sys.executable, "-S", "-P", "-c", _PROGRAM, shoal.__path__[0], "shoal: job keeper"],
-        os.environb,
-        file_actions=[(os.POSIX_SPAWN_DUP2, sock.fileno(), 0), (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)],
-        setsid=True,
-        setsigmask=signal.valid_signals(),
-    )

@@ -1,5 +1,6 @@
 """`shoal run` and `shoal submit`."""
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -93,6 +94,7 @@ def run(command: tuple[str, ...], no_preempt: bool, **options: Any) -> None:
       shoal run --gpus 1 -- python train.py
       shoal run --gpus 1 --time 2h --pty -- bash
     """
+    gc.disable()  # loading makes no garbage
     from shoal.client.discovery import local_agent
 
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a socket would stand in for a stream that is closed
@@ -104,6 +106,9 @@ def run(command: tuple[str, ...], no_preempt: bool, **options: Any) -> None:
 
         started = click.get_current_context().with_resource(forked_cluster())
     from shoal.client.jobs.run import run_job  # while that starts
+
+    gc.freeze()  # which also halves the time that Python takes to exit
+    gc.enable()
 
     def on_wait(job: "JobDetails") -> None:
         if job.state == "waiting":
