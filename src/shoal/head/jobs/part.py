@@ -174,7 +174,7 @@ class Jobs(Part):
                 self.on_process_gone(process)
 
     def on_node_lost(self, member: Member) -> None:
-        self._rejoin.on_node_lost(member.name)
+        self._rejoin.on_node_lost(member)
         self._logs.on_node_lost(member.id)
 
     def on_node_abandoned(self, name: str) -> None:
@@ -182,7 +182,8 @@ class Jobs(Part):
 
     def before_pass(self) -> None:
         now = self._cluster.now
-        self._rejoin.tick()
+        if self._rejoin.deadlines:
+            self._rejoin.tick()
         if self._watches.deadlines:
             self._watches.tick()
         if self._accounts.deadline is not None and self._accounts.deadline <= now:

@@ -26,8 +26,6 @@ class Rejoin:
         self._history = history
         self._doubted: dict[str, dict[int, None]] = {}  # leases, by node
         self.deadlines: dict[str, float] = {}  # for the same nodes
-        # By node: the leases that run there and are not in the scheduler. Until they end, it takes no new work.
-        self._unbooked: dict[str, set[int]] = {}
 
     @property
     def _timeout(self) -> float:
@@ -42,19 +40,14 @@ class Rejoin:
     def on_recovered(self) -> None:
         self.deadlines = dict.fromkeys(self.deadlines, self._cluster.now + self._timeout)
 
-    def on_node_lost(self, name: str) -> None:
-        for lease in sorted(self._unbooked.get(name, ())):
-            if (run := self._attempts.runs.get(lease)) and run.rank.node == name:
+    def on_node_lost(self, member: Member) -> None:
+        for lease in sorted(member.unbooked):
+            if (run := self._attempts.runs.get(lease)) and run.rank.node == member.name:
                 self.doubt(run)
 
     def tick(self) -> None:
-        if not (self.deadlines or self._unbooked):
-            return
         for name in [name for name, deadline in self.deadlines.items() if deadline <= self._cluster.now]:
             self.give_up(name, f"was on {name}, which did not come back within {format_duration(self._timeout)}")
-        for name in self._unbooked:  # `shoal resume` clears the same flag
-            if (member := self._cluster.nodes.get(name)) and member.id in self._cluster.members:
-                self._cluster.scheduler.set_draining(name, True, self._cluster.now)
 
     def give_up(self, name: str, text: str) -> None:
         for run in self._take(name):
@@ -89,8 +82,8 @@ class Rejoin:
                 attempts.send(run)  # its gang is waiting for it
             else:
                 attempts.end(run, NEVER_STARTED)
-        if unbooked or name in self._unbooked:
-            self._hold(member, unbooked)
+        member.unbooked |= unbooked
+        self._cluster.update_standing(member)
 
     def _adopt(self, run: Run) -> bool:
         job, _, attempt, rank = run
@@ -99,20 +92,13 @@ class Rejoin:
         lease = Lease(rank.lease, job.request, rank.node, rank.resources, rank.cards, attempt.started, *marks)
         return not self._cluster.rooms.adopt([(lease, None)], self._cluster.now, gang_of(job))
 
-    def _hold(self, member: Member, leases: set[int]) -> None:
-        self._unbooked[member.name] = leases
-        if not leases:
-            del self._unbooked[member.name]
-        self._cluster.scheduler.set_draining(member.name, member.draining or bool(leases), self._cluster.now)
-
     def on_ended(self, member: Member, message: AttemptEnded) -> None:
         """It may be a repeat, or of a rank that has been given up: then only its log is of any use."""
         name, lease = member.name, message.lease
         if message.log_size:
             tail = message.log_tail[-(POOL_LOG_TAIL if name in self._cluster.guests else LOG_TAIL) :]
             self._history.save_log(lease, name, self._cluster.now, message.log_size, tail)
-        if lease in self._unbooked.get(name, ()):
-            self._hold(member, self._unbooked[name] - {lease})
+        self._cluster.on_unbooked_ended(member, lease)
         run = self._attempts.runs.get(lease)
         if run is None or run.rank.node != name:
             return
