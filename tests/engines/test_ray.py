@@ -1,6 +1,7 @@
 """Pools on a real Ray."""
 
 import os
+import secrets
 import sys
 
 import pytest
@@ -42,12 +43,16 @@ def engine(tmp_path_factory):
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_enable_worker_prestart", "0")
         patch.setenv("RAY_prestart_worker_first_driver", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # so it takes loopback, and probes for no other address
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        patch.setenv("HOME", str(folder := tmp_path_factory.mktemp("ray")))
         import ray
 
         program = sys.executable, "-m", "ray.scripts.scripts"
         place = "--node-ip-address=127.0.0.1", "--port=6379", "--ray-client-server-port=10001", "--temp-dir=/run/ray"
         size = "--num-cpus=4", "--num-gpus=2", f"--memory={2**31}", f"--object-store-memory={2**27}"
-        log = tmp_path_factory.mktemp("ray") / "ray.log"
+        log = folder / "ray.log"
         with daemon(log, *program, "start", "--head", "--block", "--include-dashboard=false", *place, *size) as process:
             until(lambda: "Ray runtime started" in log.read_text())
             ray.init(ADDRESS, log_to_driver=False)

@@ -57,6 +57,7 @@ class Autoscaler:
             pool = self.pools[config.name] = earlier.pop(config.name, None) or PoolState(config, config.spec(""))
             pool.config, pool.spec, pool.retired, pool.time_limit = config, config.spec(""), False, None
             pool.failures, pool.refusal, pool.retry_at, pool.next_poll = 0, "", 0.0, 0.0
+            pool.reached = False
         for name, pool in earlier.items():
             pool.config, pool.retired = replace(pool.config, min=0, max=0), True
             self.pools[name] = pool
@@ -83,6 +84,7 @@ class Autoscaler:
     def on_report(self, call: Call, report: Report, now: float) -> None:
         pool = self.pools[call.pool.name]
         pool.calling, self.due = False, min(self.due, now + TICK / 10)
+        pool.reached = report.nodes is not None
         if report.nodes is None:  # what was asked for stays, until a listing settles it
             pool.outages += 1
             pool.refusal = report.refusal
@@ -218,11 +220,12 @@ class Autoscaler:
             self._drain(machine, now, spare=True)
 
     def _call(self, pool: PoolState, count: int, now: float) -> None:
-        if pool.calling or (now < pool.next_poll and (pool.outages or not count)):
+        count = min(count, BATCH) if pool.reached else 0
+        if pool.calling or (now < pool.next_poll and not count):
             return
         if pool.failures and count:  # one at a time, until one has joined
             count, pool.retry_at = 1, now + pool.backoff
-        start = [self._new_name(pool.config.name) for _ in range(0 if pool.outages else min(count, BATCH))]
+        start = [self._new_name(pool.config.name) for _ in range(count)]
         for name in start:
             self._add(pool, name, Phase.REQUESTED, now)
         stop = [machine.name for machine in pool.among(Phase.STOPPING) if not machine.ending]

@@ -62,6 +62,7 @@ class PoolState:
     calling: bool = False  # a round is under way; there is one at a time, so its listing shows all earlier starts
     next_poll: float = 0.0
     failures: int = 0  # to start a node, since one last joined
+    reached: bool = False  # the last round gave a listing; until one does, nothing is started
     outages: int = 0  # rounds in a row without a listing
     refusal: str = ""
     retry_at: float = 0.0  # no node is started before
@@ -83,7 +84,7 @@ class PoolState:
     def note(self, now: float) -> str:
         """For a request that the pool could serve."""
         name, sentences = self.config.name, []
-        if coming := self.among(*COMING):
+        if coming := self.among(Phase.QUEUED, Phase.STARTING, *[Phase.REQUESTED] * self.reached):
             says = "".join(f" ({machine.handle}: {machine.note})" for machine in coming[:1] if machine.note)
             verb = "is" if len(coming) == 1 else "are"
             sentences.append(f"{counted(len(coming), 'node')} {verb} coming from pool {name!r}{says}.")
