@@ -22,7 +22,7 @@ test: $(VENV)/.dev ## Run the tests
 
 test-engines: $(ENGINES_VENV)/.engines ## Test pools on real Slurm, Kubernetes and Ray (as root, on Debian)
 	$(ENGINES_VENV)/bin/python -m compileall -q src
-	PATH="$(abspath $(ENGINES_VENV))/kubernetes/bin:$$PATH" \
+	PATH="$(abspath $(ENGINES_VENV))/bin:$$PATH" \
 	tests/engines/isolated $(ENGINES_VENV)/bin/python -m pytest tests/engines $(ARGS)
 
 simulate: $(VENV)/.dev ## Run 10,000 seeds of the simulation of faults (ARGS="--replay SEED")

@@ -5,16 +5,13 @@ from __future__ import annotations
 import errno
 import os
 
-from shoal.agent.keeper.linux import set_thread_uid
+from shoal.agent.keeper.linux import set_thread_uid, spawn
 from shoal.agent.keeper.terms import OOM_SCORE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from shoal.agent.keeper.terms import Order
 
-_SIGNALS = [signum for signum in range(1, 65) if signum not in (9, 19, 32, 33, 34)]  # that a program can ignore
 _NO_PROCESS = errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE
 
 
@@ -84,14 +81,9 @@ def _spawn(order: Order, streams: list[int]) -> int:
         advice = ". Submit from a folder that the nodes share, or use --snapshot" if error.errno == errno.ENOENT else ""
         text = f"could not enter {os.fsdecode(order['folder'])!r} on {order['node']}: {error.strerror}{advice}"
         raise CannotStart(text, 126) from None
-    actions: list[Any] = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)]
-    if order["terminal"]:  # a session's leader gets its controlling terminal by opening it
-        actions[0] = os.POSIX_SPAWN_OPEN, 0, os.ttyname(streams[0]), os.O_RDWR, 0
     try:
         program = _find(argv[0], environ.get(b"PATH", os.defpath.encode()))
-        return os.posix_spawn(
-            program, argv, environ, file_actions=actions, setsid=True, setsigmask=(), setsigdef=_SIGNALS
-        )
+        return spawn(program, argv, environ, streams, bool(order["terminal"]))
     except OSError as error:
         code = None if error.errno in _NO_PROCESS else 127 if error.errno == errno.ENOENT else 126
         raise CannotStart(

@@ -8,18 +8,47 @@ _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _SIGNAL_INFO = 128  # the size of `struct signalfd_siginfo`
 _SETRESUID = {"x86_64": 117, "aarch64": 147, "riscv64": 147, "ppc64le": 164}.get(os.uname().machine)
+_SPAWN_SETSID_SIGMASK_SIGDEF = 0x8C
+_Opaque = ctypes.c_long * 128  # room for the C library's own structures
+_IGNORABLE = sum(1 << signum - 1 for signum in range(1, 65) if signum not in (9, 19, 32, 33, 34)).to_bytes(
+    128, "little"
+)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def become_keeper() -> int:
     """Gives a descriptor for `take_signals`. The process must have begun with all signals blocked."""
+    os.setsid()
     _libc.prctl(_PR_SET_NAME, b"shoal-keeper")
     if _libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0:
         signals: int = _libc.signalfd(-1, b"\xff" * 128, os.O_CLOEXEC)
         if signals >= 0:
             return signals
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def spawn(program: bytes, argv: list[bytes], environ: dict[bytes, bytes], streams: list[int], terminal: bool) -> int:
+    """In a session of its own, with no signal blocked or ignored. Conda's `os.posix_spawn` cannot make a session."""
+    variables = [b"%b=%b" % pair for pair in environ.items()]
+    if b"\0" in b"".join((program, *argv, *variables)):
+        raise ValueError("embedded null byte")
+    arrays = [(ctypes.c_char_p * (len(words) + 1))(*words) for words in (argv, variables)]
+    pid, attributes, actions = ctypes.c_int(), _Opaque(), _Opaque()
+    _libc.posix_spawnattr_init(attributes)
+    _libc.posix_spawnattr_setflags(attributes, _SPAWN_SETSID_SIGMASK_SIGDEF)
+    _libc.posix_spawnattr_setsigdefault(attributes, _IGNORABLE)
+    _libc.posix_spawn_file_actions_init(actions)
+    for number, fd in enumerate(streams):
+        if terminal and not number:  # a session's leader gets its controlling terminal by opening it
+            _libc.posix_spawn_file_actions_addopen(actions, 0, os.fsencode(os.ttyname(fd)), os.O_RDWR, 0)
+        else:
+            _libc.posix_spawn_file_actions_adddup2(actions, fd, number)
+    error = _libc.posix_spawn(ctypes.byref(pid), program, actions, attributes, *arrays)
+    _libc.posix_spawn_file_actions_destroy(actions)
+    if error:
+        raise OSError(error, os.strerror(error))
+    return pid.value
 
 
 def set_thread_uid(uid: int) -> None:
