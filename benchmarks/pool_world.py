@@ -46,7 +46,7 @@ class World:
         self.given_up: dict[Hashable, str] = {}
         self.ticks: list[float] = []  # the CPU seconds of each
         self.scheduling = 0.0  # CPU seconds
-        self._expelled: set[str] = set()
+        self.expelled: dict[str, bool] = {}  # whether its engine had ended it
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
         self.autoscaler = Autoscaler(self.scheduler, self._standing, lambda pool: f"{pool}-{next(self._numbers)}")
@@ -128,8 +128,8 @@ class World:
             case SetDraining(name, draining):
                 (self.draining.add if draining else self.draining.discard)(name)
                 self.scheduler.set_draining(name, draining, self.now)
-            case Expel(name):
-                self._expelled.add(name)
+            case Expel(name, _, ended):
+                self.expelled[name] = ended
                 self.disconnect(name)
                 if self.specs.pop(name, None):
                     self.scheduler.remove_node(name, self.now)
@@ -141,7 +141,7 @@ class World:
 
     def _join(self, name: str, pool: NodePool) -> None:
         site = self.sites[pool.name]
-        if name in site.running and name not in self._expelled:
+        if name in site.running and name not in self.expelled:
             self.specs[name], self.leases[name] = site.alter(pool.spec(name)), set()
             self.scheduler.add_node(self.specs[name], self.now)
             self.peak = max(self.peak, len(self.specs))

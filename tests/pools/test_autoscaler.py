@@ -211,6 +211,17 @@ def test_the_only_node_is_replaced_when_it_is_lost(loss):
     assert first not in cluster.site.running
 
 
+@pytest.mark.parametrize(("outage", "ended"), [("", True), ("down", False)])
+def test_a_silent_node_counts_as_ended_only_on_its_engines_word(outage, ended):
+    cluster = Elastic(pool(min=1))
+    cluster.wait(30)
+    [name] = cluster.world.specs
+    cluster.site.outage = outage
+    cluster.world.disconnect(name)
+    cluster.wait(59 if ended else 62)
+    assert cluster.world.expelled[name] is ended
+
+
 def test_a_node_drains_before_its_wall_time_and_takes_no_work_that_would_outlast_it():
     cluster = Elastic(pool(min=1, drain_time=100), wall_time=1000)
     cluster.wait(500)

@@ -11,6 +11,7 @@ import msgspec
 import psutil
 import pytest
 
+import shoal
 from shoal.client.jobs import JobClient
 from shoal.client.queries import ClusterClient
 from shoal.client.visit import visit
@@ -22,6 +23,7 @@ from shoal.model.messages.services import CreateToken, GetConfig, HeadStarted
 from shoal.model.pools import Ticket
 from shoal.model.tokens import Token
 from shoal.testing import Cluster
+from shoal.util.pacing import capacity
 from shoal.wire.enrolment import enrol
 from tests.runtime.support import eventually
 
@@ -99,6 +101,9 @@ def test_a_start_that_a_crash_cut_short_is_found_again_and_its_ticket_is_good_on
         (site.folder / "hang").unlink()
         cluster.restart_head()
         eventually(lambda: nodes(cluster) == {name: "queued"})
+        shoal.init(cluster.address)
+        assert (shoal.cluster_resources(), capacity({"num_cpus": 0.25})) == ({}, 4)
+        shoal.shutdown()
         ordinary = Token.parse(ask(cluster.address, CreateToken(60, None), HeadStarted).token)
         for wrong in (token, "another"), (ordinary, name):
             with pytest.raises(AccessError):

@@ -113,7 +113,7 @@ class Autoscaler:
             return ""
         if sighting is None or sighting.state == "ended":
             failed = machine.phase in COMING and not standing and not (machine.adopted and sighting is None)
-            self._stop(pool, machine, "Its engine has ended it.", now)
+            self._stop(pool, machine, "Its engine has ended it.", now, ended=True)
             del pool.machines[machine.name], self.pool_of[machine.name]
             why = f": {sighting.note}" if sighting and sighting.note else ""
             return f"{machine.name} ended before it joined{why}" if failed else ""
@@ -168,10 +168,13 @@ class Autoscaler:
                 pool.spec = _as_found(pool.spec, spec)
         machine.doomed |= now >= machine.drains
         if state == "away":
-            if machine.phase is not Phase.AWAY:
-                machine.enter(Phase.AWAY, now)
-                pool.next_poll = min(pool.next_poll, now + TICK) if not pool.outages else pool.next_poll
-            if machine.doomed or now >= machine.since + self._scheduler.config.scheduler.rejoin_timeout:
+            # Its jobs can run again for free only if the engine confirms its end before the head gives up on them.
+            machine.enter(Phase.AWAY, now)
+            away, patience = now - machine.since, self._scheduler.config.scheduler.rejoin_timeout
+            machine.doomed |= away >= patience / 2
+            if not pool.outages:
+                pool.next_poll = min(pool.next_poll, now + 2 * TICK)
+            if away >= patience:
                 self._stop(pool, machine, "It has been away too long.", now)
         elif state == "drained":
             self._stop(pool, machine, "It has drained, and is given back.", now)
@@ -228,7 +231,8 @@ class Autoscaler:
         start = [self._new_name(pool.config.name) for _ in range(count)]
         for name in start:
             self._add(pool, name, Phase.REQUESTED, now)
-        stop = [machine.name for machine in pool.among(Phase.STOPPING) if not machine.ending]
+        unwanted = *pool.among(Phase.STOPPING), *(machine for machine in pool.among(Phase.AWAY) if machine.doomed)
+        stop = [machine.name for machine in unwanted if not machine.ending]
         pool.calling = True
         self._actions.append(Call(pool.config, stop, start))
 
@@ -243,10 +247,10 @@ class Autoscaler:
         machine.enter(Phase.DRAINING, now)
         self._actions.append(SetDraining(machine.name, True))
 
-    def _stop(self, pool: PoolState, machine: Machine, reason: str, now: float) -> None:
+    def _stop(self, pool: PoolState, machine: Machine, reason: str, now: float, *, ended: bool = False) -> None:
         if machine.phase is not Phase.STOPPING:
             machine.enter(Phase.STOPPING, now)
-            self._actions.append(Expel(machine.name, reason))
+            self._actions.append(Expel(machine.name, reason, ended))
             if not pool.outages:  # by then its agent has ended by itself, which is tidier than being killed
                 pool.next_poll = min(pool.next_poll, now + TICK)
 

@@ -106,6 +106,7 @@ class Expel(Struct, frozen=True):
 
     node: str
     reason: str
+    ended: bool = False  # its engine says so; otherwise it may be cut off and still working
 
 
 class Call(Struct, frozen=True):

@@ -19,7 +19,7 @@ _FEW_FILES = 8192
 
 
 def nodes(cluster: Cluster, silent: Sequence[str]) -> Iterator[Fault]:
-    if not cluster.nodes:
+    if not (cluster.nodes or cluster.scheduler.config.pools):
         yield "warning", "The cluster has no node, so nothing can run.", "Add one: `shoal token create` says how."
     if away := [name for name, member in cluster.nodes.items() if member.id not in cluster.members]:
         advice = "Run `shoal doctor` there and read its agent.log; `shoal up` starts it. If it is gone, `shoal remove`."

@@ -17,6 +17,7 @@ from shoal.head.cluster import Member
 from shoal.head.core import Head
 from shoal.head.fleet_engines import Engine
 from shoal.head.gate import Gate
+from shoal.head.jobs import Jobs
 from shoal.head.part import Part
 from shoal.head.registry import Registry
 from shoal.model.errors import AccessError, ConfigError
@@ -45,6 +46,7 @@ class Fleet(Part):
 
     def __init__(self, head: Head, gate: Gate, registry: Registry, owner: str, listen: str | None) -> None:
         self._members = head.members
+        self._jobs = next(part for part in head.parts if isinstance(part, Jobs))
         self._cluster = cluster = head.cluster
         self._journal = journal = cluster.journal
         self._gate = gate
@@ -128,9 +130,11 @@ class Fleet(Part):
             match action:
                 case SetDraining(name, draining):
                     self._members.set_draining(name, draining)
-                case Expel(name, reason):
+                case Expel(name, reason, ended):
                     log(f"{name} leaves its pool. {reason}")
                     expelled[name] = reason
+                    if ended:
+                        self._jobs.on_node_ended(name)
                 case Call():
                     self._cluster.when_saved(partial(self._begin, action, self._issue_tickets(action)))
             self._gate.service.step_soon()

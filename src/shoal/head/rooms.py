@@ -248,6 +248,8 @@ class Rooms:
 
     def set_unavailable_cards(self, node: str, places: Collection[int], now: float) -> None:
         self._unavailable[node] = places
+        if not places:
+            del self._unavailable[node]
         self._main.set_unavailable_cards(node, places, now)
         for room in self._rooms.values():
             if any(lease.node == node for lease in room.outer.values()):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from shoal.model import ids
+from shoal.model.errors import ConfigError
 from shoal.model.messages.cluster import ListNodes, ListQueues, NodeInfo, QueueInfo
+from shoal.model.messages.pools import ListPools, PoolInfo
 from shoal.model.resources import Resources
 from shoal.runtime import current
 from shoal.runtime.actor_worker import ActorWorker
@@ -130,6 +134,16 @@ def nodes() -> list[dict[str, Any]]:
 def cluster_resources() -> dict[str, float]:
     """All that the living nodes have. Amounts of 0 are left out."""
     return sum((node.spec.resources for node in _list_nodes() if node.state != "away"), Resources()).amounts()
+
+
+def resources_in_reach() -> dict[str, float]:
+    """Those, and all that pools could add. Work that held back for the rest would never make them grow."""
+    total = Counter(cluster_resources())
+    with contextlib.suppress(ConfigError):  # an embedded head has no pools, and does not know the question
+        for pool in current.get().session.ask(ListPools(), list[PoolInfo], head=True):
+            more = max(0, pool.max - sum(node.state in ("up", "draining") for node in pool.nodes))
+            total.update({name: amount * more for name, amount in pool.node.items()})
+    return dict(total)
 
 
 def available_resources() -> dict[str, float]:

@@ -177,6 +177,10 @@ class Jobs(Part):
         self._rejoin.on_node_lost(member)
         self._logs.on_node_lost(member.id)
 
+    def on_node_ended(self, name: str) -> None:
+        """The engine that supplied this node says that it has ended."""
+        self._rejoin.give_up(name, f"was on {name}, which its engine ended", surely_ended=True)
+
     def on_node_abandoned(self, name: str) -> None:
         self._rejoin.give_up(name, f"was on {name}, which has left the cluster")
 

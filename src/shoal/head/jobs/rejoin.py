@@ -49,11 +49,11 @@ class Rejoin:
         for name in [name for name, deadline in self.deadlines.items() if deadline <= self._cluster.now]:
             self.give_up(name, f"was on {name}, which did not come back within {format_duration(self._timeout)}")
 
-    def give_up(self, name: str, text: str) -> None:
+    def give_up(self, name: str, text: str, *, surely_ended: bool = False) -> None:
         for run in self._take(name):
             # Engines take their machines back as a matter of course, but a job may also be what kills them.
             stops = sum(bool(each.ending and each.ending.cause is Cause.NODE_STOPPED) for each in run.element.attempts)
-            blameless = name in self._cluster.guests and stops < _FREE_LOSSES
+            blameless = surely_ended and stops < _FREE_LOSSES
             self._attempts.end(run, Ending(Cause.NODE_STOPPED if blameless else Cause.NODE_LOST, text))
 
     def _take(self, name: str) -> list[Run]:
