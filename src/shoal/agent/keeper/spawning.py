@@ -30,5 +30,5 @@ def spawn() -> tuple[int, socket.socket]:
         streams = (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)
         argv = [sys.executable, "-S", "-P", "-c", _PROGRAM, shoal.__path__[0], "shoal: job keeper"]
         blocked = signal.valid_signals()
-        pid = os.posix_spawn(argv[0], argv, os.environb, file_actions=streams, setsid=True, setsigmask=blocked)
+        pid = os.posix_spawn(argv[0], argv, os.environb, file_actions=streams, setsigmask=blocked)
         return pid, socket.socket(fileno=ours.detach())
