@@ -97,7 +97,7 @@ def main(target: Path) -> None:
             page.goto(server.link())
             page.wait_for_selector(".chart")
             picture = Image.open(io.BytesIO(page.screenshot(full_page=True))).convert("RGB")
-    picture.quantize(256, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE).save(target, optimize=True)
+    picture.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1, dither=Image.Dither.NONE).save(target, optimize=True)
 
 
 if __name__ == "__main__":

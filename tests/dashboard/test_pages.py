@@ -108,6 +108,8 @@ def test_tiles_follow_the_work_and_lead_to_it(page, jobs):
     expect(page.locator(".node .tile.part.q1")).to_have_text("Dnotebook")
     expect(page.locator(".queues li").first).to_contain_text("1 borrowed3 GPUs")
     expect(page.locator(".levels").first).to_have_text("4 max2 guaranteed")
+    page.locator(".node .tile.part").hover()
+    assert "50% of it" in page.locator(".node .tile.part").get_attribute("title")
     page.get_by_role("button", name="vision").press("Enter")
     expect(page.locator(".tile.faded")).to_have_count(1)
     page.get_by_role("link", name="gpu-01, up, 3.5 of 4 GPUs held").press("Enter")

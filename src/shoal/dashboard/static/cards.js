@@ -1,6 +1,6 @@
 // GPUs as tiles. A queue has a letter as well as a colour, and each state a shape, so colour is never the only signal.
 
-import { h } from "./dom.js";
+import { h, printable } from "./dom.js";
 import { duration, number, size } from "./format.js";
 import { link } from "./route.js";
 
@@ -38,7 +38,8 @@ export function palette(status) {
     const kind = card.outside ? "outside" : !holder ? "free" : isIdle(card) ? "idle" : "held";
     const faded = only && !card.holders.some((each) => each.queue === only);
     const marks = [kind, holder && look(holder.queue).colour, holder && held < 0.999 && "part", faded && "faded"];
-    const props = { class: marks.filter(Boolean).join(" "), title: describe(node, card) };
+    const onpointerenter = (event) => (event.target.title = printable(describe(node, card))); // there may be thousands
+    const props = { class: marks.filter(Boolean).join(" "), onpointerenter };
     if (!large) return h("span.tile", props, card.outside ? "×" : holder && look(holder.queue).letter);
     if (!holder || card.outside) return h("span.tile", props, h("small", card.outside ? "outside" : node.state === "away" ? "" : "free"));
     const more = card.holders.length > 1 ? ` +${card.holders.length - 1}` : "";

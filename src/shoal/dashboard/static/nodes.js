@@ -17,6 +17,9 @@ function gauge(node, resource) {
   return h("span.gauge", bar(has, ["", used]), `${words(used)} of ${words(has)}`);
 }
 
+export const noNodes = () =>
+  empty("No node has joined yet", "Make a token here, and run the command that it prints on each machine.", "shoal token create");
+
 export const nodes = () => ({
   title: "Nodes",
   load: () => get("status"),
@@ -42,7 +45,7 @@ export const nodes = () => ({
     ].filter(Boolean);
     const nothing = status.nodes.length
       ? empty("No node matches", h("a", { href: link("nodes") }, "Show all nodes"))
-      : empty("No node has joined yet", "Make a token here, and run the command that it prints on each machine.", "shoal token create");
+      : noNodes();
     return [
       heading("Nodes", h("span.note", counted(rows.length, "node"))),
       h("div.filters", tabs("State", "state", params, [["", "All"], ["up", "Up"], ["draining", "Draining"], ["away", "Away"]]),

@@ -5,12 +5,14 @@ import { legend, palette } from "./cards.js";
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { byName, counted, duration, now, number, size, sum } from "./format.js";
+import { noNodes } from "./nodes.js";
 import { choose, link } from "./route.js";
 import { bar, empty, figure, panel, tabs } from "./widgets.js";
 
 const SPANS = new Map([["hour", 3600], ["day", 86400], ["week", 7 * 86400]]);
 const SHORTEST_SPAN = 120;
 const MOST_QUEUES = 8; // unless all are asked for
+const MOST_STACKED = 5; // queues, in one column
 const MOST_ROOMY = 8; // nodes, that each get a row
 const [MOST_LARGE, MOST_MEDIUM] = [96, 768]; // tiles
 
@@ -26,7 +28,7 @@ export const overview = () => ({
   view(data, params) {
     const { status } = data;
     if (!status.nodes.length) {
-      return empty("No node has joined yet", "Make a token here, and run the command that it prints on each machine.", "shoal token create");
+      return h("div.panel", noNodes());
     }
     const colours = palette(status);
     return [
@@ -59,7 +61,7 @@ function floor(status, params, colours) {
   const racks = Map.groupBy(status.nodes.toSorted((a, b) => byName(a.name, b.name)), (node) => (scale === "large" ? "" : node.rack));
   const roomy = scale === "large" && status.nodes.length <= MOST_ROOMY;
   const across = Math.min(8, Math.max(4, ...status.nodes.map((node) => node.cards.length)));
-  const style = { "--rows": status.nodes.length, "--across": across };
+  const style = { "--rows": status.nodes.length, "--across": across, "--room": Math.sqrt(200 / cards) };
   const hasGpus = status.nodes.some((node) => node.cards.length);
   const block = (node) => {
     const cpus = `${number(node.used.CPU)} / ${counted(node.resources.CPU ?? 0, "CPU")}`;
@@ -81,6 +83,8 @@ function queues({ status, trends, resource, span }, params, colours) {
   const leaves = status.queues.filter((queue) => queue.leaf);
   const isActive = (queue) => queue.waiting || Object.keys({ ...queue.used, ...queue.opportunistic }).length;
   const chosen = new Set([...leaves.filter(isActive), ...leaves.filter((queue) => !isActive(queue))].slice(0, MOST_QUEUES));
+  const paired = chosen.size > MOST_STACKED;
+  const others = params.all ? [] : leaves.filter((queue) => !chosen.has(queue));
   const end = now();
   const first = Math.min(...trends.map((trend) => trend.points[0][0]));
   const start = Math.max(end - SPANS.get(span), Math.min(first, end - SHORTEST_SPAN));
@@ -104,8 +108,11 @@ function queues({ status, trends, resource, span }, params, colours) {
   };
   const units = status.gpus.total > 0 && tabs("Resource", "resource", params, [["GPU", "GPUs"], ["CPU", "CPUs"]]);
   return panel("Queues", [units, tabs("Period", "span", params, [["hour", "Hour"], ["day", "Day"], ["week", "Week"]])],
-    h("ul.queues", { style: { "--rows": chosen.size } }, leaves.filter((queue) => params.all || chosen.has(queue)).map(row)),
-    h("div.axis", h("span", `${duration(end - start)} ago`), h("span", "now")),
+    h("ul.queues", { class: paired && "paired", style: { "--rows": paired ? Math.ceil(chosen.size / 2) : chosen.size } }, leaves.filter((queue) => params.all || chosen.has(queue)).map(row)),
+    paired
+      ? h("p.note", `Each chart covers the last ${duration(end - start)}.`)
+      : h("div.axis", h("span", `${duration(end - start)} ago`), h("span", "now")),
+    others.length > 0 && h("ul.legend", others.filter(isActive).map((queue) => h("li", colours.label(queue.name)))),
     leaves.length > MOST_QUEUES && h("button", { onclick: () => choose({ all: params.all ? null : 1 }) },
       params.all ? "Show fewer" : `Show all ${number(leaves.length)}`));
 }
