@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from shoal.model.messages.attempts import Stopping
 from shoal.model.messages.leases import Cause
 from tests.scheduler.support import config, node_spec, queue
 
@@ -128,6 +129,19 @@ def test_an_orderly_stop_of_a_node_spends_no_retry(world):
     id = world.ann.submit()
     world.exit(id, 143, cause=Cause.NODE_STOPPED)
     assert world.ann.show(id).attempt == 2
+
+
+def test_a_node_that_is_stopping_gets_no_job_and_gives_back_those_that_it_never_started(world):
+    node = world.nodes["a"]
+    began, late = world.ann.submit(), world.ann.submit(requeue=False)
+    del node.running[world.ranks(late)[0][1].lease]
+    world.send(node, Stopping(list(node.running)))
+    world.exit(began, 143, cause=Cause.NODE_STOPPED)
+    assert (world.ann.state(began), world.ann.state(late), world.running()) == ("waiting", "waiting", [])
+    world.cut(node)
+    world.step(1000)
+    world.join(node)
+    assert [world.ann.show(id).attempt for id in world.running()] == [2, 1]
 
 
 def test_a_report_that_is_repeated_or_from_another_node_changes_nothing(make):

@@ -10,7 +10,15 @@ import sys
 
 from shoal import linux
 from shoal.model.messages import ForProcess, FromProcess
-from shoal.model.messages.attempts import AttemptEnded, JobCommand, LogChunk, OpenJob, ReadAttemptLog, StartAttempt
+from shoal.model.messages.attempts import (
+    AttemptEnded,
+    JobCommand,
+    LogChunk,
+    OpenJob,
+    ReadAttemptLog,
+    StartAttempt,
+    Stopping,
+)
 from shoal.model.messages.cluster import AppClosed, Introduce, ProcessGone
 from shoal.model.messages.membership import Join, Joined, Received, Report
 from shoal.model.resources import Resources
@@ -38,7 +46,7 @@ async def start(options, life):
 serve("agent", start, ServiceOptions(parent=int(sys.argv[2])), lambda _: None)
 """
 
-_decode = decoder(Join, Report, AttemptEnded, Introduce, ProcessGone, AppClosed, FromProcess, ForProcess)
+_decode = decoder(Join, Report, AttemptEnded, Stopping, Introduce, ProcessGone, AppClosed, FromProcess, ForProcess)
 
 
 class Node:

@@ -28,6 +28,7 @@ from shoal.model.messages.attempts import (
     SignalJob,
     StartAttempt,
     StopAttempt,
+    Stopping,
     ToStreams,
     log_tail,
 )
@@ -265,8 +266,8 @@ class Jobs:
 
     def close(self, *, end_all: bool) -> None:
         """The agent is exiting, and starts nothing more. Foreground jobs end in any case."""
-        # The loop turns once more, and by then the head may have sent back a job that ends here.
-        self.handlers = dict.fromkeys(self.handlers, lambda message: None)
+        self.handlers = dict.fromkeys(self.handlers, lambda message: None)  # the loop turns once more
+        self._post.head.send(Stopping(sorted(self.book.running)))
         doomed = [running for running in self._attempts.values() if end_all or running.streams]
         for running in doomed:
             self.book.on_stop(StopAttempt(running.lease, self._orders.node_stopped, SHORT_GRACE))

@@ -19,7 +19,7 @@ from shoal.head.part import Part
 from shoal.model import ids
 from shoal.model.errors import AdmissionError, ConfigError, OutOfDiskError
 from shoal.model.jobs import LIVE, MAX_ELEMENTS, WHOLE, JobReport, job_id, split_id
-from shoal.model.messages.attempts import AttemptEnded, ExpireLogs
+from shoal.model.messages.attempts import AttemptEnded, ExpireLogs, Stopping
 from shoal.model.messages.jobs import CancelJob, ReadJobLog, SubmitJob, check_command
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join
@@ -50,7 +50,7 @@ class Jobs(Part):
             ReadJobLog: self._logs.on_read,
             **self._reports.handlers,
         }
-        self.agent_handlers = {AttemptEnded: self._rejoin.on_ended}
+        self.agent_handlers = {AttemptEnded: self._rejoin.on_ended, Stopping: self._rejoin.on_stopping}
         cluster.owners[Job] = self
         cluster.on_lease_over = self._on_lease_over
         for job in list(book.jobs.values()):

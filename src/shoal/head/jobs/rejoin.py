@@ -10,12 +10,13 @@ from shoal.head.cluster import Cluster, Member
 from shoal.head.jobs.attempts import NEVER_STARTED, Attempts, Run
 from shoal.head.jobs.history import History
 from shoal.head.jobs.queue import gang_of
-from shoal.model.messages.attempts import LOG_TAIL, POOL_LOG_TAIL, AttemptEnded, AttemptsHere, StopAttempt
+from shoal.model.messages.attempts import LOG_TAIL, POOL_LOG_TAIL, AttemptEnded, AttemptsHere, StopAttempt, Stopping
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.units import format_duration
 from shoal.scheduler import Lease
 
 _FREE_LOSSES = 10  # of pools' nodes, before one spends a retry
+_FOR_EVER = -1  # no lease: among those that are unbooked, it closes a node for the rest of its agent's life
 _UNWANTED = Ending(Cause.KILLED, "had been given up for lost")
 
 
@@ -39,6 +40,15 @@ class Rejoin:
 
     def on_recovered(self) -> None:
         self.deadlines = dict.fromkeys(self.deadlines, self._cluster.now + self._timeout)
+
+    def on_stopping(self, member: Member, message: Stopping) -> None:
+        if member.spec:
+            member.unbooked.add(_FOR_EVER)
+            self._cluster.update_standing(member)
+            there = {*message.running, *self._doubted.get(member.name, ())}
+            for lease, run in list(self._attempts.runs.items()):
+                if run.rank.node == member.name and lease not in there and run.rank.ending is None:
+                    self._attempts.end(run, NEVER_STARTED)
 
     def on_node_lost(self, member: Member) -> None:
         for lease in sorted(member.unbooked):

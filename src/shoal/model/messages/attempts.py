@@ -112,6 +112,12 @@ class AttemptEnded(Message):
     log_tail: bytes  # the last `log_tail` bytes. If that is all, the node keeps no log, and the head serves it
 
 
+class Stopping(Message):
+    """The agent is exiting. Any attempt that is neither among these nor reported has never started, and never will."""
+
+    running: list[int]
+
+
 class AttemptsHere(Struct):
     """What an agent says as it joins. The `AttemptEnded` of each of `ended` follows."""
 
