@@ -5,6 +5,7 @@ import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
+from datetime import date
 from typing import Any, NamedTuple
 
 from benchmarks.compare import measure, tasks
@@ -56,6 +57,31 @@ def executor_asyncio(on: Session, effort: Effort) -> float:
 
     with asyncio.Runner() as runner:
         return measure.batch_rate(effort, lambda: runner.run(run()))
+
+
+def _echo_rate(on: Session, effort: Effort, value: Any, calls: int) -> float:
+    """Calls a second that each send a value there and back, in bursts of `calls`."""
+
+    def run() -> list[int]:
+        return [len(each) for each in on.executor.map(tasks.echo, [value] * calls)]
+
+    return measure.rate(effort, run, calls, gives=[len(value)] * calls)
+
+
+def executor_tiny_arrays(on: Session, effort: Effort) -> float:
+    return _echo_rate(on, effort, work.ones(64), len(BATCH))
+
+
+def executor_burst_20k(on: Session, effort: Effort) -> float:
+    return _echo_rate(on, effort, work.ones(20_000), 16)
+
+
+def executor_burst_200k(on: Session, effort: Effort) -> float:
+    return _echo_rate(on, effort, work.ones(200_000), 16)
+
+
+def executor_objects(on: Session, effort: Effort) -> float:
+    return _echo_rate(on, effort, [date.fromordinal(700_000 + day) for day in range(30_000)], 8)
 
 
 def executor_large(on: Session, effort: Effort) -> float:

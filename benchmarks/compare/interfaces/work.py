@@ -6,10 +6,14 @@ LARGE_BYTES = 16_000_000
 LARGE_CALLS = 8
 
 
-def large_array() -> Any:
+def ones(size: int) -> Any:
     import numpy as np
 
-    return np.ones(LARGE_BYTES // 8)
+    return np.ones(size // 8)
+
+
+def large_array() -> Any:
+    return ones(LARGE_BYTES)
 
 
 def total(array: Any) -> int:
