@@ -52,9 +52,9 @@ def _outcome(ref: Any) -> tuple[Any, Exception | None]:
 
 
 class _Future(Future[Any]):
-    """A thread that waits for a lone call reads the reply itself, which saves two thread switches."""
+    """A thread that waits for a running call reads the reply itself, which saves two thread switches."""
 
-    # While it runs, if no call waited behind it: its ref, what is called with that, and how to withdraw the callback.
+    # While it runs: its ref, what is called with that, and how to withdraw the callback.
     watch: tuple[Any, Function, Callable[[], bool]] | None = None
 
     def result(self, timeout: float | None = None) -> Any:
@@ -173,8 +173,7 @@ class Dispatcher:
                 on_done = partial(self._on_done, future, ticket)
                 withdraw = ref.add_done_callback(on_done)
                 running[future] = ref
-                if not waiting:
-                    future.watch = ref, on_done, withdraw
+                future.watch = ref, on_done, withdraw
             except BaseException as error:
                 return future, error
         return None
