@@ -1,12 +1,15 @@
 """How values are encoded, shared without copies, and spilled."""
 
+import copyreg
 import dataclasses
 import enum
 import multiprocessing
 import os
 import threading
-from collections import namedtuple
+from collections import deque, namedtuple
 from contextlib import suppress
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -263,3 +266,25 @@ def test_an_arrow_slice_travels_without_the_rest_of_its_table():
     copy = shoal.get(echo.remote(piece))
     assert copy.equals(piece)
     assert copy.get_total_buffer_size() < 1000
+
+
+@pytest.mark.parametrize("wrap", [lambda value: value, shoal.Writable], ids=["shared", "writable"])
+def test_every_kind_of_array_arrives_exactly_and_is_writable_only_if_asked_for(wrap):
+    grid = np.arange(60_000).reshape(200, 300)
+    arrays = [grid, grid.T, grid[:2], grid[:0], np.array(1.5), np.array([True]), grid[0].astype("q"), grid[0] * 1j]
+    arrays += [grid[0].astype(kind) for kind in (">i4", "U3", "i1,f4", np.dtype("f8", metadata={"unit": "m"}))]
+    frozen = [array.view() for array in arrays]
+    for array in frozen:
+        array.flags.writeable = False
+    for sent in (*arrays, *frozen):
+        for got in (shoal.get(shoal.put(wrap(sent))), shoal.get(shoal.put(wrap([sent])))[0]):
+            assert (got.dtype, got.dtype.char, got.dtype.metadata) == (sent.dtype, sent.dtype.char, sent.dtype.metadata)
+            assert got.shape == sent.shape and (got == sent).all()
+            assert got.flags.writeable == (wrap is shoal.Writable)
+
+
+def test_built_in_kinds_are_pickled_by_their_own_or_their_registered_reducers(monkeypatch):
+    values = [date(2020, 1, 1), date(2021, 2, 3), Decimal(1), Decimal("0.10"), deque([1]), deque([2], 3)]
+    assert repr(shoal.get(shoal.put(values))) == repr(values)
+    monkeypatch.setitem(copyreg.dispatch_table, date, lambda day: (int, (day.year,)))
+    assert shoal.get(shoal.put(values[:2])) == [2020, 2021]

@@ -101,7 +101,9 @@ class TaskWorker(Executor):
 
     def _load(self, encoded: Any) -> Callable[..., Any]:
         # A function that holds refs is not kept beyond its lease, since that would keep them alive.
-        return load_code(self.values, encoded) if encoded[2] else self._load_cached(encoded)
+        if encoded[2] or type(encoded[1]) is list:  # nor is one whose buffers each reader gets afresh
+            return load_code(self.values, encoded)
+        return self._load_cached(encoded)
 
     def interrupt(self, call: bytes) -> None:
         signal.pthread_kill(self._main, signal.SIGINT)

@@ -2,7 +2,8 @@
 
 An encoded value is either the value itself, if it is small, immutable and built in, or a tuple: the pickle, its
 out-of-band buffers, the refs inside it, and its place in shared memory. In a large value the first two are empty, the
-place says where they lie (`shoal.runtime.places`), and the last ref stands for that range.
+place says where they lie (`shoal.runtime.places`), and the last ref stands for that range. The buffers are a
+list, even an empty one, if each reader must get its own, and otherwise a tuple.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, NoneType, SimpleNamespace
+from types import CodeType, FunctionType, MethodDescriptorType, NoneType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -24,16 +25,17 @@ import cloudpickle
 from shoal.client.session import Session
 from shoal.model import ids
 from shoal.model.messages.objects import Allocate
-from shoal.runtime import current, tensors
+from shoal.runtime import arrays, current, tensors
 from shoal.runtime.failures import Failure, revive
 from shoal.runtime.objects import Objects, Ref
 from shoal.runtime.places import STORED
 from shoal.runtime.refs import ObjectRef
 from shoal.runtime.transfers import Transfers
-from shoal.runtime.writable import Private, Writable
+from shoal.runtime.writable import Writable
 from shoal.store.views import Views, blob_size
 
 LARGE = 100 * 1024
+_LARGE_WRITABLE = 160 * 1024  # its reader copies it anyway, and up to here a socket is quicker than asking for a range
 _WORTH_FOLLOWING = 2**20
 SCALARS = frozenset({int, float, bool, NoneType})
 
@@ -93,6 +95,10 @@ def _reduce_class(cls: type, reduced: Any) -> Any:
     return make, args, (fill, state), None, None, _fill_class
 
 
+def _array_kind() -> Any:
+    return getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
 def _reduce_arrow(arrow: Any, array: Any) -> Any:
     """Arrow pickles a slice with all the buffers that it was cut from."""
     with contextlib.suppress(arrow.ArrowException):  # not every type can be measured
@@ -101,11 +107,19 @@ def _reduce_arrow(arrow: Any, array: Any) -> Any:
     return NotImplemented
 
 
+def _own_reducer(kind: Any) -> Coder | None:
+    """What `pickle` would come to call for a built-in kind, after look-ups that take a third of its time."""
+    if kind in copyreg.dispatch_table or kind.__dictoffset__ or kind.__reduce_ex__ is not object.__reduce_ex__:
+        return None
+    reduce = kind.__reduce__
+    return reduce if type(reduce) is MethodDescriptorType and reduce is not object.__reduce__ else None
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table  # cloudpickle's is a `ChainMap`, which costs a microsecond for each object
 
     def __init__(self) -> None:
-        self.ordinary: set[type] = set()  # kinds in this value that need nothing special
+        self.ordinary: dict[type, Coder | None] = {}  # kinds in this value that need nothing special
         self.pieces: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
         self.refs: list[Ref] = []
@@ -116,7 +130,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind in self.ordinary:
-            return NotImplemented
+            reduce = self.ordinary[kind]
+            return reduce(value) if reduce else NotImplemented
+        return self._reduce_unusual(kind, value)
+
+    def _reduce_unusual(self, kind: type, value: Any) -> Any:
         if kind is ObjectRef:
             current.of(value)
             self.refs.append(value)
@@ -125,6 +143,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if kind in coders:
             return _restore, (kind, coders[kind], coders[kind][0](value))
+        if kind is _array_kind():
+            return arrays.reduce(value, writable=self.private)
         if kind is CodeType:
             # cloudpickle would drop the file's name, and with it the source lines of remote tracebacks.
             return marshal.loads, (marshal.dumps(value),)
@@ -137,16 +157,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if reduce := cloudpickle.Pickler.dispatch_table.maps[0].get(kind):
                 return reduce(value)
             if not self.reducer:
-                self.ordinary.add(kind)
+                self.ordinary[kind] = _own_reducer(kind)
             return NotImplemented
-        if value is _ref_at:
+        if value is _ref_at or value is arrays.rebuild:
             return NotImplemented
         reduced = cloudpickle.Pickler.reducer_override(self, value)
         return _reduce_class(value, reduced) if issubclass(kind, type) else reduced
 
     def reset(self) -> None:
         self.clear_memo()
-        self.private, self.reducer = False, None
+        self.reducer = None
         for part in (self.pieces, self.buffers, self.refs, self.ordinary, self.globals_ref):
             part.clear()
 
@@ -172,43 +192,48 @@ class Values:
 
     def encode(self, value: Any, *, inline: bool = False) -> Any:
         """A copy that later changes to the value do not reach. With `inline`, it uses no shared memory."""
-        kind = type(value)
-        if kind in SCALARS or ((kind is str or kind is bytes) and len(value) < LARGE):
+        kind, large, reducer = type(value), LARGE, None
+        if private := kind is Writable:
+            kind, large, reducer, value = type(value.value), _LARGE_WRITABLE, value.reducer, value.value
+        if kind in SCALARS or ((kind is str or kind is bytes) and len(value) < large):
             return value
+        if kind is _array_kind() and not reducer and kind not in coders and arrays.is_plain(value):
+            header = arrays.header(value.dtype.char, value.shape)
+            if value.nbytes < large or inline:
+                return header, [value.tobytes()] if private else (value.tobytes(),), (), None
+            return self._store([[header], [pickle.PickleBuffer(value).raw()]], (), private)
         try:
             pickler = self._picklers.pop()
         except IndexError:
             pickler = _Pickler()
-        if kind is Writable:
-            pickler.private, pickler.reducer, value = True, value.reducer, value.value
+        pickler.private, pickler.reducer = private, reducer
         pickler.dump(value)
         pieces, refs = pickler.pieces, tuple(pickler.refs)
         length = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
         buffers = [buffer.raw() for buffer in pickler.buffers] if pickler.buffers else ()
-        if length + sum(map(len, buffers)) < LARGE or inline:
-            encoded: Any = b"".join(pieces), tuple(map(bytes, buffers)), refs, None
+        private = pickler.private and bool(buffers)
+        if length + sum(map(len, buffers)) < large or inline:
+            encoded: Any = b"".join(pieces), (list if private else tuple)(map(bytes, buffers)), refs, None
         else:
-            encoded = self._store([pieces, *([buffer] for buffer in buffers)], refs)
-        if buffers and pickler.private:
-            encoded = encoded[0], Private(encoded[1]), *encoded[2:]
+            encoded = self._store([pieces, *([buffer] for buffer in buffers)], refs, private)
         pickler.reset()
         if length < 4096:  # a pickler's memo never shrinks, and a large one is slow to clear
             self._picklers.append(pickler)
         return encoded
 
-    def _store(self, parts: list[list[Any]], refs: tuple[Ref, ...]) -> tuple[Any, ...]:
+    def _store(self, parts: list[list[Any]], refs: tuple[Ref, ...], private: bool) -> tuple[Any, ...]:
         sizes = tuple(sum(map(len, pieces)) for pieces in parts)
         self._objects.sweep()  # what has just been dropped is the best place to write
         blob = self._objects.new_shared()
         offset: int | None = self._session.ask(Allocate(blob.binary(), blob_size(sizes)), int | None)  # type: ignore[arg-type]
         self.views.write(blob.binary(), offset, parts)
-        return b"", (), (*refs, blob), (offset, sizes, "", STORED)
+        return b"", [] if private else (), (*refs, blob), (offset, sizes, "", STORED)
 
     def decode(self, encoded: Any) -> Any:
         if type(encoded) is not tuple:
             return encoded
         data, buffers, refs, place = encoded
-        if private := type(buffers) is Private:
+        if private := type(buffers) is list:
             buffers = [memoryview(bytearray(buffer)) for buffer in buffers]
         if not refs:
             return pickle.loads(data, buffers=buffers)

@@ -19,9 +19,3 @@ class Writable:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("Writable() must wrap a whole argument, result or value for put(), not a part of one.")
-
-
-class Private(tuple[bytes, ...]):
-    """The buffers of an encoded value. Their type says that each reader must get its own."""
-
-    __slots__ = ()

@@ -24,7 +24,7 @@ class InitializerFailed(Exception):
 
 @lru_cache(maxsize=1)
 def _unwrapped() -> frozenset[type]:
-    return frozenset({int, float, bool, str, bytes, NoneType, shoal.ObjectRef, shoal.Writable})
+    return frozenset({int, float, bool, NoneType, shoal.ObjectRef, shoal.Writable})
 
 
 def writable(value: Any) -> Any:

@@ -1,0 +1,36 @@
+"""NumPy arrays of plain numbers, pickled in a fraction of the time that NumPy takes to describe a dtype."""
+
+import pickle
+from functools import lru_cache
+from typing import Any
+
+
+def is_plain(array: Any) -> bool:
+    dtype = array.dtype
+    return bool(dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous)
+
+
+def reduce(array: Any, *, writable: bool) -> Any:
+    """What `reducer_override` gives."""
+    if writable and not array.flags.writeable:
+        array = array.copy(order="K")  # a pickle keeps a read-only buffer so, whatever the reader supplies
+    if is_plain(array):
+        return rebuild, (pickle.PickleBuffer(array), array.dtype.char, array.shape)
+    return array.__reduce_ex__(5)
+
+
+def rebuild(buffer: Any, char: str, shape: tuple[int, ...]) -> Any:
+    import numpy
+
+    return numpy.frombuffer(buffer, char).reshape(shape)
+
+
+class _Blank(tuple[str, tuple[int, ...]]):
+    def __reduce__(self) -> Any:
+        return rebuild, (pickle.PickleBuffer(bytearray()), *self)
+
+
+@lru_cache(maxsize=256)
+def header(char: str, shape: tuple[int, ...]) -> bytes:
+    """The pickle of every plain array of this kind, whose elements are its one out-of-band buffer."""
+    return pickle.dumps(_Blank((char, shape)), 5, buffer_callback=[].append)
