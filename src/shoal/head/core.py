@@ -32,6 +32,7 @@ from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.messages import FromProcess, Message, Refusal
 from shoal.model.messages.applications import CatchUp
+from shoal.model.messages.attempts import AttemptEnded, Stopping
 from shoal.model.messages.cluster import Credentials, ListQueues, ProcessGone, QueueInfo, Shutdown
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join, Report
@@ -131,6 +132,13 @@ class Head:
             self._receipts.forget(member.id)
         self.usage.save()
         cluster.journal.commit(sync=True)
+
+    def on_last_words(self, node: bytes, payload: bytes, now: float) -> None:
+        """After `shut_down`. Only how jobs ended counts: their nodes may not be back in time to tell the next head."""
+        self.cluster.now = now
+        _, message = self._from_agents.decode(payload)
+        if isinstance(message, AttemptEnded | Stopping) and (member := self.cluster.members.get(node)):
+            self._from_agents.handlers[type(message)](member, message)
 
     # Events
 

@@ -79,6 +79,7 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
     async def stop_cluster() -> None:
         """SIGTERM, in contrast, leaves the agents waiting for the head to come back."""
         service.shut_down("The cluster has been shut down.")
+        await service.hear_last_words()
         if left := await fleet.give_all_back():
             log(" ".join(left))
             home.save(home.left_behind, left)

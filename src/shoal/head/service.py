@@ -22,6 +22,7 @@ from shoal.model.messages.cluster import Shutdown
 from shoal.model.messages.membership import Join, Joined, JoinVersion
 from shoal.model.serials import Ranges
 from shoal.model.version import SHOAL_VERSION
+from shoal.scheduler import Kind
 from shoal.wire.codec import decoder, encode
 from shoal.wire.connection import Connection
 from shoal.wire.tether import BEATS, Tether
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 _decode_join = decoder(Join)
 _decode_version = decoder(JoinVersion)
 _ANSWER_EVERY = 3  # beats
+_LAST_WORDS = 8.0  # well over the grace that jobs get when their node stops
 
 
 @dataclass
@@ -70,6 +72,8 @@ class HeadService:
         if (version := _decode_version(payload)[1].version) != SHOAL_VERSION:
             text = f"The head has Shoal {SHOAL_VERSION}, and this node has {version}."
             return _refuse(connection, Shutdown(text, again=True))  # its jobs go on while one of them is upgraded
+        if self._stopped:
+            return _refuse(connection, Shutdown("The cluster has been shut down."))
         join: Join = _decode_join(payload)[1]
         if (known := self._agents.get(join.node)) and known.member.serial == (peer.serial if peer else 0):
             if join.tether and join.tether == known.tether.id:
@@ -127,6 +131,15 @@ class HeadService:
         self.broadcast(Shutdown(reason))
         self.stop()
 
+    async def hear_last_words(self) -> None:
+        """After `shut_down`: until the nodes that are here have said how their jobs ended."""
+        leases, deadline = self._head.cluster.rooms.leases, self.now() + _LAST_WORDS
+        while any(lease.request.kind is Kind.JOB and lease.node in self._by_name for lease in leases.values()):
+            if self.now() > deadline:
+                break
+            await asyncio.sleep(0.01)
+        self._head.cluster.journal.commit(sync=True)
+
     def stop(self) -> None:
         """Decide nothing more."""
         self._stopped = True
@@ -144,7 +157,9 @@ class HeadService:
         self._loop.call_soon(remove)
 
     def _on_payload(self, node: bytes, payload: bytes) -> None:
-        if not self._stopped:
+        if self._stopped:
+            self._head.on_last_words(node, payload, self.now())
+        else:
             self.step_soon()
             self._head.on_payload(node, payload, self.now())
 
