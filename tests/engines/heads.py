@@ -19,6 +19,7 @@ from tests.engines.daemons import until
 
 # Where an account with no privilege can reach the code and the interpreter, wherever the checkout is.
 PUBLIC = Path("/run/shoal-tests")
+NODE_FOLDERS = PUBLIC / "tmp"  # the TMPDIR of the nodes
 PYTHON = str(PUBLIC / "python/bin/python")
 POOL = {
     "name": "p",
@@ -36,7 +37,7 @@ class Head:
         self.pool = POOL | pool
         self.home = Home(folder / "home")
         self._user = user
-        self._environ = environ | {"SHOAL_HOME": self.home.path, "HOME": str(folder)}
+        self._environ = environ | {"SHOAL_HOME": self.home.path, "HOME": str(folder), "TMPDIR": str(NODE_FOLDERS)}
         self._environ["PYTHONPATH"] = f"{PUBLIC}/src:{PUBLIC}"
 
     def start(self, *arguments):
@@ -98,16 +99,18 @@ class Head:
 
 
 @functools.cache
-def _publish():
+def publish():
     root = Path(__file__).parents[2]
     for name, folder in ("src", root / "src"), ("examples", root / "examples"), ("python", sys.prefix):
         (PUBLIC / name).mkdir(parents=True)
         subprocess.run(["mount", "--bind", "--read-only", folder, PUBLIC / name], check=True)
+    NODE_FOLDERS.mkdir()
+    NODE_FOLDERS.chmod(0o1777)
 
 
 @contextlib.contextmanager
 def head_for(engine):
-    _publish()
+    publish()
     with tempfile.TemporaryDirectory(prefix="head-") as folder:
         if engine.user:
             shutil.chown(folder, engine.user)

@@ -153,7 +153,7 @@ class Kubelet(threading.Thread):
 
     def _launch(self, pod):
         name, container = pod.metadata.name, pod.spec.containers[0]
-        environ = dict(self._environ)
+        environ = self._environ | {"TMPDIR": str(self._site.folder)}  # in place of the container's own disk
         for variable in container.env:
             if source := variable.value_from:
                 secret = self._api.read_namespaced_secret(source.secret_key_ref.name, "shoal")

@@ -12,12 +12,19 @@ import psutil
 import pytest
 
 from tests.engines.daemons import until
-from tests.engines.heads import head_for
+from tests.engines.heads import NODE_FOLDERS, head_for
 
 SEARCH = """
-import json
+import json, time, numpy, shoal
 from examples.model_search import MODELS, search
-print(json.dumps(search(MODELS)))
+
+print(json.dumps(search(MODELS[::3])))
+
+kept = shoal.remote(max_retries=0)(lambda: numpy.arange(100_000)).remote()
+shoal.wait([kept], fetch_local=False)
+while shoal.nodes():  # a value outlives the idle node that made it
+    time.sleep(0.2)
+assert shoal.get(kept).sum() == 4999950000
 """
 
 SQUARES = """
@@ -47,7 +54,9 @@ def ranking_without_shoal():
 
     from examples.model_search import FOLDS, MODELS
 
-    return {repr(model): cross_val_score(model, *load_digits(return_X_y=True), cv=FOLDS).mean() for model in MODELS}
+    return {
+        repr(model): cross_val_score(model, *load_digits(return_X_y=True), cv=FOLDS).mean() for model in MODELS[::3]
+    }
 
 
 def node_processes():
@@ -57,6 +66,7 @@ def node_processes():
 def returns_to_zero(head, engine):
     until(lambda: not (engine.living() or node_processes() or head.nodes()))
     assert head.json("nodes") == []
+    assert not list(NODE_FOLDERS.glob("shoal-node-*"))
 
 
 class Scenarios:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.engines.daemons import daemon, until
+from tests.engines.heads import NODE_FOLDERS, publish
 from tests.engines.scenarios import Scenarios
 
 ADDRESS = "127.0.0.1:6379"
@@ -47,6 +48,8 @@ def engine(tmp_path_factory):
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         patch.setenv("HOME", str(folder := tmp_path_factory.mktemp("ray")))
+        publish()
+        patch.setenv("TMPDIR", str(NODE_FOLDERS))
         import ray
 
         program = sys.executable, "-m", "ray.scripts.scripts"

@@ -15,12 +15,14 @@ class ShoalNode:
 
     def __init__(self, python: str, arguments: list[str], variables: dict[str, str]) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # Ray kills an actor's children outright. Behind a shell, the node sees this process end and tidies up.
         self._agent = subprocess.Popen(
-            [python or sys.executable, *arguments, str(os.getpid())],
+            ["sh", "-c", '"$@"; exit', "sh", python or sys.executable, *arguments, str(os.getpid())],
             env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
+            start_new_session=True,
         )
         threading.Thread(target=self._end_with_agent, daemon=True).start()
 
