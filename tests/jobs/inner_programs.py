@@ -80,6 +80,36 @@ def wants_a_whole_group(folder):
     shoal.get(placement_group([{"CPU": 1}] * 2).ready())
 
 
+def polls(folder):
+    shoal.init()
+    meet(folder, "job", 2)
+    ref = nested.options(num_cpus=2).remote(0)
+    while not shoal.wait([ref], timeout=0.05)[0]:
+        pass
+    assert shoal.get(ref) == 0
+
+
+def awaits_a_future(folder):
+    shoal.init()
+    meet(folder, "job", 2)
+    assert nested.options(num_cpus=2).remote(0).future().result() == 0
+
+
+def allocates(folder):
+    with shoal.Application("inner") as app:
+        meet(folder, "job", 2)
+        app.add_request(shoal.LeaseRequest(num_cpus=2))
+        while not app.allocate(0, wait=10).leases:
+            pass
+
+
+def leads_a_gang(folder):
+    if os.environ["RANK"] != "0":
+        time.sleep(600)
+    shoal.init()
+    shoal.get(placement_group([{"CPU": 2}] * 2).ready())
+
+
 def works_while_it_wants(folder):
     """It has asked for as much as the other, but gets on without, until the test lets it end."""
     shoal.init()

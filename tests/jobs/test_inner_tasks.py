@@ -79,6 +79,28 @@ def test_if_neither_may_run_again_the_newer_is_told_why(jobs):
     assert "DeadlockError" in jobs.output(newer) and "largest task" in jobs.output(newer)
 
 
+@pytest.fixture
+def impatient(cluster):
+    with shoal.ClusterClient(cluster.address) as client:
+        client.apply_config("scheduler.stall_timeout = 1")
+        yield
+        client.apply_config("")
+
+
+def test_jobs_that_poll_or_allocate_make_way_too(jobs, impatient):
+    older, newer = jobs.submit("allocates"), jobs.submit("polls")
+    jobs.succeeds(older)
+    jobs.succeeds(newer)
+    assert [len(jobs.client.show(id).attempts) for id in (older, newer)] == [1, 2]
+
+
+def test_the_future_of_a_job_that_cannot_make_way_fails(jobs, impatient):
+    older, newer = (jobs.submit("awaits_a_future", requeue=False) for _ in range(2))
+    jobs.succeeds(older)
+    assert jobs.client.wait(newer, 60).state == "failed"
+    assert "Deadlock" in jobs.output(newer)
+
+
 def test_a_job_that_gets_on_is_left_alone(jobs):
     older, newer = jobs.submit("wants_it_all"), jobs.submit("works_while_it_wants")
     jobs.meet("job", 2)
@@ -96,3 +118,11 @@ def test_what_runs_inside_a_job_survives_a_restart_of_the_head(cluster, jobs):
     cluster.restart_head()
     jobs.meet("restarted", 1)
     jobs.succeeds(id)
+
+
+def test_a_rank_that_waits_for_the_room_of_its_own_gang_is_told_why(cluster, jobs, impatient):
+    second = cluster.add_node(num_cpus=2)
+    id = jobs.submit("leads_a_gang", nodes=2)
+    assert jobs.client.wait(id, 60).state == "failed"
+    assert "DeadlockError" in jobs.output(id)
+    cluster.remove_node(second)

@@ -3,12 +3,21 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import partial
 
 from shoal.client.discovery import standing_agent
+from shoal.client.idleness import Idleness
 from shoal.client.session import Session, greet
+from shoal.model.messages.deadlocks import Explain, Explanation, Wait
 from shoal.wire.channel import Channel
 
 PATIENCE = 5.0  # longer than a restart of the head takes
+
+
+def _on_explain(session: Session, idleness: Idleness, message: Explain) -> None:
+    """The master of an `Application` in a job is asked. The head itself knows what that wants."""
+    idle = message.patience and idleness.has_lasted(message.patience)
+    session.tell_head(Explanation(message.round, Wait(0, "", 0, []) if idle else None, []))
 
 
 @contextlib.contextmanager
@@ -18,6 +27,7 @@ def visit(address: str | None = None, patience: float | None = PATIENCE) -> Iter
     os.close(arena)
     session = Session(Channel(sock, blocking=True), welcome)
     session.patience = patience
+    session.listen({Explain: partial(_on_explain, session, Idleness())})
     session.start(lambda: None, [])
     try:
         yield session

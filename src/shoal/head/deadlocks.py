@@ -6,6 +6,9 @@ are not simultaneous, so a deadlock counts only when two surveys in a row find t
 
 A job keeps its lease in the same way, so its programs are asked too. It is stuck only if all that each of them waits
 for is. The way out that harms least is taken: newer jobs are queued again, and a wait fails only if none may be.
+
+Not every wait can be seen. After `stall_timeout`, an idle program is taken to wait for all that it has asked for, and a
+rank that asks for nothing is taken to wait for the ranks of its gang that do.
 """
 
 from collections.abc import Callable, Hashable
@@ -15,6 +18,7 @@ from msgspec.structs import replace
 
 from shoal.head.actors import Actor, Actors
 from shoal.head.cluster import Cluster
+from shoal.head.frameworks import Wish
 from shoal.head.groups import Group
 from shoal.head.pools import Pool, Pools
 from shoal.model import ids
@@ -35,6 +39,7 @@ class Survey:
     round: int
     leases: dict[bytes, int]  # the blocked ones, by worker
     programs: dict[bytes, int]  # the leases of the jobs that want more, by their programs' processes
+    followers: dict[int, set[int]]  # ranks that want nothing, each with those of its gang that do
     unanswered: int = 0
     waits: dict[int, Wait] = field(default_factory=dict)  # by lease
     program_waits: dict[bytes, Wait] = field(default_factory=dict)
@@ -51,6 +56,7 @@ class Deadlocks:
         self._survey: Survey | None = None
         self._rounds = 0
         self._suspects: dict[int | bytes, int] = {}  # the serial of each wait that the last survey found stuck
+        self._wanted_since: dict[Hashable, float] = {}  # by request of a job
         self.deadline: float | None = None
         self.handlers = {Explanation: self._on_explanation}
 
@@ -77,23 +83,38 @@ class Deadlocks:
         requests += self._actors.by_id.values()
         wanted = self._scheduler.wanted_by_jobs()
         jobs = {request.home for request in wanted}
-        holders = blocked | jobs
+        followers = self._followers(wanted)
+        holders = blocked | jobs | followers.keys()
         if not any(self._scheduler.is_walled_in(request.id, holders, self._cluster.now) for request in wanted):
-            jobs = set()
+            jobs, followers = set(), {}
             if not (blocked and any(self._rooms.is_shut_out(request, blocked) for request in requests)):
                 return
         programs = {app.driver: app.home for app in self._cluster.apps.values() if app.driver and app.home in jobs}
         self._rounds += 1
-        self._survey = Survey(self._rounds, {self._pools.workers[lease]: lease for lease in blocked}, programs)
+        workers = {self._pools.workers[lease]: lease for lease in blocked}
+        self._survey = Survey(self._rounds, workers, programs, followers)
         self.deadline = self._cluster.now + _PATIENCE
         for process in (*self._survey.leases, *programs):
             self._ask(self._survey, process, [])
         if not self._survey.unanswered:
             self._survey = self.deadline = None
 
+    def _followers(self, wanted: list[Request]) -> dict[int, set[int]]:
+        now, patience = self._cluster.now, self._scheduler.config.scheduler.stall_timeout
+        since = self._wanted_since = {request.id: self._wanted_since.get(request.id, now) for request in wanted}
+        homes = {request.home for request in wanted}
+        followers: dict[int, set[int]] = {}
+        for home in {request.home for request in wanted if patience and now - since[request.id] >= patience}:
+            for mate in set(self._scheduler.mates(home)) - homes:
+                followers.setdefault(mate, set()).add(home)
+        return followers
+
     def _ask(self, survey: Survey, process: bytes, objects: list[bytes]) -> None:
         survey.unanswered += 1
-        self._cluster.tell(process, Explain(survey.round, objects))
+        patience = (
+            self._scheduler.config.scheduler.stall_timeout if process in survey.programs and not objects else None
+        )
+        self._cluster.tell(process, Explain(survey.round, objects, patience))
 
     def _on_explanation(self, sender: Sender, message: Explanation) -> None:
         survey = self._survey
@@ -163,9 +184,8 @@ class Deadlocks:
             return walled.get(id) is stuck
 
         busy = {job for process, job in survey.programs.items() if process not in survey.program_waits}
-        stuck = self._stuck(
-            survey, blocked, (set(survey.programs.values()) - busy) & self._rooms.leases.keys(), has_no_way
-        )
+        jobs = {*survey.programs.values(), *survey.followers} - busy
+        stuck = self._stuck(survey, blocked, jobs & self._rooms.leases.keys(), has_no_way)
         programs = {job: process for process, job in survey.programs.items() if job in stuck}
         requests = [wanted[id] for id, then in walled.items() if then is stuck and wanted[id].home in programs]
         suspects: dict[int | bytes, int] = {lease: survey.waits[lease].serial for lease in stuck & blocked}
@@ -179,15 +199,21 @@ class Deadlocks:
             if Rescue.BEGUN in outcomes:
                 return
         if Rescue.LATER not in outcomes:
-            self._fail_program(programs[requests[-1].home], requests[-1], len(programs))
+            self._fail_program(survey, requests[-1], len(programs))
 
-    def _fail_program(self, process: bytes, request: Request, jobs: int) -> None:
+    def _fail_program(self, survey: Survey, request: Request, jobs: int) -> None:
         others = f", and by {jobs - 1} more that wait likewise and cannot be queued again" if jobs > 1 else ""
         text = (
             f"Deadlock: this job waits for {request.name}, whose room is kept by the job itself{others}. "
             f"{self._scheduler.reason(request.id)} Give the job as much as its largest task needs, or ask for less."
         )
-        self._cluster.tell(process, Deadlocked(self._suspects[process], text))
+        own = [(wait.serial, id) for id, wait in survey.program_waits.items() if survey.programs[id] == request.home]
+        serial, process = max(own)
+        if serial:
+            self._cluster.tell(process, Deadlocked(serial, text))
+        else:  # there is no wait to fail
+            self._rooms.withdraw(request.id)
+            self._cluster.owner(request).on_give_up(request, text)
 
     def _stuck(self, survey: Survey, tasks: set[int], jobs: set[int], has_no_way: NoWay) -> set[int]:
         """The largest set of these leases in which each waits for something that needs one of them to end."""
@@ -195,12 +221,17 @@ class Deadlocks:
         def held_up(wait: Wait) -> list[int]:
             return [count * self._any_stuck(survey, blockers, stuck, has_no_way) for blockers, count in wait.groups]
 
+        def wishes(master: bytes) -> list[bool]:
+            mine = [id for id in self._wanted_since if isinstance(id, Wish) and id.framework.master == master]
+            return [not wish.framework.holdings and has_no_way(wish, stuck) for wish in mine]
+
         stuck = tasks | jobs
         while True:
             moving = {id for id in stuck & tasks if sum(held_up(survey.waits[id])) <= survey.waits[id].slack}
             for process, job in survey.programs.items():
-                if job in stuck and not all(held_up(survey.program_waits[process]) or [0]):
+                if job in stuck and not all(held_up(survey.program_waits[process]) or wishes(process) or [0]):
                     moving.add(job)
+            moving |= {rank for rank, leaders in survey.followers.items() if rank in stuck and not leaders <= stuck}
             if not moving:
                 return stuck
             stuck = stuck - moving

@@ -109,6 +109,7 @@ class SchedulerSettings(Struct, frozen=True):
     administrators: tuple[str, ...] = ()  # users, and groups as "@name"; the head's own account always is one
     shared_account: str | None = None  # on nodes whose agent is this account's, everyone's work runs as it
     rejoin_timeout: float = 60.0  # how long the jobs of a node that is away are waited for
+    stall_timeout: float = 120.0  # a job that is idle for this long counts as waiting for all that it has asked for
     job_history: float = 400 * 86400.0  # how long an ended job is remembered
     log_retention: float = 30 * 86400.0  # how long an ended job's logs are kept
     max_jobs_per_user: int = 20_000  # submissions that wait or run; an array is one

@@ -225,6 +225,7 @@ def _settings(value: object) -> SchedulerSettings:
         "shared_account": _shared_account,
         "head_timeout": values.positive(parse_duration),
         "rejoin_timeout": parse_duration,
+        "stall_timeout": parse_duration,
         "job_history": values.positive(parse_duration),
         "log_retention": values.positive(parse_duration),
         "max_jobs_per_user": values.count,

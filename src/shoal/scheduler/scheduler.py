@@ -285,6 +285,11 @@ class Scheduler:
         """The requests with a home that are in line."""
         return [demand.request for app in self._state.asking_jobs for demand in app.demands.values() if demand.entries]
 
+    def mates(self, lease_id: int) -> list[int]:
+        """A lease and the others of its gang."""
+        tenancy = self._state.tenancies.get(lease_id)
+        return [mate.lease.id for mate in tenancy.mates()] if tenancy else []
+
     def is_walled_in(self, request_id: Hashable, stuck: Collection[int], now: float) -> bool:
         """Whether only the end of some of these leases, or of what these jobs keep, could make room for it."""
         demand = self._current(now).demands.get(request_id)
