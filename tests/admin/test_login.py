@@ -5,12 +5,14 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 import shoal
 from shoal.client import services
+from shoal.client.queries import NewToken
 from shoal.exceptions import AccessError, ClusterError
 from shoal.head.journal import Journal
 from shoal.model.homes import Home
@@ -18,7 +20,7 @@ from shoal.model.tokens import Token
 from shoal.testing import Cluster
 from shoal.wire import enrolment
 from tests.cluster.machines import Machine
-from tests.cluster.test_security import OTHER, as_root
+from tests.cluster.test_security import OTHER, as_other, as_root, outcome
 from tests.runtime.support import eventually, wait_for_exit
 
 pytestmark = as_root
@@ -70,6 +72,8 @@ def test_a_login_acts_as_its_account_survives_a_reboot_and_ends_with_its_token(m
             theirs.drain("a")
 
         owner.apply_config('[scheduler]\nadministrators = ["@nogroup", "@nobody"]')
+        with pytest.raises(AccessError, match="Only root may declare a shared account"):
+            theirs.apply_config(f'scheduler.shared_account = "{OTHER}"')
         assert theirs.apply_config("").effects == [f"You, {OTHER}, will no longer be an administrator."]
 
         owner.revoke_token(made.token)
@@ -80,6 +84,26 @@ def test_a_login_acts_as_its_account_survives_a_reboot_and_ends_with_its_token(m
     assert "expired or been revoked" in result.stderr  # and no embedded cluster in its place
     assert "Logged out" in laptop.shoal("logout")
     assert not os.path.exists(home.credentials)
+
+
+def test_a_job_cannot_make_a_token_to_outlast_the_login_that_submitted_it(machines, cluster, owner):
+    made, node = owner.create_personal_token(account=OTHER), cluster.nodes[0].address
+    for folder in Path(node).parents[:3]:
+        folder.chmod(0o711)
+
+    def make_tokens():
+        with shoal.ClusterClient(node) as theirs:
+            return {outcome(lambda: type(make())) for make in (theirs.create_token, theirs.create_personal_token)}  # noqa: B023
+
+    with shoal.JobClient(log_in(machines[0], made).path) as jobs:
+        id = jobs.submit(["/bin/sleep", "600"], cwd="/")
+    eventually(lambda: owner.status().nodes[0].leases)
+    owner.revoke_token(made.token)
+    assert as_other(make_tokens) == {AccessError}
+    with shoal.JobClient(cluster.address) as jobs:
+        jobs.cancel(id, grace=0)
+        jobs.wait(id, 60)
+    assert as_other(make_tokens) == {NewToken}
 
 
 def test_a_login_ends_when_its_token_expires(machines, cluster, owner):

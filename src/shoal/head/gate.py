@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from shoal.head.authority import issue
+from shoal.head.cluster import Member
 from shoal.head.core import Head
 from shoal.head.part import Part
 from shoal.head.policy import require_administrator
@@ -40,6 +41,7 @@ from shoal.wire.connection import Connection, greeted_by
 from shoal.wire.service import log
 
 TOKEN_LIFETIME = 86400.0
+MAX_TOKENS = 1000  # that one account has made, and that are still good
 _RECHECK = 60.0  # tokens end by the wall clock, which can jump
 _REMOVED = "This node has been removed from the cluster. `shoal join` adds it again."
 _LOGIN_OVER = "This login's token has expired or been revoked."
@@ -186,7 +188,25 @@ class Gate(Part):
             )
         if not 0 < lifetime <= MAX_SECONDS:
             raise ConfigError(f"A token's lifetime must be a number of seconds above 0, not {lifetime:g}.")
-        return self._cluster.person(sender).user
+        user, node = self._cluster.person(sender).user, self._cluster.members[sender.process[ids.NODE]]
+        # Their work can read the cluster's keys, so there is nothing to keep from it.
+        holds_keys = user in ("root", self._owner, self._shared_account)
+        if not holds_keys and self._registry.has_logged_in(user) and self._has_work_on(user, node):
+            raise AccessError(
+                f"{user} has work on {node.name} and has used `shoal login`, so this could come from a login's job, "
+                "which may not make tokens. Run it where you have no work, or ask an administrator."
+            )
+        if sum(token.issuer == user for token in self._registry.tokens()) >= MAX_TOKENS:
+            raise ConfigError(f"{user} has made {MAX_TOKENS:,} tokens that are still good, which is the limit.")
+        return user
+
+    def _has_work_on(self, user: str, node: Member) -> bool:
+        cluster = self._cluster
+        # A program's workers outlive their leases. Leases that nobody has claimed could be anyone's.
+        if node.unbooked or any(app.user == user and node.id in app.nodes for app in cluster.apps.values()):
+            return True
+        here = (lease for lease in cluster.scheduler.leases.values() if lease.node == node.name)
+        return any((cluster.scheduler.payer(lease.request.app) or (user,))[0] == user for lease in here)
 
     def _on_create_token(self, sender: Sender, request: CreateToken) -> HeadStarted:
         # Only root and the shared account can act as others, and only as far as the node that vouches for them can.

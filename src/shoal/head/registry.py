@@ -21,6 +21,8 @@ from shoal.model.tokens import Token, fingerprint
 
 Kind = Literal["join", "personal"]
 
+MAX_LOGINS = 1000  # with one token
+
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS authority (certificate BLOB NOT NULL, key BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -114,9 +116,16 @@ class Registry:
     def log_in(self, request: LogIn) -> LoggedIn:
         token = self._redeem(request.token, request.secret, "personal")
         assert token.accounts
+        if token.logins >= MAX_LOGINS:
+            raise AccessError(f"This token has {MAX_LOGINS:,} logins, which is the limit. Revoke it, and make another.")
         name = f"login:{token.id}:{secrets.token_hex(4)}"  # no node's name has a colon
+        self.remember({f"login of {token.accounts[0]}": "yes"})
         credentials = self.let_in(name, token.issuer, token.accounts, token.id)
         return LoggedIn(token.accounts[0], name, token.expires, credentials)
+
+    def has_logged_in(self, account: str) -> bool:
+        """Ever: work that a login began can outlast it, and begin more."""
+        return bool(self.setting(f"login of {account}"))
 
     def let_in(self, name: str, issuer: str, accounts: tuple[str, ...] | None, login: str | None = None) -> Credentials:
         credentials, serial = issue(self.authority, "node", name, accounts, serial=self._last_serial + 1)
