@@ -52,7 +52,7 @@ class Kubernetes:
 
 @contextlib.contextmanager
 def kubernetes(folder: Path):
-    """`head` of what it gives is a kubeconfig with the head's service account, and so with its role and no more."""
+    """`head` of what it gives is a kubeconfig with the head's service account, which is also mounted as in a pod."""
     site, key = Kubernetes(folder), folder / "accounts.key"
     form = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
     key.write_bytes(rsa.generate_private_key(65537, 2048).private_bytes(*form))
@@ -89,7 +89,11 @@ def kubernetes(folder: Path):
         )
         site.kubectl("apply", "--validate=strict", "--warnings-as-errors", "--kustomize", DEPLOY / "kubernetes")
         until(lambda: site.kubectl("get", "serviceaccount", "default", check=False))
-        site.head = site.kubeconfig("head", site.kubectl("create", "token", "shoal-head").strip())
+        token = site.kubectl("create", "token", "shoal-head").strip()
+        site.head = site.kubeconfig("head", token)
+        (mounted := Path("/run/secrets/kubernetes.io/serviceaccount")).mkdir(parents=True)
+        for name, text in ("token", token), ("namespace", "shoal"), ("ca.crt", site.certificate.read_text()):
+            (mounted / name).write_text(text)
         yield site
 
 

@@ -23,8 +23,8 @@ class Engine:
 
     def __init__(self, site, kubelet):
         self.site, self.kubelet = site, kubelet
-        self.environ = {name: value for name, value in os.environ.items() if not name.startswith("KUBE")}
-        self.pool = {"provider": "kubernetes", "kubernetes": {"template": TEMPLATE, "kubeconfig": str(site.head)}}
+        self.environ = os.environ | {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "6443"}
+        self.pool = {"provider": "kubernetes", "kubernetes": {"template": TEMPLATE}}
 
     def pods(self):
         pods = [pod["metadata"] for pod in self.site.get("pods", "--selector=shoal-pool")["items"]]
@@ -114,7 +114,11 @@ def test_the_heads_pod_is_admitted_and_its_commands_and_probes_work(engine, tmp_
     assert engine.site.get("persistentvolumeclaim", "state-shoal-0")
     (tmp_path / "shoal").write_text(f'#!/bin/sh\nexec {sys.executable} -m shoal "$@"\n')
     (tmp_path / "shoal").chmod(0o755)
-    environ = {"PATH": f"{tmp_path}:{os.defpath}", "SHOAL_HOME": str(tmp_path / "state"), "HOME": str(tmp_path)}
+    environ = engine.environ | {
+        "PATH": f"{tmp_path}:{os.defpath}",
+        "SHOAL_HOME": str(tmp_path / "state"),
+        "HOME": str(tmp_path),
+    }
 
     def succeeds(command):
         return subprocess.run(command, env=environ, capture_output=True).returncode == 0

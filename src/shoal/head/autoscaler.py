@@ -54,7 +54,7 @@ class Autoscaler:
         """Pools that are left out give their nodes back as they drain."""
         earlier, self.pools = self.pools, {}
         for config in pools:
-            pool = self.pools[config.name] = earlier.pop(config.name, None) or PoolState(config, config.spec(""))
+            pool = self.pools[config.name] = earlier.pop(config.name, PoolState(config, config.spec("")))
             pool.config, pool.spec, pool.retired, pool.time_limit = config, config.spec(""), False, None
             pool.failures, pool.refusal, pool.retry_at, pool.next_poll = 0, "", 0.0, 0.0
             pool.reached = False

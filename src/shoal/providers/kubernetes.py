@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import kubernetes
 import yaml
-from kubernetes import client, config, dynamic
 
 from shoal.model.pools import NODE_COMMAND, TICKET_VARIABLE, Kubernetes, NodePool, Sighting
 from shoal.model.resources import UNIT
 from shoal.providers import EngineError
 
 Object = dict[str, Any]
+_library: Any = kubernetes  # it is only partly typed
 
 PAGE = 500
 _TIMEOUT = 30
@@ -42,25 +43,25 @@ class KubernetesProvider:
         self._prefix = f"shoal-{cluster}-"
         self._labels = {"shoal-cluster": cluster, "shoal-pool": pool.name}
         if "KUBERNETES_SERVICE_HOST" in os.environ and not (settings.kubeconfig or settings.context):
-            config.load_incluster_config()
+            _library.config.load_incluster_config()
             self._namespace = settings.namespace or _OWN_NAMESPACE.read_text().strip()
         else:
             file = settings.kubeconfig or None
-            config.load_kube_config(file, settings.context or None)
-            contexts, current = config.list_kube_config_contexts(file)
+            _library.config.load_kube_config(file, settings.context or None)
+            contexts, current = _library.config.list_kube_config_contexts(file)
             chosen = next((each for each in contexts if each["name"] == settings.context), current)
             self._namespace = settings.namespace or chosen["context"].get("namespace", "default")
         # The paths are known, so it needs no discovery, whose cache is a file in the shared temporary folder.
-        self._api = dynamic.DynamicClient(client.ApiClient(), discoverer=lambda *_: None)
+        self._api = _library.dynamic.DynamicClient(_library.client.ApiClient(), discoverer=lambda *_: None)
 
-    def _call(self, method: str, path: str, body: Object | None = None, **query: object) -> Object:
+    def _call(self, method: str, path: str, body: Object | None = None, /, **query: object) -> Object:
         path = f"/api/v1/namespaces/{quote(self._namespace, safe='')}/{path}"
         given = [(key, value) for key, value in query.items() if value]
         try:
             response = self._api.request(
                 method, path, body, query_params=given, serialize=False, _request_timeout=_TIMEOUT
             )
-        except client.ApiException as error:
+        except _library.client.ApiException as error:
             raise ApiError(error.status, _message(error)) from None
         return dict(json.loads(response.data))
 
