@@ -3,8 +3,10 @@
 import os
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 PATIENCE = float(os.environ.get("SHOAL_TEST_PATIENCE", 60))
 
@@ -19,6 +21,17 @@ def until(condition, seconds=PATIENCE):
     return value
 
 
+def kill_family(pid):
+    """A process and its descendants, as if at one moment."""
+    with suppress(psutil.NoSuchProcess):
+        first = psutil.Process(pid)
+        family = [first, *first.children(recursive=True)]
+        for action in psutil.Process.suspend, psutil.Process.kill:
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    action(process)
+
+
 @contextmanager
 def daemon(log: Path, *command, env=None):
     if not os.environ.get("SHOAL_ISOLATED"):
@@ -30,5 +43,5 @@ def daemon(log: Path, *command, env=None):
     try:
         yield process
     finally:
-        process.kill()
+        kill_family(process.pid)
         process.wait()

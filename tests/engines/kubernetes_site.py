@@ -9,12 +9,11 @@ import threading
 import time
 from pathlib import Path
 
-import psutil
 import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.engines.daemons import daemon, until
+from tests.engines.daemons import daemon, kill_family, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SERVER = "https://127.0.0.1:6443"
@@ -124,13 +123,8 @@ class Kubelet(threading.Thread):
 
     def kill(self, name):
         """As the end of a container: all its processes, at once."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            first = psutil.Process(self.processes[name].pid)
-            family = [first, *first.children(recursive=True)]
-            for action in "suspend", "kill":
-                for process in family:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        getattr(process, action)()
+        if self.processes[name].poll() is None:
+            kill_family(self.processes[name].pid)
 
     def run(self):
         while not self._done.wait(0.3):

@@ -56,13 +56,11 @@ def engine(tmp_path_factory):
         place = "--node-ip-address=127.0.0.1", "--port=6379", "--ray-client-server-port=10001", "--temp-dir=/run/ray"
         size = "--num-cpus=4", "--num-gpus=2", f"--memory={2**31}", f"--object-store-memory={2**27}"
         log = folder / "ray.log"
-        with daemon(log, *program, "start", "--head", "--block", "--include-dashboard=false", *place, *size) as process:
+        with daemon(log, *program, "start", "--head", "--block", "--include-dashboard=false", *place, *size):
             until(lambda: "Ray runtime started" in log.read_text())
             ray.init(ADDRESS, log_to_driver=False)
             yield Ray(ray)
             ray.shutdown()
-            process.terminate()
-            process.wait(30)
 
 
 class TestRay(Scenarios):
