@@ -38,6 +38,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     agent = Agent(membership.name, membership.node, life.cleanup, shared=not (os.geteuid() or membership.acts_as))
     agent.residents.address, agent.residents.acts_as = home.agent, membership.acts_as
     agent.on_joined.append(agent.residents.open_if_shared)
+    agent.residents.succeed(home)
     agent.jobs.settle(home.path, options.parent)
 
     def join(sock: socket.socket) -> Coroutine[Any, Any, "asyncio.Future[Shutdown | None] | Shutdown | None"]:

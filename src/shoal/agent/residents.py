@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 import socket
 import tempfile
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from shoal.agent.recent_output import Tail
 from shoal.agent.replicas import Replicas
 from shoal.agent.sharing import hand_over, own_account
 from shoal.model import ids
+from shoal.model.homes import Home
 from shoal.model.messages import Message, Refusal
 from shoal.model.messages.cluster import (
     AppClosed,
@@ -105,6 +107,16 @@ class Residents:
         if self._shared:
             os.chmod(folder, 0o711)
         return folder
+
+    def succeed(self, home: Home) -> None:
+        """Remove the folders of the last agent in this home, which if it was killed still hold all that had spilled."""
+        path = home.file("folders.json")
+        for folder in home.load(path, list[bytes]) if os.path.exists(path) else ():
+            with contextlib.suppress(OSError):
+                if os.lstat(folder).st_uid == os.geteuid():  # or else another has since taken the name
+                    shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):  # a full disk must not keep it from adopting its jobs
+            home.save(path, [os.fsencode(self.folder), os.fsencode(self.spill_root)])
 
     def open_door(self) -> None:
         with contextlib.suppress(FileNotFoundError):

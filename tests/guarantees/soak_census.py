@@ -1,0 +1,51 @@
+"""Counts what a process holds. Counting objects finds a leak long before its resident size shows one."""
+
+import gc
+import importlib
+import json
+import os
+import signal
+import sys
+from collections import Counter, deque
+
+import psutil
+
+SIGNAL = signal.SIGRTMIN + 1
+_HISTORIES = (
+    ("shoal.head.programs", "_KEPT"),
+    ("shoal.head.lease_api", "_HISTORY"),
+    ("shoal.head.core", "_REPEATS"),
+    ("shoal.agent.jobs.book", "_REMEMBERED"),
+)
+
+
+def take():
+    gc.collect()
+    layer, seen, entries = gc.get_objects(), set(), Counter()
+    while layer := {id(each): each for each in layer if id(each) not in seen}:
+        seen.update(layer)
+        for each in layer.values():
+            if str(type(each).__module__).startswith("shoal"):
+                for name, value in getattr(each, "__dict__", {}).items():
+                    if isinstance(value, dict | set | list | deque):
+                        entries[f"{type(each).__name__}.{name}"] += len(value)
+        layer = gc.get_referents(*layer.values())  # also those that the collector does not track
+    process = psutil.Process()
+    figures = {"objects": len(seen), "descriptors": process.num_fds(), "threads": process.num_threads()}
+    return {**figures, "MiB": process.memory_info().rss / 2**20, "entries": entries}
+
+
+def listen(service, folder):
+    """In a service: keep little history, so that a short run fills it, and answer the signal with a file."""
+    for module, name in _HISTORIES:
+        if module.split(".")[1] == service:
+            assert getattr(importlib.import_module(module), name)
+            setattr(sys.modules[module], name, 1)
+
+    def answer(*_):
+        path = f"{folder}/{os.getpid()}"
+        with open(f"{path}.new", "w") as file:
+            json.dump(take(), file)
+        os.replace(f"{path}.new", path)
+
+    signal.signal(SIGNAL, answer)

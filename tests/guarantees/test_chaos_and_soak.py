@@ -1,0 +1,70 @@
+"""Short versions of `tests.guarantees.chaos` and `tests.guarantees.soak`, and tests of what they have found."""
+
+import os
+import signal
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import shoal
+from shoal.testing import Cluster
+from shoal.wire.reactor import Reactor, Waiter
+from tests.guarantees import chaos, chaos_lab, soak
+from tests.runtime.support import PATIENCE_S, eventually
+
+
+@pytest.mark.skipif(not chaos_lab.is_possible(), reason="making namespaces needs root and iproute2")
+def test_one_fault_of_each_kind_changes_no_answer_and_leaves_nothing_behind():
+    with tempfile.TemporaryDirectory() as folder:
+        faults, outcomes, wrong = chaos.run(folder, seed=0, count=10)
+    assert (len(faults), wrong) == (10, [])
+    assert all(outcomes[f"{kind}: right"] for kind in ("nested tasks", "GPU tasks", "actor calls", "jobs"))
+
+
+def test_nothing_is_kept_for_work_that_has_ended():
+    with soak.soaking() as load:
+        load.round(0, in_full=True)
+        before = load.census()
+        for number in (1, 2):
+            load.round(number, in_full=False)
+        deadline = time.monotonic() + PATIENCE_S
+        while grown := {name: count for name, count in soak.growth(before, load.census()).items() if count >= 2}:
+            assert time.monotonic() < deadline, grown
+            time.sleep(2)  # a census is costly
+
+
+def test_an_agent_removes_what_a_killed_one_had_spilled():
+    with Cluster() as cluster:
+        node = cluster.add_node(num_cpus=1, object_store_memory=2**20)
+        folder = Path(cluster.address).parents[2]
+        shoal.init(cluster.address)
+        value = shoal.remote(lambda: bytes(2**22)).remote()
+        shoal.wait([value], fetch_local=False)
+        (spilled,) = [path for path in folder.glob("shoal-*/*/*") if path.stat().st_size >= 2**22]
+        cluster.restart_agent(node)
+        assert not spilled.exists()
+
+
+def test_a_wait_ends_for_a_signal_that_another_thread_took():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def take_signal():
+        eventually(lambda: "poll" in Path(f"/proc/self/task/{os.getpid()}/wchan").read_text())
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR2)
+
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread handles signals")
+    reactor, waiter, before = Reactor(), Waiter(), signal.signal(signal.SIGUSR2, interrupt)
+    threading.Thread(target=take_signal).start()
+    (alarm := threading.Timer(PATIENCE_S, reactor.run, (reactor.wake, waiter))).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            reactor.wait(waiter)
+        assert waiter.remaining
+    finally:
+        alarm.cancel()
+        signal.signal(signal.SIGUSR2, before)
