@@ -127,6 +127,21 @@ def test_repeats_run_nothing_twice(node, tmp_path):
     assert not (node.home / "attempts" / str(lease)).exists()
 
 
+def test_attempts_that_share_a_keeper_see_their_own_variables_and_a_program_that_has_moved(node, tmp_path):
+    for folder in ("first", "second"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "say").write_text(f"#!/bin/sh\necho {folder} $N\n")
+        (tmp_path / folder / "say").chmod(0o755)
+    environ = {b"PATH": f"{tmp_path}/first:{tmp_path}/second".encode(), b"N": b"inherited"}
+    job = node.start("say", environ=environ, variables={"N": "1"})
+    said = [node.ending(job).log_tail]
+    (tmp_path / "first" / "say").unlink()
+    for variables in ({"N": "2"}, {}):
+        node.send(StartAttempt(lease := next(node.leases), job, Resources(), (), variables))
+        said.append(node.ending(lease).log_tail)
+    assert said == [b"first 1\n", b"second 2\n", b"second inherited\n"]
+
+
 def test_opening_stdout_truncates_nothing(node):
     assert node.run("sh", "-c", "echo 1; echo 2 > /dev/stdout; echo 3 > /dev/stderr").log_tail == b"1\n2\n3\n"
 

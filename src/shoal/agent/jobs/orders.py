@@ -1,6 +1,7 @@
 """Turns what the head says about an attempt into a keeper's order, and a keeper's report into an ending."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from shoal import linux
@@ -23,6 +24,7 @@ class Orders:
         self._spec = spec
         self._residents = residents
         self._tied = tied
+        self._common: dict[int, tuple[object, bytes]] = {}  # by job: what its `environ` depends on, and that
         self._binding = Binding(spec)
         self.node_stopped = Ending(Cause.NODE_STOPPED, f"was stopped with its node, {spec.name}")
 
@@ -33,22 +35,21 @@ class Orders:
     def make(
         self, job: OpenJob, attempt: StartAttempt, account: Account | None, log: str | None, snapshot: str | None
     ) -> "Order":
+        """Raises `ValueError`."""
         command, node = job.command, self._spec.name
         ours = attempt.variables | lease_environ(self._spec, attempt.gpus, attempt.resources, command, ())
-        ours |= self.marks(attempt.lease) | dict(sharing.marks(job.user))
-        ours["SHOAL_NODE"] = node
+        ours["SHOAL_JOB_LEASE"] = str(attempt.lease)
         for name in ("MASTER_ADDR", "PET_MASTER_ADDR"):
             if ours.get(name) == "":
                 ours[name] = self._residents.head_host or "127.0.0.1"
-        environ = command.environ | {name.encode(): value.encode() for name, value in ours.items()}
-        environ[b"SHOAL_SUBMIT_DIR"] = folder = command.folder
-        if snapshot:
-            environ[b"PWD"] = folder = os.fsencode(f"{snapshot}/working_dir")
-        elif environ.get(b"PWD", folder) != folder:
-            environ[b"PWD"] = folder
+        folder = os.fsencode(f"{snapshot}/working_dir") if snapshot else command.folder
+        if not (common := self._common.get(job.job)) or common[0] != (folder, ours.keys()):
+            common = self._common[job.job] = (folder, ours.keys()), self._inherited(job, folder, ours)
         return {
+            "job": job.job,
             "argv": command.argv or [b""],
-            "environ": environ,
+            "environ": common[1],
+            "variables": [f"{name}={value}".encode() for name, value in ours.items()],
             "folder": folder,
             "umask": command.umask & 0o777,
             "account": (account.uid, account.gid, account.groups) if account else None,
@@ -59,6 +60,26 @@ class Orders:
             "snapshot": snapshot,
             "tied": self._tied or log is None,  # a foreground job's streams pass through the agent
         }
+
+    def _inherited(self, job: OpenJob, folder: bytes, replaced: Iterable[str]) -> bytes:
+        ours = {
+            "SHOAL_ADDRESS": self._residents.address,
+            "SHOAL_NODE": self._spec.name,
+            **dict(sharing.marks(job.user)),
+        }
+        environ = job.command.environ | {name.encode(): os.fsencode(value) for name, value in ours.items()}
+        environ[b"SHOAL_SUBMIT_DIR"] = job.command.folder
+        if job.command.snapshot or b"PWD" in environ:
+            environ[b"PWD"] = folder
+        for name in replaced:
+            environ.pop(name.encode(), None)
+        text = b"\0".join(b"%b=%b" % pair for pair in environ.items())
+        if text.count(b"\0") >= len(environ):
+            raise ValueError("embedded null byte")
+        return text
+
+    def forget(self, job: int) -> None:
+        self._common.pop(job, None)
 
     def report(self, lease: int, exit: Exit) -> AttemptEnded:
         """It lacks the log."""

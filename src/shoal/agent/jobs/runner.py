@@ -106,6 +106,7 @@ class Jobs:
 
     def close_job(self, job: int) -> None:
         self._accounts.pop(job, None)
+        self._orders.forget(job)
         if snapshot := self._unpacked.pop(job, None):
             in_use = any(running.snapshot == snapshot.folder for running in self._attempts.values())
             self._snapshots.close(snapshot, in_use=in_use)

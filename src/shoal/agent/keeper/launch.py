@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 
-from shoal.agent.keeper.linux import set_thread_uid, spawn
+from shoal.agent.keeper.linux import Spawner, set_thread_uid
 from shoal.agent.keeper.terms import OOM_SCORE
 
 TYPE_CHECKING = False
@@ -26,6 +26,7 @@ class CannotStart(Exception):
 class Launcher:
     def __init__(self) -> None:
         self.nothing = os.open(os.devnull, os.O_RDONLY)
+        self._command: _Command | None = None  # the last, which the elements of an array share
         self._cores = os.sched_getaffinity(0)
         self._own = self._latest = os.geteuid(), os.getegid(), os.getgroups()
         self._score_file = os.open("/proc/self/oom_score_adj", os.O_RDWR)
@@ -49,7 +50,10 @@ class Launcher:
                 self._latest = account
             if order["account"]:
                 set_thread_uid(account[0])
-            return _spawn(order, streams)
+            key = order["job"], order["argv"], order["environ"], len(order["variables"])
+            if not self._command or self._command.key != key:
+                self._command = _Command(key)
+            return self._command.spawn(order, streams)
         finally:
             if order["account"]:
                 set_thread_uid(self._own[0])
@@ -73,22 +77,29 @@ def _bind(cores: set[int] | tuple[int, ...]) -> None:
         pass  # they have been taken from this node since it started
 
 
-def _spawn(order: Order, streams: list[int]) -> int:
-    argv, environ = order["argv"], order["environ"]
-    try:
-        os.chdir(order["folder"])
-    except OSError as error:
-        advice = ". Submit from a folder that the nodes share, or use --snapshot" if error.errno == errno.ENOENT else ""
-        text = f"could not enter {os.fsdecode(order['folder'])!r} on {order['node']}: {error.strerror}{advice}"
-        raise CannotStart(text, 126) from None
-    try:
-        program = _find(argv[0], environ.get(b"PATH", os.defpath.encode()))
-        return spawn(program, argv, environ, streams, bool(order["terminal"]))
-    except OSError as error:
-        code = None if error.errno in _NO_PROCESS else 127 if error.errno == errno.ENOENT else 126
-        raise CannotStart(
-            f"could not run {os.fsdecode(argv[0])!r} on {order['node']}: {error.strerror}", code
-        ) from None
+class _Command:
+    def __init__(self, key: tuple[int, list[bytes], bytes, int]) -> None:
+        self.key = _, argv, inherited, more = key
+        environ = inherited.split(b"\0") if inherited else []
+        self._spawner = Spawner(argv, environ, more)
+        self._path = next((each[5:] for each in environ if each.startswith(b"PATH=")), os.defpath.encode())
+        self._program = b""  # remembered for one job, as a shell does for a session
+
+    def spawn(self, order: Order, streams: list[int]) -> int:
+        name, node = order["argv"][0], order["node"]
+        try:
+            os.chdir(order["folder"])
+        except OSError as error:
+            advice = ". Submit from a folder that the nodes share, or use --snapshot" * (error.errno == errno.ENOENT)
+            text = f"could not enter {os.fsdecode(order['folder'])!r} on {node}: {error.strerror}{advice}"
+            raise CannotStart(text, 126) from None
+        try:
+            if not os.access(self._program, os.X_OK):
+                self._program = _find(name, self._path)
+            return self._spawner.spawn(self._program, order["variables"], streams, order["terminal"])
+        except OSError as error:
+            code = None if error.errno in _NO_PROCESS else 127 if error.errno == errno.ENOENT else 126
+            raise CannotStart(f"could not run {os.fsdecode(name)!r} on {node}: {error.strerror}", code) from None
 
 
 def _find(name: bytes, path: bytes) -> bytes:

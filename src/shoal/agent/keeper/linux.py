@@ -28,27 +28,36 @@ def become_keeper() -> int:
     raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def spawn(program: bytes, argv: list[bytes], environ: dict[bytes, bytes], streams: list[int], terminal: bool) -> int:
-    """In a session of its own, with no signal blocked or ignored. Conda's `os.posix_spawn` cannot make a session."""
-    variables = [b"%b=%b" % pair for pair in environ.items()]
-    if b"\0" in b"".join((program, *argv, *variables)):
-        raise ValueError("embedded null byte")
-    arrays = [(ctypes.c_char_p * (len(words) + 1))(*words) for words in (argv, variables)]
-    pid, attributes, actions = ctypes.c_int(), _Opaque(), _Opaque()
-    _libc.posix_spawnattr_init(attributes)
-    _libc.posix_spawnattr_setflags(attributes, _SPAWN_SETSID_SIGMASK_SIGDEF)
-    _libc.posix_spawnattr_setsigdefault(attributes, _IGNORABLE)
-    _libc.posix_spawn_file_actions_init(actions)
-    for number, fd in enumerate(streams):
-        if terminal and not number:  # a session's leader gets its controlling terminal by opening it
-            _libc.posix_spawn_file_actions_addopen(actions, 0, os.fsencode(os.ttyname(fd)), os.O_RDWR, 0)
-        else:
-            _libc.posix_spawn_file_actions_adddup2(actions, fd, number)
-    error = _libc.posix_spawn(ctypes.byref(pid), program, actions, attributes, *arrays)
-    _libc.posix_spawn_file_actions_destroy(actions)
-    if error:
-        raise OSError(error, os.strerror(error))
-    return pid.value
+class Spawner:
+    """Starts one command, any number of times. It calls libc, for conda's `os.posix_spawn` cannot make a session."""
+
+    def __init__(self, argv: list[bytes], environ: list[bytes], more: int) -> None:
+        """Each start adds `more` variables."""
+        if b"\0" in b"".join(argv):
+            raise ValueError("embedded null byte")
+        self._argv = (ctypes.c_char_p * (len(argv) + 1))(*argv)
+        self._environ = (ctypes.c_char_p * (len(environ) + more + 1))(*environ)
+        self._more = slice(len(environ), len(environ) + more)
+        self._attributes, self._actions = _Opaque(), _Opaque()
+        _libc.posix_spawnattr_init(self._attributes)
+        _libc.posix_spawnattr_setflags(self._attributes, _SPAWN_SETSID_SIGMASK_SIGDEF)
+        _libc.posix_spawnattr_setsigdefault(self._attributes, _IGNORABLE)
+
+    def spawn(self, program: bytes, variables: list[bytes], streams: list[int], terminal: bool) -> int:
+        """In a session of its own, with no signal blocked or ignored."""
+        self._environ[self._more] = variables
+        pid, actions = ctypes.c_int(), self._actions
+        _libc.posix_spawn_file_actions_init(actions)
+        for number, fd in enumerate(streams):
+            if terminal and not number:  # a session's leader gets its controlling terminal by opening it
+                _libc.posix_spawn_file_actions_addopen(actions, 0, os.fsencode(os.ttyname(fd)), os.O_RDWR, 0)
+            else:
+                _libc.posix_spawn_file_actions_adddup2(actions, fd, number)
+        error = _libc.posix_spawn(ctypes.byref(pid), program, actions, self._attributes, self._argv, self._environ)
+        _libc.posix_spawn_file_actions_destroy(actions)
+        if error:
+            raise OSError(error, os.strerror(error))
+        return pid.value
 
 
 def set_thread_uid(uid: int) -> None:

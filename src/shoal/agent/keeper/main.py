@@ -28,6 +28,7 @@ else:
 
 _AGENT = 0
 _CHUNK = 65536
+_AT_ONCE = 10.0  # milliseconds
 _KILL_AGAIN = 0.05  # a process may have forked just as it was killed
 _FORWARDED = {number: getattr(signal, name) for name, number in FORWARD.items()}
 
@@ -110,7 +111,6 @@ class _Attempt:
             snapshots.prepare(order["snapshot"], self._others[-1], order["account"])
         os.write(self._record, b"starting\n")
         self._pid = self._launcher.spawn(order, streams)
-        _append(self._record, b"started %d\n" % self._pid)
 
     def _fail(self, text: str, code: int | None) -> None:
         self._exit.failure, self._exit.code = text, code
@@ -141,9 +141,13 @@ class _Attempt:
             poll.register(log.pipe, select.POLLIN)
         if self._order["tied"]:
             poll.register(_AGENT, select.POLLIN)
-        timeout = None
+        timeout: float | None = _AT_ONCE
+        recorded = False
         while True:
             ready = dict(poll.poll(timeout))
+            if not recorded and list(ready) != [self._signals]:
+                _append(self._record, b"started %d\n" % self._pid)
+                recorded = True
             if log and log.pipe in ready:
                 log.copy()
             if self._signals in ready:
@@ -155,7 +159,7 @@ class _Attempt:
             if _AGENT in ready:
                 poll.unregister(_AGENT)
                 self._stop(SHORT_GRACE)
-            timeout = self._kill_if_due()
+            timeout = self._kill_if_due() or (None if recorded else _AT_ONCE)
         while log and select.select([log.pipe], [], [], 0)[0]:
             log.copy()
 

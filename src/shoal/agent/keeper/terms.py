@@ -4,7 +4,7 @@ An attempt's record is a file of lines, each a word and what follows it. The kee
 
     attempt JSON    the agent, before it gives the order
     starting        the keeper, before the spawn: from here on the command may have run
-    started PID     the keeper
+    started PID     the keeper, unless the command ends at once
     stop JSON       the agent, before it signals
     ended ...       the keeper, once every process has gone
 """
@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     class Order(TypedDict):
         """Travels with descriptors: the record, then three streams if there is no log, then the snapshot if any."""
 
+        job: int
         argv: list[bytes]
-        environ: dict[bytes, bytes]
+        environ: bytes  # NAME=VALUE for what is the same in all the job's attempts, with null bytes between
+        variables: list[bytes]  # and for the rest
         folder: bytes
         umask: int
         account: tuple[int, int, list[int]] | None
