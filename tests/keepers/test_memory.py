@@ -59,6 +59,19 @@ def test_an_actor_is_killed_alone_and_not_for_shared_objects_or_forked_pages(clu
     assert shoal.get(modest.score.remote()) == 1000
 
 
+@pytest.mark.parametrize("fd", ["-1", "os.open('/dev/shm', os.O_TMPFILE | os.O_RDWR)"])
+def test_shared_memory_that_is_not_shoals_counts(cluster, fd):
+    source = f"""import mmap, os, time
+fd = {fd}
+fd < 0 or os.ftruncate(fd, 2**26)
+data = mmap.mmap(fd, 2**26)
+data[::4096] = bytes(2**14)
+time.sleep(1000)"""
+    with shoal.JobClient(cluster.address) as jobs:
+        job = jobs.wait(jobs.submit([sys.executable, "-S", "-c", source], memory="40M"), PATIENCE_S)
+    assert "when it had asked for 40 MiB" in job.reason
+
+
 def test_a_frameworks_command_is_held_to_its_lease(cluster):
     with shoal.Application("hog", address=cluster.address) as app:
         app.launch(lease(app, memory="40MiB"), HOG)

@@ -1,12 +1,13 @@
 """Holds work to the memory that it asked for, and chooses what goes when the node runs short.
 
-What counts is anonymous memory, so shared objects and files do not, and pages that a fork has shared count once.
+What counts is what the kernel could not simply drop: anonymous memory, in RAM or in swap, and shared memory that is
+mapped. Shoal's own shared objects and files on disks do not count, and pages that processes share count once.
 Reading that can be slow, so it is done in a thread, and the more it costs the more seldom.
 """
 
 import asyncio
 import contextlib
-import mmap
+import re
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ _REST = 50  # times the CPU time that measuring took
 _RESERVE_SHARE, _MOST_RESERVE = 0.05, 2**31  # with less than this left, the node is short
 _SMALL = 2**28  # below this, what a worker shares with its fork server matters
 _HELD = "active_anon", "inactive_anon", "unevictable"  # version 1 of cgroups calls these total_*
+_RESIDENT = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
+# A shared mapping of memory, in smaps, and this process's part of it.
+_SHARED = re.compile(
+    rb"s \S+ \S+ \d+ +(?:/dev/shm/|/dev/zero|/SYSV|\[anon_shmem|/memfd:(?!shoal[ -])).*\n(?:.*\n)+?Pss: +(\d+)"
+)
 _DYING = 5.0  # the longest that a victim is given to free its memory
 
 
@@ -38,6 +44,13 @@ class Work:
     peak: int = 0
     shared: int = 0  # what the last exact reading found to be counted more than once by a quick one
     exact_after: float = 0.0
+
+
+class _Bound(NamedTuple):
+    """A quick reading of one process."""
+
+    own: int
+    mapped: int  # shared memory, which may be Shoal's
 
 
 class Room(NamedTuple):
@@ -158,10 +171,10 @@ def _measure_all(works: list[Work], short: bool) -> tuple[dict[Work, int], float
     return {work: _measure(work, sizes, short) for work, sizes in bounds.items()}, cost
 
 
-def _measure(work: Work, bounds: dict[int, int], short: bool) -> int:
+def _measure(work: Work, bounds: dict[int, _Bound], short: bool) -> int:
     """It is above what was asked for only if an exact reading says so."""
-    bound = sum(bounds.values())
-    if len(bounds) <= 1 and (work.wants_peak or bound > _SMALL + work.asked):  # a job is forked from nothing
+    bound, mapped = sum(map(sum, bounds.values())), any(each.mapped for each in bounds.values())
+    if len(bounds) <= 1 and not mapped and (work.wants_peak or bound > _SMALL + work.asked):  # a job is no fork
         return bound
     if not (work.wants_peak and bound > work.peak) and not ((short or work.asked) and bound > work.asked):
         return bound
@@ -177,13 +190,16 @@ def _measure(work: Work, bounds: dict[int, int], short: bool) -> int:
     return exact
 
 
-def _at_most(pid: int) -> int:
-    pages = read_proc(pid, "statm").split()
-    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
+def _at_most(pid: int) -> _Bound:
+    sizes = {name: int(size) * 1024 for name, size in _RESIDENT.findall(read_proc(pid, "status"))}
+    return _Bound(sizes.get(b"RssAnon", 0) + sizes.get(b"VmSwap", 0), sizes.get(b"RssShmem", 0))
 
 
 def _exactly(pid: int) -> int:
     if read_proc(pid, "statm") == read_proc(parent_of(pid), "statm"):
         return 0  # between `vfork` and `exec`, it shows its parent's memory as its own
-    share = _fields(read_proc(pid, "smaps_rollup").decode()).get("Pss_Anon:")
-    return _at_most(pid) if share is None else share * 1024
+    shares = _fields(read_proc(pid, "smaps_rollup").decode())
+    if "Pss_Anon:" not in shares:
+        return _at_most(pid).own
+    mappings = _SHARED.findall(read_proc(pid, "smaps")) if shares.get("Pss_Shmem:") else ()
+    return 1024 * (shares["Pss_Anon:"] + shares.get("SwapPss:", 0) + sum(map(int, mappings)))
