@@ -1,4 +1,7 @@
-"""Starting and stopping Shoal in a program."""
+"""Starting and stopping Shoal in a program.
+
+The rest of the runtime is imported only once an embedded cluster has been started, so that the two load side by side.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +11,20 @@ import os
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from shoal import linux
 from shoal.client.discovery import find_or_start
-from shoal.client.logs import LogPrinter
 from shoal.client.programs import describe_program, home_lease
-from shoal.client.session import greet
 from shoal.model import ids
 from shoal.model.messages.cluster import Admitted, Program, Register
 from shoal.model.messages.services import node_options
 from shoal.runtime import current
-from shoal.runtime.core import Runtime
-from shoal.runtime.options import checked, env_of
-from shoal.runtime.targets import Scope
 from shoal.wire.channel import Channel
+
+if TYPE_CHECKING:
+    from shoal.runtime.core import Runtime
 
 # Ray's options that cannot change a result here.
 _HARMLESS = {
@@ -135,7 +137,6 @@ def init(
         raise TypeError(f"tracing must be True or False, not {tracing!r}.")
     if tracing is None:
         tracing = os.environ.get("SHOAL_TRACING", "").lower() not in ("", "0", "false", "no", "off")
-    priority = int(checked("actor", {"namespace": namespace or None, "priority": priority}).get("priority", 0))
     node = node_options(
         num_cpus=num_cpus,
         num_gpus=num_gpus,
@@ -150,7 +151,6 @@ def init(
     files: dict[str, Any] = {
         name: settings.pop(name) for name in ("working_dir", "py_modules", "excludes") if name in settings
     }
-    env_vars = env_of(settings, ())
 
     state = _states[-1]
     with state.lock, contextlib.ExitStack() as cleanup:
@@ -159,8 +159,15 @@ def init(
                 return Context(current.runtime, state.queue)
             raise RuntimeError("Shoal is already running. Call shutdown() first, or pass ignore_reinit_error=True.")
         linux.allow_many_files()
-        program = describe_program(namespace, env_vars, wait_if_infeasible=infeasible == "wait", files=files)
         found = find_or_start(address, cleanup, node, os.fsencode(config) if config else None)
+        from shoal.runtime.options import checked, env_of
+
+        priority = int(checked("actor", {"namespace": namespace or None, "priority": priority}).get("priority", 0))
+        program = describe_program(
+            namespace, env_of(settings, ()), wait_if_infeasible=infeasible == "wait", files=files
+        )
+        for module in ("client.logs", "runtime.core", "runtime.api"):
+            import_module(f"shoal.{module}")
         runtime = _connect(found.agent, program, log_to_driver is not False, tracing, cleanup)
         admitted = runtime.session.ask(Register(program, queue, priority, home_lease()), Admitted, head=True)
         state.queue = admitted.queue
@@ -178,6 +185,11 @@ def _is_talkative(ray_options: Mapping[str, Any]) -> bool:
 
 
 def _connect(address: str, program: Program, logs: bool, tracing: bool, cleanup: contextlib.ExitStack) -> Runtime:
+    from shoal.client.logs import LogPrinter
+    from shoal.client.session import greet
+    from shoal.runtime.core import Runtime
+    from shoal.runtime.targets import Scope
+
     sock, welcome, arena = greet(address)
     channel = Channel(sock, blocking=True)
     cleanup.callback(channel.close)
