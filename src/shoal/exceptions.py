@@ -15,7 +15,6 @@ from shoal.model.errors import (
     LeaseError,
     NameTakenError,
     NodeDiedError,
-    ObjectFetchTimedOutError,
     ObjectLostError,
     ObjectReconstructionFailedError,
     ObjectStoreFullError,
@@ -39,7 +38,7 @@ RayTaskError = TaskError
 RayActorError = ActorPlacementGroupRemoved = ActorError
 RaySystemError = LocalRayletDiedError = ClusterError
 TaskUnschedulableError = ActorUnschedulableError = TaskPlacementGroupRemoved = InfeasibleError
-ObjectFreedError = ObjectLostError
+ObjectFreedError = ObjectFetchTimedOutError = ObjectLostError
 
 __all__ = [
     "AccessError",

@@ -23,9 +23,6 @@ Done = Callable[[BaseException | None], None]
 Pull = Callable[[bytes, Extent, Done], None]
 Seek = Callable[[bytes, Callable[[list[Keepsake]], None]], None]
 
-_TRY_AGAIN = 0.25
-_PATIENCE = 60.0  # with a node that cannot be reached, and that the head does not give up
-
 
 @dataclass
 class _Copy:
@@ -45,7 +42,9 @@ class Replicas:
         self._arenas = arenas
         self._new_process = new_process
         self._copies: dict[bytes, dict[bytes, _Copy]] = {}  # by original, then by application
-        self.pull: Pull = lambda blob, target, done: done(FileNotFoundError())  # from another node
+        self.pull: Pull = lambda blob, target, done: done(
+            FileNotFoundError()
+        )  # lasts until it ends or the node is lost
         self.seek: Seek = lambda blob, then: then([])  # the copies on all nodes
         self.on_orphan: Callable[[bytes], None] = lambda original: None
         self.handlers = {Localize: self._on_localize}
@@ -99,24 +98,19 @@ class Replicas:
         self._post.watch(keepsake.object)
 
     def _fill(self, app: bytes, keepsake: Keepsake, copy: _Copy) -> None:
-        blob, loop = keepsake.object, asyncio.get_running_loop()
+        blob = keepsake.object
         try:
             target = self._arenas.open_blob(copy.id, copy.size, create=True)
         except OSError as error:
             return self._on_done(blob, app, copy, error)
-        deadline = loop.time() + _PATIENCE
 
         def take(source: bytes) -> None:
             (self._copy_here if self._post.is_local(source) else self.pull)(source, target, partial(taken, source))
 
         def taken(source: bytes, error: BaseException | None) -> None:
-            if error is None or is_disk_full(error):
-                end(error)
-            elif isinstance(error, FileNotFoundError) or source[ids.NODE] in self._post.lost:
+            if isinstance(error, FileNotFoundError):
                 copy.tried.add(source)
                 self.seek(blob, on_found)
-            elif loop.time() < deadline:  # only the head can say that a node is lost
-                loop.call_later(_TRY_AGAIN, take, source)
             else:
                 end(error)
 
@@ -193,7 +187,7 @@ def _refusal(error: BaseException, *, with_node: bool) -> Refusal:
         return Refusal("ObjectLostError", "is gone, with the application that made it")
     if is_disk_full(error):
         return Refusal("OutOfDiskError", "fits neither in this node's shared memory nor on its disk")
-    return Refusal("ObjectFetchTimedOutError", f"could not be fetched for {_PATIENCE:.0f} s ({error})")
+    return Refusal("ShoalError", f"could not be copied to this node ({error})")
 
 
 def in_thread(work: Callable[[], None], done: Done) -> None:

@@ -111,10 +111,6 @@ class ObjectReconstructionFailedError(ObjectLostError):
     """The value was lost, and no task can make it again."""
 
 
-class ObjectFetchTimedOutError(ObjectLostError):
-    """The node that has the value is in the cluster, but cannot be reached from here."""
-
-
 class OwnerDiedError(ObjectLostError):
     """The value went with the process that made the ref, or was lost and only that process could have rebuilt it."""
 
