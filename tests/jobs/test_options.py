@@ -1,3 +1,6 @@
+import io
+import zipfile
+
 import pytest
 
 from shoal.cli.jobs.logs import Screen
@@ -77,3 +80,16 @@ def test_a_log_can_colour_a_terminal_and_do_nothing_else_to_it():
     for pieces in ([log], [bytes([byte]) for byte in log]):
         shown = b"".join(map(Screen(), [*pieces, b""])).decode()
         assert shown == "\x1b[31mré\x1b[0m\r\n\\x1b]0;title\\x07\\x9b\\x1b[6n\\xff\\x1b\x1b[0m"
+
+
+@pytest.mark.parametrize(
+    ("rules", "shipped"), [("*.ckpt", ["keep.ckpt", "a.py"]), ("*", ["keep.ckpt", "a.py", "b.ckpt"])]
+)
+def test_a_snapshot_heeds_its_repository_unless_that_ignores_the_whole_folder(tmp_path, rules, shipped):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / ".gitignore").write_text(rules)
+    (folder := tmp_path / "experiment").mkdir()
+    for name in (".gitignore", "keep.ckpt", "a.py", "b.ckpt"):
+        (folder / name).write_text("!keep.ckpt\n.gitignore")
+    snapshot = submission(["true"], {"cwd": folder, "snapshot": True}).command.snapshot
+    assert {name.partition("/")[2] for name in zipfile.ZipFile(io.BytesIO(snapshot)).namelist()} == {"", *shipped}

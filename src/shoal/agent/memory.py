@@ -30,7 +30,7 @@ _HELD = "active_anon", "inactive_anon", "unevictable"  # version 1 of cgroups ca
 _RESIDENT = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
 # A shared mapping of memory, in smaps, and this process's part of it.
 _SHARED = re.compile(
-    rb"s \S+ \S+ \d+ +(?:/dev/shm/|/dev/zero|/SYSV|\[anon_shmem|/memfd:(?!shoal[ -])).*\n(?:.*\n)+?Pss: +(\d+)"
+    rb"s \S+ \S+ \d+ +(?!.*[:/]shoal[ -])(?:/dev/shm/|/dev/zero|/SYSV|\[anon_shmem|/memfd:).*\n(?:.*\n)+?Pss: +(\d+)"
 )
 _DYING = 5.0  # the longest that a victim is given to free its memory
 

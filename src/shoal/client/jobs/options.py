@@ -122,7 +122,7 @@ def _command(argv: list[bytes], given: SubmitOptions) -> JobCommand:
         from shoal.client.bundles import pack
 
         try:
-            snapshot = pack(working_dir=os.fsdecode(folder))
+            snapshot = pack(working_dir=os.fsdecode(folder), as_git=True)
         except ValueError as error:
             text = re.sub(r"runtime_env(\['working_dir'\])?", "The snapshot", str(error))
             raise ConfigError(text.replace("in 'excludes' or ", "")) from None
