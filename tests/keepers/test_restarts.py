@@ -3,12 +3,13 @@ import shutil
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from shoal import linux
 from shoal.model.messages.attempts import StopAttempt
 from shoal.model.messages.leases import Cause, Ending
-from tests.runtime.support import is_running, wait_for_exit
+from tests.runtime.support import eventually, is_running, wait_for_exit
 
 PREEMPTED = Ending(Cause.PREEMPTED, "was preempted")
 FAMILY = "(setsid sh -c 'sleep 1000 & echo $!'); env -i sleep 1000 & echo $!; echo $$; wait"
@@ -53,6 +54,18 @@ def test_a_stop_is_carried_through_by_the_next_agent(node):
     node.restart()
     node.send(StopAttempt(lease, Ending(Cause.KILLED), 0))
     assert (node.ending(lease).ending, node.ending(lease).log_tail) == (PREEMPTED, b"ready\nwarned\n")
+
+
+def test_a_job_that_the_machines_shutdown_reaches_before_its_keeper_has_not_failed(node):
+    lease = node.start("sh", "-c", "echo $$; exec sleep 1000")
+    command, keeper = int(node.printed(lease)[0]), psutil.Process(node.keeper(lease))
+    keeper.suspend()
+    eventually(lambda: keeper.status() == psutil.STATUS_STOPPED)
+    keeper.terminate()
+    os.kill(command, signal.SIGTERM)
+    eventually(lambda: not is_running(command))
+    keeper.resume()
+    assert node.ending(lease).ending.cause is Cause.NODE_STOPPED
 
 
 def test_stopping_the_node_ends_its_jobs_and_the_next_start_says_so(node):

@@ -153,6 +153,8 @@ class _Attempt:
             if self._signals in ready:
                 signals = linux.take_signals(self._signals)
                 if not self._reap():  # first, so that a command which has finished does not count as stopped
+                    # A machine that shuts down signals every process, and the command may have been quicker to notice.
+                    self._exit.interrupted |= signal.SIGTERM in signals and self._exit.code != 0
                     break
                 for signum in signals:
                     self._on_signal(signum)
