@@ -144,6 +144,17 @@ def test_a_node_that_is_stopping_gets_no_job_and_gives_back_those_that_it_never_
     assert [world.ann.show(id).attempt for id in world.running()] == [2, 1]
 
 
+def test_a_job_that_no_longer_fits_its_node_keeps_its_time_limit(world):
+    node, id = world.nodes["a"], world.ann.submit(num_cpus=2, time_limit=100)
+    world.cut(node)
+    node.spec = node_spec("a", 1, 0)
+    world.join(node)
+    world.step(99)
+    assert (world.stop_of(id), world.head.cluster.scheduler.leases) == (None, {})
+    world.step(1)
+    assert world.stop_of(id).ending.cause is Cause.TIME_LIMIT
+
+
 def test_a_report_that_is_repeated_or_from_another_node_changes_nothing(make):
     world = make(nodes="ab")
     id = world.ann.submit(retries=1, on=["a"])

@@ -13,11 +13,18 @@ from shoal.model.jobs import JobState
 from shoal.model.messages import Message
 from shoal.model.messages.attempts import CloseJob, OpenJob, StartAttempt, StopAttempt
 from shoal.model.messages.leases import Cause, Ending
+from shoal.model.units import format_duration
 from shoal.scheduler import Lease
 
 BLAMELESS = Cause.PREEMPTED, Cause.NODE_STOPPED, Cause.CARD_TAKEN  # these spend no retry
 NEVER_STARTED = Ending(Cause.CARD_TAKEN, "never started")
 _WITH_GANG = Ending(Cause.KILLED, "was stopped with the rest of its gang")
+
+
+def out_of_time(job: Job) -> Ending:
+    limit = job.options.time_limit
+    text = f"reached its time limit of {format_duration(limit)}" if limit else "reached its queue's time limit"
+    return Ending(Cause.TIME_LIMIT, text)
 
 
 class Run(NamedTuple):

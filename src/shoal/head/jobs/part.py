@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
+from shoal.head.jobs.attempts import out_of_time
 from shoal.head.jobs.book import Book
 from shoal.head.jobs.fates import Fates
 from shoal.head.jobs.logs import Logs
@@ -23,7 +24,6 @@ from shoal.model.messages.attempts import AttemptEnded, ExpireLogs, Stopping
 from shoal.model.messages.jobs import CancelJob, ReadJobLog, SubmitJob, check_command
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join
-from shoal.model.units import format_duration
 from shoal.scheduler import Kind, Lease, Request
 from shoal.wire.codec import Sender
 
@@ -136,9 +136,7 @@ class Jobs(Part):
     def on_evict(self, lease: Lease, ending: Ending) -> None:
         if ending.cause is Cause.PREEMPTED:
             return self._stop(lease, ending, 0.0)
-        limit = lease.request.time_limit
-        text = f"reached its time limit of {format_duration(limit)}" if limit else "reached its queue's time limit"
-        self._stop(lease, Ending(Cause.TIME_LIMIT, text), None)
+        self._stop(lease, out_of_time(_job(lease.request)), None)
 
     def _stop(self, lease: Lease, ending: Ending, grace: float | None) -> None:
         if run := self._attempts.runs.get(lease.id):
@@ -186,7 +184,7 @@ class Jobs(Part):
 
     def before_pass(self) -> None:
         now = self._cluster.now
-        if self._rejoin.deadlines:
+        if self._rejoin.deadlines or self._rejoin.limits:
             self._rejoin.tick()
         if self._watches.deadlines:
             self._watches.tick()
@@ -217,8 +215,11 @@ class Jobs(Part):
     def deadline(self) -> float | None:
         if self._queue.changed or self._fates.unlisted:
             return self._cluster.now
-        times = *self._rejoin.deadlines.values(), *self._watches.deadlines.values(), self._accounts.deadline or math.inf
-        return soonest if (soonest := min(self._next_sweep, *times)) < math.inf else None
+        soonest = min(self._next_sweep, self._accounts.deadline or math.inf)
+        for times in (self._rejoin.deadlines, self._rejoin.limits, self._watches.deadlines):
+            if times:
+                soonest = min(soonest, *times.values())
+        return soonest if soonest < math.inf else None
 
 
 def _job(request: Request) -> Job:

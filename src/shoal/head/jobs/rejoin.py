@@ -7,7 +7,7 @@ given up nor run again, until the node returns or `rejoin_timeout` has passed.
 import math
 
 from shoal.head.cluster import Cluster, Member
-from shoal.head.jobs.attempts import NEVER_STARTED, Attempts, Run
+from shoal.head.jobs.attempts import NEVER_STARTED, Attempts, Run, out_of_time
 from shoal.head.jobs.history import History
 from shoal.head.jobs.queue import gang_of
 from shoal.model.messages.attempts import LOG_TAIL, POOL_LOG_TAIL, AttemptEnded, AttemptsHere, StopAttempt, Stopping
@@ -27,6 +27,7 @@ class Rejoin:
         self._history = history
         self._doubted: dict[str, dict[int, None]] = {}  # leases, by node
         self.deadlines: dict[str, float] = {}  # for the same nodes
+        self.limits: dict[int, float] = {}  # by lease: when its time is up, if the scheduler could not take it back
 
     @property
     def _timeout(self) -> float:
@@ -56,6 +57,10 @@ class Rejoin:
                 self.doubt(run)
 
     def tick(self) -> None:
+        for lease in [lease for lease, end in self.limits.items() if end <= self._cluster.now]:
+            del self.limits[lease]
+            if run := self._attempts.runs.get(lease):
+                self._attempts.stop(run.job, run.element, out_of_time(run.job))
         for name in [name for name, deadline in self.deadlines.items() if deadline <= self._cluster.now]:
             self.give_up(name, f"was on {name}, which did not come back within {format_duration(self._timeout)}")
 
@@ -84,6 +89,7 @@ class Rejoin:
             elif lease in running:
                 if not self._adopt(run):
                     unbooked.add(lease)
+                    self._keep_time(run)
                 if run.attempt.kill_at is not None:
                     attempts.send_stop(run)
             elif run.rank.era != here.era:
@@ -101,6 +107,11 @@ class Rejoin:
         marks = rank.bundle, job.options.opportunistic
         lease = Lease(rank.lease, job.request, rank.node, rank.resources, rank.cards, attempt.started, *marks)
         return not self._cluster.rooms.adopt([(lease, None)], self._cluster.now, gang_of(job))
+
+    def _keep_time(self, run: Run) -> None:
+        queue = self._cluster.scheduler.config.by_name.get(run.job.record.queue)
+        if limit := run.job.options.time_limit or (queue and queue.max_run_time):
+            self.limits[run.rank.lease] = run.attempt.started + limit
 
     def on_ended(self, member: Member, message: AttemptEnded) -> None:
         """It may be a repeat, or of a rank that has been given up: then only its log is of any use."""
