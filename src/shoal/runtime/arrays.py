@@ -33,4 +33,4 @@ class _Blank(tuple[str, tuple[int, ...]]):
 @lru_cache(maxsize=256)
 def header(char: str, shape: tuple[int, ...]) -> bytes:
     """The pickle of every plain array of this kind, whose elements are its one out-of-band buffer."""
-    return pickle.dumps(_Blank((char, shape)), 5, buffer_callback=[].append)
+    return pickle.dumps(_Blank((char, shape)), 5, buffer_callback=lambda buffer: None)
