@@ -139,3 +139,7 @@ def test_the_bar_shows_in_a_notebook(cluster, tmp_path, monkeypatch):
 def test_calls_with_bulky_arguments_get_through_after_many_small_ones():
     inputs = [b""] * 2000 + [bytes([n]) * 90_000 for n in range(200)]
     assert sum(shoal.map(len, inputs)) == 200 * 90_000
+
+
+def test_an_input_that_cannot_say_its_length_is_read_all_the_same():
+    assert next(shoal.map(abs, range(3, 10**30))) == 3

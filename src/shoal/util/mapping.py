@@ -7,7 +7,7 @@ import operator
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from functools import partial
 from itertools import islice, starmap
 from time import monotonic
@@ -104,9 +104,11 @@ def _bar(progress: bool | str | None, title: str, total: int | None) -> Iterator
         yield bar.update
 
 
-def _length(iterables: Collection[Iterable[Any]]) -> int | None:
-    lengths = [len(each) for each in iterables if isinstance(each, Sized)]
-    return min(lengths) if len(lengths) == len(iterables) else None
+def _length(iterables: Iterable[Any]) -> int | None:
+    try:
+        return min(len(each) for each in iterables)
+    except (TypeError, OverflowError):  # such as a generator, a streaming `DataLoader` or a vast range
+        return None
 
 
 @overload
@@ -147,6 +149,8 @@ def map(
         raise TypeError("map() needs a function and at least one iterable.")
     if not callable(function):
         raise TypeError(f"map() takes a function, not {function!r}.")
+    if "num_returns" in options:
+        raise ValueError("Each call here has one result, so num_returns cannot be set.")
     _check_limit(max_in_flight)
     calls: Iterator[Any]
     if hasattr(function, "remote") and hasattr(function, "options"):
