@@ -208,3 +208,13 @@ def test_imap_gives_results_while_its_input_blocks():
             assert next(results) == number * number
         source.put(None)
         assert list(results) == []
+
+
+def test_a_waiting_call_that_cannot_be_made_fails_in_its_own_place():
+    pool = ActorPool([Runner.remote()])
+    for divisor in (1, 0, 2):
+        pool.submit(lambda actor, value: actor.run.remote(abs, 2 / value), divisor)
+    assert pool.get_next() == 2
+    with pytest.raises(ZeroDivisionError):
+        pool.get_next()
+    assert pool.get_next() == 1

@@ -23,6 +23,7 @@ class ActorPool:
         self._idle = list(actors)
         self._busy: dict[int, tuple[Any, Any]] = {}  # each call's ref or refs and its actor, oldest first
         self._waiting: deque[tuple[Callable[[Any, Any], Any], Any]] = deque()
+        self._unmade: dict[int, Exception] = {}  # what `fn` raised, for calls that had waited
         self._numbers = itertools.count()
 
     def map(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
@@ -36,6 +37,7 @@ class ActorPool:
     def _map(self, fn: Callable[[Any, V], Any], values: Iterable[V], take: Callable[[], Any]) -> Iterator[Any]:
         while self._busy:
             self._release(self._busy.pop(next(iter(self._busy)))[1])
+        self._unmade.clear()
         for value in values:
             self.submit(fn, value)
         return (take() for _ in iter(self.has_next, False))
@@ -77,6 +79,8 @@ class ActorPool:
             raise TimeoutError("Timed out waiting for result")
         refs, actor = self._busy.pop(number)
         try:
+            if number in self._unmade:
+                raise self._unmade.pop(number)
             return shoal.get(refs)
         except ActorDiedError as error:
             if type(error) is ActorDiedError:  # and not the death of another, which the call passed on
@@ -89,7 +93,11 @@ class ActorPool:
     def _release(self, actor: Any) -> None:
         self._idle.append(actor)
         if self._waiting:
-            self.submit(*self._waiting.popleft())
+            try:
+                self.submit(*self._waiting.popleft())
+            except Exception as error:  # it belongs to that call, and not to the one whose result is being taken
+                self.submit(lambda actor, value: shoal.put(None), None)
+                self._unmade[next(reversed(self._busy))] = error
 
     def has_free(self) -> bool:
         return bool(self._idle) and not self._waiting
