@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import shoal
+from tests.guarantees.faults import Unloadable
 from tests.interfaces import work
-from tests.runtime.support import GLANCE_S, is_running, wait_for_exit
+from tests.runtime.support import GLANCE_S, PATIENCE_S, is_running, wait_for_exit
 
 
 @pytest.fixture(params=[{}, {"initializer": int}], ids=["tasks", "own processes"])
@@ -257,3 +258,19 @@ def test_shutting_shoal_down_fails_what_is_left_and_starts_no_other_cluster(prog
         print(*(type(future.exception()).__name__ for future in futures), shoal.is_initialized())
     """)
     assert output == "ClusterError BrokenProcessPool BrokenProcessPool False\n"
+
+
+def test_a_callback_may_wait_for_another_executor(board):
+    seen = []
+    with shoal.Executor(1) as inner, shoal.Executor(1) as outer:
+        future = outer.submit(board.hold)
+        future.add_done_callback(lambda _: seen.extend(inner.map(abs, range(-20, 0), timeout=PATIENCE_S)))
+        board.release()
+        future.result()
+    assert seen == list(range(20, 0, -1))
+
+
+def test_a_result_that_exits_when_it_is_unpickled_fails_only_its_own_future():
+    with shoal.Executor(1) as executor:
+        assert type(executor.submit(Unloadable, "SystemExit").exception(PATIENCE_S)) is SystemExit
+        assert executor.submit(abs, -1).result() == 1

@@ -10,30 +10,17 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import BrokenExecutor, Future, InvalidStateError
+from collections.abc import Iterable, Mapping
+from concurrent.futures import BrokenExecutor, Future
 from functools import partial
 from typing import Any
 
 import shoal
-from shoal.exceptions import ClusterError, TaskError
+from shoal.exceptions import ClusterError
 from shoal.util import crews
-from shoal.util.calling import ONE, Exited, InitializerFailed, writable
+from shoal.util.calling import ONE, InitializerFailed, writable
 from shoal.util.crews import Function
-
-
-class RemoteTraceback(Exception):
-    def __str__(self) -> str:
-        return f'\n"""\n{self.args[0]}"""'
-
-
-def _as_raised(error: BaseException) -> BaseException:
-    """The call's own exception, with its traceback as the cause, as process pools give it."""
-    if not isinstance(error, TaskError) or error.cause is None:
-        return error
-    raised: BaseException = error.cause.args[0] if type(error.cause) is Exited else error.cause
-    raised.__cause__ = RemoteTraceback(error.traceback_str)
-    return raised
+from shoal.util.futures import Callbacks, CallFuture, as_raised
 
 
 def _broken(reason: BaseException) -> BrokenExecutor:
@@ -44,52 +31,17 @@ def _broken(reason: BaseException) -> BrokenExecutor:
     return error
 
 
-def _outcome(ref: Any) -> tuple[Any, Exception | None]:
+def _outcome(ref: Any) -> tuple[Any, BaseException | None]:
     try:
         return shoal.get(ref), None
-    except Exception as error:
+    except BaseException as error:  # unpickling can raise anything
+        if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+            raise  # it may be a signal's, so the background thread tries again
         return None, error
 
 
-class _Future(Future[Any]):
-    """A thread that waits for a running call reads the reply itself, which saves two thread switches."""
-
-    # While it runs: its ref, what is called with that, and how to withdraw the callback.
-    watch: tuple[Any, Function, Callable[[], bool]] | None = None
-
-    def result(self, timeout: float | None = None) -> Any:
-        watch = self.watch
-        if watch is None or self._done_callbacks or not (timeout is None or timeout > 0):  # type: ignore[attr-defined]
-            return super().result(timeout)
-        ref, on_done, withdraw = watch
-        try:
-            if withdraw():
-                self.watch = None
-                if shoal.wait([ref], timeout=timeout)[0]:
-                    on_done(ref)
-                else:
-                    ref.add_done_callback(on_done)
-                timeout = timeout and 0
-        except ClusterError:
-            on_done(ref)
-        except BaseException:  # such as Ctrl-C, at any point
-            ref.add_done_callback(on_done)
-            raise
-        return super().result(timeout)
-
-    def settle(self, value: Any, error: BaseException | None) -> None:
-        self.watch = None
-        try:
-            if error is None:
-                self.set_result(value)
-            else:
-                self.set_exception(_as_raised(error))
-        except InvalidStateError:
-            pass  # it was settled just before an interruption
-
-
 class Dispatcher:
-    """Futures are settled only outside the lock, since their callbacks take locks of their own and submit more."""
+    """Futures are settled and cancelled only outside the lock, since callbacks take locks and submit more."""
 
     def __init__(
         self,
@@ -111,18 +63,19 @@ class Dispatcher:
             self._crew = crews.Processes(limit, initializer, tuple(initargs), calls_each, options)
         self.limit = self._crew.limit
         self._lock = threading.RLock()  # a generator that is collected under it may shut its executor down
-        self._waiting: deque[tuple[_Future, Function, int, tuple[Any, ...], Mapping[str, Any]]] = deque()
-        self._running: dict[_Future, Any] = {}  # with their refs
-        self._unsettled: set[_Future] = set()  # until their callbacks have run
+        self._waiting: deque[tuple[CallFuture, Function, int, tuple[Any, ...], Mapping[str, Any]]] = deque()
+        self._running: dict[CallFuture, Any] = {}  # with their refs
+        self._unsettled: set[CallFuture] = set()  # until their callbacks have run
         self._closed = self._dismissed = False
         self._fault: BaseException | None = None  # why nothing more can run
         self._over = threading.Event()
+        self._callbacks = Callbacks()
         _open.add(self)
 
     def submit(
         self, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], form: int = ONE
     ) -> Future[Any]:
-        future = _Future()
+        future = CallFuture()
         with self._lock:
             if self._fault:
                 raise _broken(self._fault)
@@ -143,14 +96,15 @@ class Dispatcher:
             if stuck is None:
                 return
             future, error = stuck
-            if error is not None:
-                future.settle(None, error)
-            self._on_settled(future)
+            if error is None:
+                self._on_settled(future)
+            else:
+                self._settle(future, None, error)
             if isinstance(error, KeyboardInterrupt):
                 self._advance()
                 raise error
 
-    def _start_waiting(self) -> tuple[_Future, BaseException | None] | None:
+    def _start_waiting(self) -> tuple[CallFuture, BaseException | None] | None:
         """Stops at a call that was cancelled or could not be started, and gives that."""
         crew, waiting, running = self._crew, self._waiting, self._running
         try:
@@ -183,10 +137,10 @@ class Dispatcher:
         with self._lock:
             self._crew.finish(ticket, error)
             if error and not self._dismissed:
-                self._fault = self._fault or _as_raised(error)
+                self._fault = self._fault or as_raised(error)
         self._advance()
 
-    def _on_done(self, future: _Future, ticket: Any, ref: Any) -> None:
+    def _on_done(self, future: CallFuture, ticket: Any, ref: Any) -> None:
         """After an interruption, this runs a second time."""
         value, error = _outcome(ref)
         with self._lock:
@@ -194,16 +148,21 @@ class Dispatcher:
                 self._crew.finish(ticket, error)
             # After `shoal.shutdown()`, the next call would start another cluster.
             if error is not None and (type(error) is ClusterError or isinstance(error, InitializerFailed)):
-                self._fault = _as_raised(error)
+                self._fault = as_raised(error)
             if not (self._running or self._waiting):
                 self._crew.rest()
             due = self._waiting and (self._fault or self._crew.is_short(len(self._running)))
         if due:
             self._advance()
-        future.settle(value, error)
-        self._on_settled(future)
+        self._settle(future, value, error)
 
-    def _on_settled(self, future: _Future | None) -> None:
+    def _settle(self, future: CallFuture, value: Any, error: BaseException | None) -> None:
+        if future.settle(value, error):
+            self._callbacks.run(future, self._on_settled)
+        else:
+            self._on_settled(future)
+
+    def _on_settled(self, future: CallFuture | None) -> None:
         self._unsettled.discard(future)
         if self._closed and not self._unsettled:
             with self._lock:
