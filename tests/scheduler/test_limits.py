@@ -97,6 +97,16 @@ def test_a_request_is_given_up_after_its_longest_wait():
     assert cluster.release(lease) == []
 
 
+def test_a_request_that_outwaits_others_is_given_up_only_once_no_node_that_is_up_could_hold_it():
+    cluster = Cluster().node("big", cpus=2).node("small", cpus=1)
+    cluster.start("app", 2)
+    id = cluster.ask("app", 2, max_wait=5, outwaits_others=True)
+    assert cluster.run() == cluster.wait(5) == cluster.wait(5) == []
+    cluster.scheduler.lose_node("big", cluster.now)
+    (action,) = cluster.wait(5)
+    assert isinstance(action, GiveUp) and action.request.id == id
+
+
 def test_the_minimum_allocation_rounds_requests_up():
     cluster = Cluster(min_allocation={"cpus": 1, "memory": "1GiB"}).node(cpus=4, gib=8)
     assert cluster.start("app", 0.5, gib=1.5)[0].resources == size(1, gib=2)

@@ -58,12 +58,12 @@ class State(Ledger):
         elif not before:
             demand.arrival = next(self.arrivals)
             demand.since = demand.bare_since = now
-            self._restart_patience(demand, now)
+            self.restart_patience(demand, now)
             self.enrol(demand, now, entries)
         elif wanted > before == len(demand.claims):
             self.stirred = True
 
-    def _restart_patience(self, demand: Demand, now: float) -> None:
+    def restart_patience(self, demand: Demand, now: float) -> None:
         if demand.request.max_wait is not None:
             demand.gives_up = now + demand.request.max_wait
             self.give_ups.set(demand, demand.gives_up)
@@ -155,7 +155,7 @@ class State(Ledger):
     def serve(self, demand: Demand, now: float) -> None:
         self.want(demand, demand.count - 1, now)
         if demand.count:
-            self._restart_patience(demand, now)
+            self.restart_patience(demand, now)
 
     def place(self, tenancy: Tenancy) -> Tenancy:
         """Give a lease its room, and charge it."""
