@@ -15,6 +15,7 @@ _HISTORIES = (
     ("shoal.head.programs", "_KEPT"),
     ("shoal.head.lease_api", "_HISTORY"),
     ("shoal.head.core", "_REPEATS"),
+    ("shoal.scheduler.shapes", "_KEPT_UNUSED"),
     ("shoal.agent.jobs.book", "_REMEMBERED"),
 )
 
@@ -38,7 +39,7 @@ def take():
 def listen(service, folder):
     """In a service: keep little history, so that a short run fills it, and answer the signal with a file."""
     for module, name in _HISTORIES:
-        if module.split(".")[1] == service:
+        if module.startswith("shoal.agent") == (service == "agent"):
             assert getattr(importlib.import_module(module), name)
             setattr(sys.modules[module], name, 1)
 

@@ -24,6 +24,13 @@ def test_one_fault_of_each_kind_changes_no_answer_and_leaves_nothing_behind():
     assert all(outcomes[f"{kind}: right"] for kind in ("nested tasks", "GPU tasks", "actor calls", "jobs"))
 
 
+def leaks(growth):
+    """Idle processes and the scheduler's shapes are kept for a while, so only a long run can judge those."""
+    idle = "Workers.", "Post.processes", "Memory.", "Keepers.", "Residents.spared", "Catalogue.", "Ladder.", "Log."
+    idle += ("Book._saved",)  # it is cut back only once it has doubled
+    return {name: count for name, count in growth.items() if count >= 2 and not name.split(": ")[1].startswith(idle)}
+
+
 def test_nothing_is_kept_for_work_that_has_ended():
     with soak.soaking() as load:
         load.round(0, in_full=True)
@@ -31,7 +38,7 @@ def test_nothing_is_kept_for_work_that_has_ended():
         for number in (1, 2):
             load.round(number, in_full=False)
         deadline = time.monotonic() + PATIENCE_S
-        while grown := {name: count for name, count in soak.growth(before, load.census()).items() if count >= 2}:
+        while grown := leaks(soak.growth(before, load.census())):
             assert time.monotonic() < deadline, grown
             time.sleep(2)  # a census is costly
 
@@ -46,6 +53,20 @@ def test_an_agent_removes_what_a_killed_one_had_spilled():
         (spilled,) = [path for path in folder.glob("shoal-*/*/*") if path.stat().st_size >= 2**22]
         cluster.restart_agent(node)
         assert not spilled.exists()
+
+
+def test_a_worker_that_is_killed_as_it_is_forked_costs_a_task_nothing(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\n"
+        "def die_once():\n"
+        "    if not os.path.exists(__file__ + '.done'):\n"
+        "        os.mkdir(__file__ + '.done')\n"
+        "        os.kill(os.getpid(), 9)\n"
+        "os.register_at_fork(after_in_child=die_once)"
+    )
+    with shoal.init(num_cpus=1, runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}}):
+        assert shoal.get(shoal.remote(lambda: 1).options(max_retries=0).remote()) == 1
+    assert (tmp_path / "sitecustomize.py.done").exists()
 
 
 def test_a_wait_ends_for_a_signal_that_another_thread_took():

@@ -184,6 +184,8 @@ class Workers:
         elif worker.pid:
             worker.code = news.code
             self._bury(worker, Ending(Cause.CRASHED, f"(pid {worker.pid}) {linux.describe_exit(news.code)}"))
+        elif news.code < 0:  # which says nothing about whether the next can start
+            self._bury(worker, Ending(Cause.CRASHED, f"{linux.describe_exit(news.code)} as it started"))
         else:
             self._bury(
                 worker, Ending(Cause.NO_WORKER, f"could not be forked: {self._node} is out of processes or memory")
