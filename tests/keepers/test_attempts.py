@@ -46,6 +46,7 @@ def test_a_job_is_told_of_its_lease(node):
         "RANK": "3",
         "CUDA_VISIBLE_DEVICES": "1",
         "OMP_NUM_THREADS": "2",
+        "SHOAL_THREADS": "2",
         "SHOAL_JOB_LEASE": str(ended.lease),
         "SHOAL_ADDRESS": f"{node.home}/agent",
         "SHOAL_NODE": "here",
@@ -140,6 +141,12 @@ def test_attempts_that_share_a_keeper_see_their_own_variables_and_a_program_that
         node.send(StartAttempt(lease := next(node.leases), job, Resources(), (), variables))
         said.append(node.ending(lease).log_tail)
     assert said == [b"first 1\n", b"second 2\n", b"second inherited\n"]
+
+
+@pytest.mark.parametrize(("default", "threads"), [(b"8", b"2\n"), (b"4", b"8\n")])
+def test_a_number_of_threads_is_inherited_only_if_the_user_chose_it(node, default, threads):
+    environ = {b"OMP_NUM_THREADS": b"8", b"SHOAL_THREADS": default}
+    assert node.run("printenv", "OMP_NUM_THREADS", environ=environ).log_tail == threads
 
 
 def test_opening_stdout_truncates_nothing(node):

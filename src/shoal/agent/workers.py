@@ -33,8 +33,10 @@ def lease_environ(
     environ = {}
     if gpus or "CUDA_VISIBLE_DEVICES" not in chosen:
         environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus[place].selector for place in gpus)
-    if "OMP_NUM_THREADS" not in chosen and b"OMP_NUM_THREADS" not in program.environ:
-        environ["OMP_NUM_THREADS"] = str(max(1, resources.cpus // UNIT))
+    # What another lease has set was not the user's choice, so it is not passed on.
+    inherited = program.environ.get(b"OMP_NUM_THREADS")
+    if "OMP_NUM_THREADS" not in chosen and inherited in (None, program.environ.get(b"SHOAL_THREADS")):
+        environ["OMP_NUM_THREADS"] = environ["SHOAL_THREADS"] = str(max(1, resources.cpus // UNIT))
     return environ
 
 

@@ -115,6 +115,8 @@ def _command(argv: list[bytes], given: SubmitOptions) -> JobCommand:
     # A job that submits another must not pass its own identity on.
     stale = [_OF_A_JOB, *([_OF_A_GANG] if b"SHOAL_NODES" in os.environb else [])]
     environ = {name: value for name, value in os.environb.items() if name and not any(p.fullmatch(name) for p in stale)}
+    if "OMP_NUM_THREADS" in (given.get("env") or {}):
+        environ.pop(b"SHOAL_THREADS", None)  # which would mark the same number as a default
     for name, value in (given.get("env") or {}).items():
         environ[os.fsencode(name)] = os.fsencode(checked(f"env[{name!r}]", value, str))
     snapshot = b""
