@@ -43,7 +43,7 @@ def test_waiting_can_time_out(world):
     ("options", "error", "text"),
     [
         ({"num_cpus": 3}, InfeasibleError, "the largest node has 2 .a.. Ask for fewer, or spread it with --nodes"),
-        ({"nodes": 2}, InfeasibleError, "2 bundles"),
+        ({"nodes": 2}, InfeasibleError, "needs 2 CPUs across 2 nodes"),
         ({"time_limit": "2h"}, InfeasibleError, "allows 3600 s"),
         ({"opportunistic": True, "preemptible": False}, InfeasibleError, "Choose one"),
         ({"queue": "nowhere"}, AdmissionError, "no queue"),

@@ -99,7 +99,10 @@ class _Command:
             return self._spawner.spawn(self._program, order["variables"], streams, order["terminal"])
         except OSError as error:
             code = None if error.errno in _NO_PROCESS else 127 if error.errno == errno.ENOENT else 126
-            raise CannotStart(f"could not run {os.fsdecode(name)!r} on {node}: {error.strerror}", code) from None
+            advice = ". A script needs a first line like #!/bin/sh" * (error.errno == errno.ENOEXEC)
+            raise CannotStart(
+                f"could not run {os.fsdecode(name)!r} on {node}: {error.strerror}{advice}", code
+            ) from None
 
 
 def _find(name: bytes, path: bytes) -> bytes:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Whatever follows the command's first word is the command's, with or without `--`.
 _SETTINGS = {"allow_interspersed_args": False}
 _UNREMARKABLE = "It exited with code", "It was killed by SIGPIPE", "It was killed by SIGINT"  # as to a shell
+_ALREADY_SAID = "It could not run ", "It could not enter "  # on the job's stderr
 
 
 def _pairs(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -118,7 +119,7 @@ def run(command: tuple[str, ...], no_preempt: bool, **options: Any) -> None:
         report = run_job(command, address=cluster or started(), on_wait=on_wait, preemptible=not no_preempt, **options)
     except KeyboardInterrupt:
         sys.exit(130)
-    if report.reason and not report.reason.startswith(_UNREMARKABLE):
+    if report.reason and not report.reason.startswith(_UNREMARKABLE + _ALREADY_SAID):
         note(f"Job {report.id} {report.state}. {report.reason}")
     sys.exit(report.status)
 

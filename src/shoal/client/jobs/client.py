@@ -21,6 +21,7 @@ from shoal.model.messages.jobs import (
     ListJobs,
     Order,
     PastJobs,
+    ReadJobLog,
     ShowJob,
     WaitForJob,
 )
@@ -167,7 +168,7 @@ class JobClient:
         ask = self._insist if follow else self._ask
         details = ask(ShowJob(_id(id)), JobDetails)
         if details.command is None:
-            ask(ShowJob(details.id, True), JobDetails)  # the head says whose it is
+            ask(ReadJobLog(details.id, 0), LogChunk)  # the head says whose it is
         if rank is not None and not 0 <= rank < details.num_nodes:
             raise ConfigError(f"Job {details.id} has no rank {rank}: its last is {details.num_nodes - 1}.")
         if details.elements:

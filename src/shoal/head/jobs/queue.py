@@ -1,12 +1,26 @@
 """Jobs in the scheduler. Each is one application with one request, which counts the elements that may start."""
 
+import re
+
 from shoal.head.cluster import Cluster
 from shoal.head.jobs.records import Job
 from shoal.model.errors import AdmissionError, InfeasibleError
 from shoal.model.placement import Strategy
 from shoal.scheduler import Gang, Kind, Request
 
-_FOR_TASKS, _FOR_JOBS = "spread it with a placement group", "spread it with --nodes"
+# The scheduler's words, and a job's.
+_WORDS = (
+    ("spread it with a placement group", "spread it with --nodes"),
+    (r"in (\S+) bundles \(STRICT_SPREAD\)", r"across \1 nodes"),
+    (r"For (\S+) bundles of", r"For \1 nodes with"),
+    (r"application '(job \d+)'", r"\1"),
+)
+
+
+def _reworded(text: str) -> str:
+    for pattern, words in _WORDS:
+        text = re.sub(pattern, words, text)
+    return text
 
 
 def gang_of(job: Job) -> Gang | None:
@@ -52,7 +66,7 @@ class JobQueue:
             self._submit(job, patient=False)
         except InfeasibleError as error:
             self.leave(job)
-            raise InfeasibleError(str(error).replace(_FOR_TASKS, _FOR_JOBS)) from None
+            raise InfeasibleError(_reworded(str(error))) from None
 
     def readmit(self, job: Job) -> None:
         """For one that has been accepted before, and so is never refused: at worst it waits, and can say why."""
@@ -103,7 +117,7 @@ class JobQueue:
         self._lodgers.pop(job, None)
 
     def why(self, job: Job) -> str:
-        return job.obstacle or self._scheduler.reason(job).replace(_FOR_TASKS, _FOR_JOBS)
+        return job.obstacle or _reworded(self._scheduler.reason(job))
 
     def update(self) -> None:
         """Not while the actions of a pass are being handled: the counts would include grants that are yet to come."""
