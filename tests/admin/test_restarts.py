@@ -34,6 +34,7 @@ def test_a_bare_up_and_a_restart_lose_nothing_and_down_ends_the_jobs(machines, c
             return node.name, node.resources["CPU"], node.rack, [queue.name for queue in client.queues()]
 
     before = [services.running(home, service) for service in services.SERVICES]
+    services.stop_service(home, "head", signal.SIGKILL)
     machine.shoal("restart")
     wait_for_exit(*before)
     assert picture() == ("one", 3, "r1", ["applied"])
@@ -49,7 +50,9 @@ def test_a_bare_up_and_a_restart_lose_nothing_and_down_ends_the_jobs(machines, c
     assert json.loads(command("show", job, "--json")[1])["state"] == "running"
     assert (note.read_text(), is_running(pid)) == (f"{pid}\n", True)
 
-    command("down")
+    services.stop_service(home, "agent", signal.SIGKILL)
+    assert "has left 1 job running" in command("down")[0]
+    assert command("up")[0] == command("down")[0] == 0
     wait_for_exit(pid)
     said = machine.shoal("up", "--rack", "r2")
     assert (join_line(said)[1], picture()) == (address, ("one", 3, "r2", ["applied"]))
@@ -59,6 +62,16 @@ def test_a_bare_up_and_a_restart_lose_nothing_and_down_ends_the_jobs(machines, c
     command("down")
     assert "No other machine can join" in machine.shoal("up", "--forget", "--cpus", 1)
     assert picture() == ("one", 1, "", ["default"])
+
+
+def test_a_node_that_is_restarted_while_its_head_is_away_joins_later(machines):
+    first, second = machines
+    second.shoal(*join_line(first.shoal("up", "--listen", "127.0.0.1:0", "--gateway")), "--name", "two")
+    services.stop_service(Home(first.home), "head", signal.SIGTERM)
+    assert "keeps trying" in second.python("-m", "shoal", "restart").stderr
+    first.shoal("up")
+    with shoal.ClusterClient(str(first.home)) as client:
+        eventually(lambda: [node.state for node in client.nodes()] == ["up"])
 
 
 def test_the_file_that_a_service_manager_gives_counts_only_when_it_has_changed(tmp_path):

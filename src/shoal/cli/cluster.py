@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shoal.cli.output import FILE, confirm, note, say
+from shoal.model.errors import ClusterError, ConfigError
 from shoal.model.text import counted
 
 if TYPE_CHECKING:
@@ -29,6 +30,17 @@ def _pairs(context: click.Context, option: click.Parameter, given: tuple[str, ..
     return dict(text.split("=", 1) for text in given)
 
 
+def _read_devices(path: Path) -> object:
+    import json
+
+    from shoal.model.files import read_utf8
+
+    try:
+        return json.loads(read_utf8(path, 2**20))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}.") from None
+
+
 def _describes_a_node(command: Command) -> Command:
     """Gives the command `name` and `node`, and `gateway`."""
 
@@ -46,10 +58,6 @@ def _describes_a_node(command: Command) -> Command:
     @click.option("--gateway", is_flag=True, help="Let programs here use the cluster, but run no work here.")
     @functools.wraps(command)
     def with_node(**given: Any) -> None:
-        import msgspec
-
-        from shoal.model.errors import ConfigError
-        from shoal.model.files import read_bytes
         from shoal.model.messages.services import node_options
         from shoal.model.units import parse_number, parse_size
 
@@ -63,7 +71,7 @@ def _describes_a_node(command: Command) -> Command:
                 labels=given.pop("label"),
                 rack=given.pop("rack"),
                 partition=given.pop("partition"),
-                devices=msgspec.json.decode(read_bytes(devices, 2**20)) if devices else None,
+                devices=_read_devices(devices) if devices else None,
                 object_store_memory=parse_size(store) if store else None,
                 spill_dir=given.pop("spill_dir"),
             )
@@ -170,10 +178,14 @@ def down(yes: bool) -> None:
       shoal drain gpu-03 --wait && shoal down
     """
     from shoal.client import machine, services
-    from shoal.model.errors import ClusterError
     from shoal.model.homes import own_home
 
     home = own_home()
+    if jobs := machine.unattended_jobs(home):
+        raise ClusterError(
+            f"Nothing was stopped: the agent is not running, and has left {counted(jobs, 'job')} running here. "
+            "`shoal up` adopts them, and `shoal down` then ends them."
+        )
     if not yes and sys.stdin.isatty() and (leases := machine.work_at_stake(home)):
         confirm(f"This ends the work in {counted(leases, 'lease')}; `shoal restart` would keep jobs. Stop?", yes)
     stopped = services.stop(home)

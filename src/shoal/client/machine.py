@@ -1,8 +1,10 @@
 """A machine's services across their lives: starting them as they were, and restarting them under running jobs."""
 
 import contextlib
+import fcntl
 import os
 import signal
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -115,7 +117,7 @@ def _is_foreground(home: Home, service: str) -> bool:
 
 
 def restart(home: Home) -> list[str]:
-    """Jobs go on meanwhile, and the new services adopt them. Gives the services that ran."""
+    """Jobs go on meanwhile, and the new services adopt them. Gives the services that it started."""
     found = [service for service in services.SERVICES if services.running(home, service)]
     if supervised := [service for service in found if _is_foreground(home, service)]:
         raise ClusterError(
@@ -125,13 +127,32 @@ def restart(home: Home) -> list[str]:
     gateway = services.stop_service(login_home(), "agent", signal.SIGTERM)  # the next command starts it
     if not found and not gateway:
         raise ClusterError(f"Nothing is running in {home.path}. `shoal up` starts it.")
+    own = services.membership(home)
+    if found and own:  # one that has crashed is wanted too: the other is no use without it
+        found = list(services.SERVICES) if own.head.startswith("/") else ["agent"]
     for service in reversed(found):  # the head sees this node go, and so does not wait for it as it recovers
         services.stop_service(home, service, signal.SIGTERM)
     if "head" in found:
         services.start_head(home, None, None, invite=False)
     if "agent" in found:
-        _start_agent(home)
+        try:
+            _start_agent(home)
+        except ClusterError as error:  # with no agent, this node's jobs would be given up once the head is back
+            services.leave_agent_trying(home)
+            raise ClusterError(f"{error} The new agent keeps trying to join, and jobs go on.") from None
     return found + ["login's gateway"] * gateway
+
+
+def unattended_jobs(home: Home) -> int:
+    """How many run here while no agent does. Each one's keeper holds a lock on its record."""
+    count = 0
+    for path in () if services.running(home, "agent") else Path(home.file("attempts")).glob("[0-9]*"):
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as record:
+            try:
+                fcntl.flock(record, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                count += 1
+    return count
 
 
 def work_at_stake(home: Home) -> int:

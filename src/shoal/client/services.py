@@ -32,10 +32,14 @@ _STOP_TIMEOUT = 30.0
 _LOCK = struct.Struct("hhqqi4x")  # `struct flock`
 
 
-def _start(home: Home, service: str, options: ServiceOptions, kind: type[T]) -> tuple[Service, T]:
+def _launch(home: Home, service: str, options: ServiceOptions) -> Service:
     home.make()
     with open(home.file(f"{service}.log"), "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as log:
-        started = Service(f"shoal.{service}.main", options, log)
+        return Service(f"shoal.{service}.main", options, log)
+
+
+def _start(home: Home, service: str, options: ServiceOptions, kind: type[T]) -> tuple[Service, T]:
+    started = _launch(home, service, options)
     return started, started.ready(kind)
 
 
@@ -53,6 +57,11 @@ def head_options(home: Home, config: str | os.PathLike[str] | None, listen: str 
 def start_agent(home: Home, parent: int | None = None) -> tuple[Service, bytes]:
     """Also gives the node's id."""
     return _start(home, "agent", AgentOptions(os.fsencode(home.path), parent=parent), bytes)
+
+
+def leave_agent_trying(home: Home) -> None:
+    """Start one that joins whenever its head will have it."""
+    _launch(home, "agent", AgentOptions(os.fsencode(home.path), patient=True))
 
 
 def enrol(home: Home, membership: Membership, token: str) -> None:
@@ -116,6 +125,7 @@ def stop_service(home: Home, service: str, signum: int) -> bool:
         return False
     with contextlib.suppress(ProcessLookupError), open(linux.open_process(pid), "rb") as process:
         linux.signal_process(process.fileno(), signum)
+        linux.signal_process(process.fileno(), signal.SIGCONT)  # or a frozen one would not hear
         if not select.select([process], [], [], _STOP_TIMEOUT)[0]:
             linux.signal_process(process.fileno(), signal.SIGKILL)
             select.select([process], [], [])
