@@ -8,7 +8,7 @@ import click
 
 from shoal.cli.asking import ADDRESS, JSON, client, complete_node
 from shoal.cli.output import amount, print_json, print_table, say, table_lines
-from shoal.model.errors import ConfigError
+from shoal.model.errors import ClusterError, ConfigError
 from shoal.model.text import counted, shown
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def nodes(names: tuple[str, ...], cards: bool, as_json: bool) -> None:
 
 @click.command()
 @_NODES
-@click.option("--wait", is_flag=True, help="Return only once nothing runs there.")
+@click.option("--wait", is_flag=True, help="Return only once nothing runs there and its objects have moved.")
 @ADDRESS
 def drain(names: tuple[str, ...], wait: bool) -> None:
     """Start nothing new on a node, and let its work finish.
@@ -126,7 +126,12 @@ def drain(names: tuple[str, ...], wait: bool) -> None:
         cluster.drain(node.name)
         work = f", with work in {counted(node.leases, 'lease')}" if node.leases else ""
         say(f"{node.name} is draining{work}.")
-    while wait and any(node.leases for node in _find(cluster, names)):
+    while wait:
+        states = {node.name: node.state for node in cluster.nodes()}
+        if resumed := [name for name in names if states.get(name) == "up"]:
+            raise ClusterError(f"{resumed[0]} has been resumed meanwhile, and takes work again.")
+        if not any(node.leases or states.get(node.name) == "draining" for node in _find(cluster, names)):
+            break
         time.sleep(_POLL)
 
 
