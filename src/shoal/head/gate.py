@@ -41,7 +41,6 @@ from shoal.wire.connection import Connection, greeted_by
 from shoal.wire.service import log
 
 TOKEN_LIFETIME = 86400.0
-MAX_TOKENS = 1000  # that one account has made, and that are still good
 _RECHECK = 60.0  # tokens end by the wall clock, which can jump
 _REMOVED = "This node has been removed from the cluster. `shoal join` adds it again."
 _LOGIN_OVER = "This login's token has expired or been revoked."
@@ -196,8 +195,7 @@ class Gate(Part):
                 f"{user} has work on {node.name} and has used `shoal login`, so this could come from a login's job, "
                 "which may not make tokens. Run it where you have no work, or ask an administrator."
             )
-        if sum(token.issuer == user for token in self._registry.tokens()) >= MAX_TOKENS:
-            raise ConfigError(f"{user} has made {MAX_TOKENS:,} tokens that are still good, which is the limit.")
+        self._registry.check_quota(user)
         return user
 
     def _has_work_on(self, user: str, node: Member) -> bool:

@@ -21,6 +21,7 @@ from shoal.model.tokens import Token, fingerprint
 
 Kind = Literal["join", "personal"]
 
+MAX_TOKENS = 1000  # that one account has made, and that are still good
 MAX_LOGINS = 1000  # with one token
 
 _SCHEMA = """
@@ -83,6 +84,11 @@ class Registry:
             [("DELETE FROM tokens WHERE expires < ?", (now,)), ("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?)", row)]
         )
         return token
+
+    def check_quota(self, issuer: str) -> None:
+        query = "SELECT count(*) FROM tokens WHERE issuer = ? AND expires > ?"
+        if self._journal.query(query, issuer, time.time())[0][0] >= MAX_TOKENS:
+            raise ConfigError(f"{issuer} has made {MAX_TOKENS:,} tokens that are still good, which is the limit.")
 
     def tokens(self) -> list[TokenInfo]:
         return [_token_info(*row) for row in self._journal.query(_TOKENS, time.time())]

@@ -60,6 +60,8 @@ def read_source(path: str | os.PathLike[str]) -> tuple[str, Config]:
 
 
 def read_text(text: str) -> Config:
+    if len(text) > MAX_BYTES:  # the head reads what is applied, and would stand still meanwhile
+        raise ConfigError(f"The configuration is larger than the limit of {MAX_BYTES >> 20} MiB.")
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
