@@ -114,6 +114,7 @@ def test_a_preempted_job_is_queued_again_if_it_may_be(make, kind):
     world.exit(id, 0)  # as after saving a checkpoint
     assert world.running() == [own, other]
     assert ann.show(id).attempts[0].cause is Cause.PREEMPTED
+    assert "Queue 'one' uses 2 CPUs and is guaranteed 1 CPU" in ann.show(id).attempts[0].reason
     world.exit(other)
     if kind == "requeued":
         assert world.ranks(id)[0][1].variables["SHOAL_ATTEMPT"] == "2"

@@ -291,7 +291,7 @@ class Actors(Part):
         launch = replace(actor.spec.launch, last=not actor.restarts_left)
         self._cluster.start(lease, actor.spec.need, actor=launch)
 
-    def on_warn(self, lease: Lease, deadline: float) -> None:
+    def on_warn(self, lease: Lease, deadline: float, reason: str) -> None:
         self._cluster.tell_agent(lease, WarnLease(lease.id, deadline - self._cluster.now))
 
     def on_evict(self, lease: Lease, ending: Ending) -> None:

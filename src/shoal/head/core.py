@@ -256,8 +256,8 @@ class Head:
                 self.applications.holdings.on_changed(lease)
             case AskBack(lease, when_idle):
                 self.pools.on_ask_back(lease, when_idle)
-            case Warn(lease, deadline):
-                cluster.owner(lease.request).on_warn(lease, deadline)
+            case Warn(lease, deadline, reason):
+                cluster.owner(lease.request).on_warn(lease, deadline, reason)
             case Evict(lease, reason, preempted):
                 cause, verb = (Cause.PREEMPTED, "preempted") if preempted else (Cause.TIME_LIMIT, "stopped")
                 ending = Ending(cause, f"was {verb}. {reason.rstrip('.')}")

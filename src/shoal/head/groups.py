@@ -235,10 +235,10 @@ class Groups(Part):
     def _bundles(self, lease: Lease) -> list[int]:
         return [index for index, held in _group(lease.request).leases.items() if held.id == lease.id]
 
-    def on_warn(self, lease: Lease, deadline: float) -> None:
+    def on_warn(self, lease: Lease, deadline: float, reason: str) -> None:
         for index in self._bundles(lease):
             for inside in self._rooms.inside(_group(lease.request).id, index):
-                self._cluster.owner(inside.request).on_warn(inside, deadline)
+                self._cluster.owner(inside.request).on_warn(inside, deadline, reason)
 
     def on_evict(self, lease: Lease, ending: Ending) -> None:
         for index in self._bundles(lease):

@@ -176,7 +176,7 @@ class Holdings:
             lease.id, request, lease.node, node, spec.rack, lease.resources, cards, lease.opportunistic, queued
         )
 
-    def on_warn(self, lease: Lease, deadline: float) -> None:
+    def on_warn(self, lease: Lease, deadline: float, reason: str) -> None:
         framework = _wish(lease.request).framework
         if framework.holdings[lease.id].status is None:
             framework.deadlines[lease.id] = deadline

@@ -181,7 +181,7 @@ class Pools(Part):
         if pool := self._pool_of.get(lease.id):
             self._cluster.tell_agent(lease, ForProcess(pool.holder, encode(GiveBack(lease.id, when_idle))))
 
-    def on_warn(self, lease: Lease, deadline: float) -> None:
+    def on_warn(self, lease: Lease, deadline: float, reason: str) -> None:
         self.on_ask_back(lease, when_idle=False)
 
     def on_evict(self, lease: Lease, ending: Ending) -> None:

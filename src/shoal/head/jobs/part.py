@@ -127,10 +127,9 @@ class Jobs(Part):
             if len(leases) > 1 and job.fresh + len(job.waiting):
                 self._queue.changed[job] = None
 
-    def on_warn(self, lease: Lease, deadline: float) -> None:
+    def on_warn(self, lease: Lease, deadline: float, reason: str) -> None:
         """SIGTERM cannot be taken back, so the attempt ends even if the scheduler later finds other room."""
-        why = "it is opportunistic" if lease.opportunistic else "its queue was beyond its guarantee"
-        ending = Ending(Cause.PREEMPTED, f"was preempted: {why}, and other work needed the room")
+        ending = Ending(Cause.PREEMPTED, f"was preempted. {reason.rstrip('.')}")
         self._stop(lease, ending, max(0.0, deadline - self._cluster.now))
 
     def on_evict(self, lease: Lease, ending: Ending) -> None:
