@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.engines.daemons import until
-from tests.engines.scenarios import Scenarios, returns_to_zero
+from tests.engines.scenarios import Scenarios
 from tests.engines.slurm_site import slurm
 
 
@@ -81,9 +81,7 @@ class TestSlurm(Scenarios):
 
     def test_an_agent_whose_head_is_gone_gives_its_machine_back(self, head, engine):
         head.up(head_timeout=2)
-        job, _ = head.held("job")
+        _, node = head.held("job")
         head.crash()
         until(lambda: not engine.living())
-        head.shoal("up")
-        head.shoal("cancel", job)
-        returns_to_zero(head, engine)
+        until(lambda: node in engine.run("squeue", "--states=COMPLETED", "--format=%j"))
