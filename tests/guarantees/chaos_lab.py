@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import shutil
 import signal
@@ -139,6 +140,7 @@ class Lab:
     def __init__(self, folder, **settings):
         self.folder = Path(folder)
         self.machines = {}
+        self._cuts = itertools.count(1)
         self._config = self.folder / "queues.toml"
         self._config.write_text("[scheduler]\n" + "".join(f'{key} = "{value}"\n' for key, value in settings.items()))
 
@@ -185,7 +187,8 @@ class Lab:
     def cut(self, machine, other=None):
         """From one machine or from all, in silence. Gives what mends it."""
         far = other.host if other else "all"
-        rules = f"from {machine.host} to {far} blackhole", f"from {far} to {machine.host} blackhole"
+        ways, number = (f"from {machine.host} to {far}", f"from {far} to {machine.host}"), next(self._cuts)
+        rules = [f"{way} preference {number} blackhole" for way in ways]
         self.router.ip(*(f"rule add {rule}" for rule in rules))
         return lambda: self.router.ip(*(f"rule del {rule}" for rule in rules))
 

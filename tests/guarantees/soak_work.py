@@ -82,10 +82,10 @@ def groups(number):
 
 
 def jobs(address, number):
-    options = [{}, {"array": "0-2"}, {"nodes": 2}, {"num_gpus": 1}][number % 4]
     with shoal.JobClient(address) as client:
-        id = client.submit(["echo", "done"], num_cpus=0.5, name=f"job-{number}", on=["a", "b"], **options)
-        assert client.wait(id).state == "succeeded"
+        for options in ({"array": "0-2"}, {"nodes": 2, "num_gpus": 1}):
+            id = client.submit(["echo", "done"], num_cpus=0.5, name=f"job-{number}", on=["a", "b"], **options)
+            assert client.wait(id).state == "succeeded"
         client.cancel(client.submit(["sleep", "60"], on=["a", "b"]), grace=0)
     with ClusterClient(address) as cluster:
         cluster.status()

@@ -1,10 +1,10 @@
 """Short versions of `tests.guarantees.chaos` and `tests.guarantees.soak`, and tests of what they have found."""
 
 import os
+import re
 import signal
 import tempfile
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -24,23 +24,19 @@ def test_one_fault_of_each_kind_changes_no_answer_and_leaves_nothing_behind():
     assert all(outcomes[f"{kind}: right"] for kind in ("nested tasks", "GPU tasks", "actor calls", "jobs"))
 
 
-def leaks(growth):
-    """Idle processes and the scheduler's shapes are kept for a while, so only a long run can judge those."""
-    idle = "Workers.", "Post.processes", "Memory.", "Keepers.", "Residents.spared", "Catalogue.", "Ladder.", "Log."
-    idle += ("Book._saved",)  # it is cut back only once it has doubled
-    return {name: count for name, count in growth.items() if count >= 2 and not name.split(": ")[1].startswith(idle)}
-
-
 def test_nothing_is_kept_for_work_that_has_ended():
+    """A leak keeps pace with the rounds. Caches and idle processes soon fall behind."""
     with soak.soaking() as load:
         load.round(0, in_full=True)
-        before = load.census()
-        for number in (1, 2):
+        before, suspects = load.census(), None
+        for number in range(1, 13):
             load.round(number, in_full=False)
-        deadline = time.monotonic() + PATIENCE_S
-        while grown := leaks(soak.growth(before, load.census())):
-            assert time.monotonic() < deadline, grown
-            time.sleep(2)  # a census is costly
+            grown = {name for name, count in soak.growth(before, load.census()).items() if count >= number}
+            # Only the long run can judge the shapes that the scheduler caches, and what awaits a heartbeat.
+            suspects = {name for name in grown & (suspects or grown) if not re.search("Catalogue|Outgoing", name)}
+            if not suspects:
+                return
+        pytest.fail(f"These keep growing: {suspects}")
 
 
 def test_an_agent_removes_what_a_killed_one_had_spilled():
