@@ -27,9 +27,9 @@ _REST = 50  # times the CPU time that measuring took
 _RESERVE_SHARE, _MOST_RESERVE = 0.05, 2**31  # with less than this left, the node is short
 _SMALL = 2**28  # below this, what a worker shares with its fork server matters
 _HELD = "active_anon", "inactive_anon", "unevictable"  # version 1 of cgroups calls these total_*
-_RESIDENT = re.compile(rb"^(RssAnon|RssShmem|VmSwap):\s*(\d+)", re.MULTILINE)
+_RESIDENT = rb"\n(RssAnon|RssShmem|VmSwap):\s*(\d+)"
 # A shared mapping of memory, in smaps, and this process's part of it.
-_SHARED = re.compile(
+_SHARED = (
     rb"s \S+ \S+ \d+ +(?!.*[:/]shoal[ -])(?:/dev/shm/|/dev/zero|/SYSV|\[anon_shmem|/memfd:).*\n(?:.*\n)+?Pss: +(\d+)"
 )
 _DYING = 5.0  # the longest that a victim is given to free its memory
@@ -191,7 +191,7 @@ def _measure(work: Work, bounds: dict[int, _Bound], short: bool) -> int:
 
 
 def _at_most(pid: int) -> _Bound:
-    sizes = {name: int(size) * 1024 for name, size in _RESIDENT.findall(read_proc(pid, "status"))}
+    sizes = {name: int(size) * 1024 for name, size in re.findall(_RESIDENT, read_proc(pid, "status"))}
     return _Bound(sizes.get(b"RssAnon", 0) + sizes.get(b"VmSwap", 0), sizes.get(b"RssShmem", 0))
 
 
@@ -201,5 +201,5 @@ def _exactly(pid: int) -> int:
     shares = _fields(read_proc(pid, "smaps_rollup").decode())
     if "Pss_Anon:" not in shares:
         return _at_most(pid).own
-    mappings = _SHARED.findall(read_proc(pid, "smaps")) if shares.get("Pss_Shmem:") else ()
+    mappings = re.findall(_SHARED, read_proc(pid, "smaps")) if shares.get("Pss_Shmem:") else ()
     return 1024 * (shares["Pss_Anon:"] + shares.get("SwapPss:", 0) + sum(map(int, mappings)))

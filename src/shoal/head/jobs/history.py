@@ -1,6 +1,7 @@
 """The journal's tables of jobs, past and present, and of the short logs that the head keeps."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -28,8 +29,8 @@ CREATE INDEX IF NOT EXISTS logs_by_end ON logs (ended)
 _BATCH = 500  # of rows to expire in one step, so that none takes long
 
 _encode = msgspec.msgpack.Encoder().encode
-_submission = msgspec.msgpack.Decoder(Submission).decode
-_element = msgspec.msgpack.Decoder(Element).decode
+_submission = partial(msgspec.msgpack.decode, type=Submission)  # a `Decoder` would slow the start of every cluster
+_element = partial(msgspec.msgpack.decode, type=Element)
 
 
 class History:
