@@ -99,3 +99,8 @@ def test_the_workload_has_each_element_that_ran_from_when_it_could_start(world):
         ("fold (1_1)", 0, 20, 1),
         ("sum (2)", 20, 10, 2),
     ]
+
+
+def test_usage_counts_an_attempt_from_its_start(world):
+    world.ann.submit()
+    assert [each.attempts for each in world.ann.usage()] == [1]

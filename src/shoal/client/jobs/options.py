@@ -170,7 +170,7 @@ def parse_array(array: str | Iterable[int] | None) -> tuple[Ranges, int | None]:
         ranges = [range(whole_number("An index", index), index + 1) for index, _ in indices]
     if not (ranges and all(ranges)):
         raise ConfigError(f"The array {shown(array)} is empty, or has a range that runs backwards.")
-    if sum(map(len, ranges)) > MAX_ELEMENTS:
+    if sum(len(each[: MAX_ELEMENTS + 1]) for each in ranges) > MAX_ELEMENTS:
         raise ConfigError(f"An array can have at most {MAX_ELEMENTS:,} elements. Split it.")
     if len(ranges) == 1:
         return ((ranges[0][0], ranges[0][-1], ranges[0].step),), at_once
