@@ -93,3 +93,11 @@ def test_a_snapshot_heeds_its_repository_unless_that_ignores_the_whole_folder(tm
         (folder / name).write_text("!keep.ckpt\n.gitignore")
     snapshot = submission(["true"], {"cwd": folder, "snapshot": True}).command.snapshot
     assert {name.partition("/")[2] for name in zipfile.ZipFile(io.BytesIO(snapshot)).namelist()} == {"", *shipped}
+
+
+def test_a_deleted_folder_is_named_as_the_trouble(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(ConfigError, match="folder has been deleted"):
+        submission(["true"], {})
+    assert submission(["true"], {"cwd": "/"}).command.folder == b"/"

@@ -45,7 +45,7 @@ class Spawner:
 
     def spawn(self, program: bytes, variables: list[bytes], streams: list[int], terminal: bool) -> int:
         """In a session of its own, with no signal blocked or ignored."""
-        self._environ[self._more] = variables
+        self._environ[self._more] = [*variables]
         pid, actions = ctypes.c_int(), self._actions
         _libc.posix_spawn_file_actions_init(actions)
         for number, fd in enumerate(streams):

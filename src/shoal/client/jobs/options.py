@@ -109,9 +109,10 @@ def _options(argv: list[bytes], given: SubmitOptions, foreground: bool) -> JobOp
 
 
 def _command(argv: list[bytes], given: SubmitOptions) -> JobCommand:
-    folder = os.getcwdb()
-    if cwd := given.get("cwd"):
-        folder = os.path.abspath(os.fsencode(cwd))
+    try:
+        folder = os.path.abspath(os.fsencode(given.get("cwd") or "."))
+    except FileNotFoundError:
+        raise ConfigError("The present folder has been deleted, so no job can run in it.") from None
     # A job that submits another must not pass its own identity on.
     stale = [_OF_A_JOB, *([_OF_A_GANG] if b"SHOAL_NODES" in os.environb else [])]
     environ = {name: value for name, value in os.environb.items() if name and not any(p.fullmatch(name) for p in stale)}
