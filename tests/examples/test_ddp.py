@@ -1,10 +1,21 @@
+import os
 import re
 import subprocess
 import sys
 
+# A third of each rank's life would go on searching torch's modules for cycles, as they load and as it exits.
+NO_COLLECTING = """
+import atexit, gc, sys
+if any(word.endswith("ddp_train.py") for word in sys.orig_argv):
+    gc.disable()
+    atexit.register(gc.freeze)
+"""
 
-def test_a_gang_that_is_preempted_resumes_to_the_same_weights(pytestconfig):
+
+def test_a_gang_that_is_preempted_resumes_to_the_same_weights(pytestconfig, tmp_path, monkeypatch):
     """The demonstration submits examples/ddp_train.py."""
+    (tmp_path / "sitecustomize.py").write_text(NO_COLLECTING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     command = [sys.executable, "examples/ddp_preempted.py"]
     demo = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
 
