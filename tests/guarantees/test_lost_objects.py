@@ -12,7 +12,7 @@ import shoal
 from shoal.client.visit import visit
 from shoal.exceptions import GetTimeoutError, ObjectReconstructionFailedError, OwnerDiedError
 from shoal.model.messages.services import ChangeNode
-from shoal.runtime import current
+from shoal.runtime import current, lineage
 from shoal.testing import Cluster
 from tests.cluster.work import Keeper, on, run
 from tests.guarantees.losses import SIZE, Asynchronous, add, count, first, large, make, near, place_of_copy
@@ -275,6 +275,23 @@ def test_lineage_keeps_no_intermediate_value_or_actor_alive_and_goes_with_its_re
     eventually(lambda: budget.used == 0)
 
 
+def test_a_rerun_gives_up_on_a_node_that_stays_away_but_waits_for_one_that_is_busy(cluster, board, monkeypatch):
+    monkeypatch.setattr(lineage, "PATIENCE", 0.05)
+    doomed = cluster.add_node(num_cpus=2, resources={"card": 1, "rare": 1})
+    stranded = run.options(resources={"rare": 1}).remote(large, 1)
+    delayed = near(doomed, run, resources={"card": 1}).remote(large, 2)
+    done(stranded, delayed)
+    blocker = run.options(resources={"card": 1, "safe": 1}).remote(board.hold)
+    board.wait("task")
+    cluster.remove_node(doomed)
+    with pytest.raises(ObjectReconstructionFailedError, match=r"(?s)It waited 0.05 s.*rare.*1 away"):
+        get(stranded)
+    with pytest.raises(GetTimeoutError):
+        shoal.get(delayed, timeout=4 * lineage.PATIENCE)
+    board.release()
+    assert get([blocker, delayed]) == [None, large(2)]
+
+
 def test_a_timeout_covers_the_transfer_from_a_stalled_node(doomed):
     ref, (unread,) = near(doomed, run).remote(large, 1), get(near(doomed, run).remote(lambda: [shoal.put(2)]))
     done(ref)
@@ -283,6 +300,25 @@ def test_a_timeout_covers_the_transfer_from_a_stalled_node(doomed):
             with pytest.raises(GetTimeoutError):
                 shoal.get(refs, timeout=0.05)
     assert get([ref, unread]) == [large(1), 2]
+
+
+def test_draining_goes_on_across_restarts_of_the_head(cluster, doomed, board):
+    actor = near(doomed, Keeper).remote()
+    early = actor.run.remote(large, 1)
+    late = near(doomed, run, max_retries=0).remote(lambda: board.hold() or large(2))
+    done(early)
+    board.wait("task")
+    drain(cluster, doomed)
+    shoal.kill(actor)
+    cluster.restart_head()
+    assert state(doomed) == "draining"
+    cluster.kill_head()
+    board.release()
+    done(late)
+    cluster.restart_head()
+    eventually(lambda: state(doomed) == "drained")
+    cluster.remove_node(doomed)
+    assert get([early, late]) == [large(1), large(2)]
 
 
 def test_removing_a_drained_node_loses_nothing_and_reruns_nothing(cluster, doomed, board):

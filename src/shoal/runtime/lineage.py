@@ -12,6 +12,8 @@ import weakref
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from shoal.model import ids
 from shoal.model.errors import ConfigError, ObjectLostError, ObjectReconstructionFailedError
 from shoal.model.messages.custody import Missing, Survey
@@ -27,6 +29,7 @@ from shoal.runtime.targets import STREAMING, Code, Target
 from shoal.runtime.traces import Budget, GoneError, Kept, Output, Traces
 
 BUDGET_VARIABLE = "SHOAL_LINEAGE_BYTES"
+PATIENCE = 60.0  # for which a rerun waits while no node that is up could hold it
 _DEFAULT_BUDGET = 256 * 2**20
 _RECIPE_BYTES = 2000  # with one output, and without its arguments
 _OUTPUT_BYTES = 600
@@ -224,7 +227,10 @@ class Lineage:
                 run.stream.crowded = True
         recipe.retries -= 1
         code, (title, _, returns, retry_on, max_calls, _) = Code(calls, None), recipe.routine
-        target = Target((title, code.number, returns, retry_on, max_calls, 0), recipe.key, recipe.retries, code=code)
+        need = recipe.key
+        if isinstance(need, Need) and need.max_wait is None:  # the lost node may have been the only one fit for it
+            need = replace(need, max_wait=PATIENCE, outwaits_others=True)
+        target = Target((title, code.number, returns, retry_on, max_calls, 0), need, recipe.retries, code=code)
         serial = next(objects.serials)
         call = Call(serial, target, (), None, ObjectRef(objects, serial))
         call.parent = None
