@@ -115,6 +115,11 @@ class Machine(Network):
         self.service.process.wait()
         self.service.process.stdout.close()
 
+    def throttle(self, rate):
+        with self.inside():
+            command = f"tc qdisc add dev wire root tbf rate {rate} burst 16k latency 200ms"
+            subprocess.run(command.split(), check=True)
+
     def reset_connections(self):
         """End each TCP connection of its service, as a firewall that forgets them would. Gives how many there were."""
         pid, count = self.service.process.pid, 0

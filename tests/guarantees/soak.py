@@ -95,6 +95,7 @@ class Soak:
         return json.loads(path.read_text())
 
     def census(self):
+        own = soak_census.take()  # first, so that it counts nothing of the others'
         files = [path for path in (self._folder / "cluster").rglob("*") if not path.name.endswith(".log")]
         size = 0
         for path in files:
@@ -106,7 +107,7 @@ class Soak:
             "head": self._census_of(self._cluster.head.process.pid),
             "gateway": self._census_of(gateway),
             **{f"agent {name}": self._census_of(node.pid) for name, node in self._nodes.items()},
-            "program": soak_census.take(),
+            "program": own,
             "actor": shoal.get(self._actor.call.remote(soak_census.take)),
             "program that restarts": self._tell_applications(""),
             "machine": {"disk MiB": size / 2**20, "files": len(files), "processes": len(family)},

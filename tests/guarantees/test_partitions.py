@@ -236,3 +236,11 @@ def test_a_gateway_that_no_node_can_connect_to_does_all_that_another_can(lab):
         assert get(there) == (data + data, 1)
         eventually(lab.machines["laptop"].reset_connections)
         assert get(counter("b").add.remote()) == 1
+
+
+def test_a_message_that_takes_longer_than_the_timeout_loses_no_node(lab, tmp_path):
+    (tmp_path / "weights").write_bytes(os.urandom(1_000_000))
+    slow = lab.add("slow", gateway=True)
+    slow.throttle("1600kbit")
+    with slow.inside(), shoal.init(slow.address, runtime_env={"working_dir": str(tmp_path)}):
+        assert get(task(lambda: os.path.getsize("weights")).remote()) == 1_000_000

@@ -50,12 +50,11 @@ class Contact:
         tether = self.tether
         if tether.connection:
             self._beating = self._loop.call_later(self._terms.heartbeat, self._beat)
-            if self._timers and tether.missed < BEATS:
-                self._resume()
-            tether.missed += 1
             tether.beat()
-            if tether.missed > BEATS:  # its process is stopped, or its disk hangs
+            if not tether.listen():  # its process is stopped, or its disk hangs
                 self._miss()
+            elif self._timers:
+                self._resume()
 
     def _miss(self) -> None:
         if not self._timers:

@@ -162,8 +162,8 @@ class Session:
             since = self.head_away_since
             if question.remaining and since is not None and time.monotonic() - since >= self.patience:
                 raise ClusterError(
-                    "The cluster's head is away, and did not answer. Running work goes on. `shoal up` on the head's "
-                    "machine starts it again."
+                    "The cluster's head is away, and did not answer; what was asked may yet take effect. Running work "
+                    "goes on. `shoal up` on the head's machine starts it again."
                 )
 
     def _on_head_away(self, message: HeadAway) -> None:

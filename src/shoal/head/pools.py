@@ -124,14 +124,17 @@ class Pools(Part):
         self._shunned[sender.process] = frozenset(message.nodes).intersection(self._cluster.members)
 
     def _on_release(self, sender: Sender, message: Release) -> None:
-        pool = self._pool_of.get(message.lease)
-        if pool and pool.holder == sender.process:
-            del pool.held[message.lease], self._pool_of[message.lease]
-            if lease := self._rooms.leases.get(message.lease):
-                cluster, node = self._cluster, self._cluster.nodes.get(lease.node)
-                self._released[lease.id] = sender.process
-                if node and node.id != sender.process[ids.NODE]:
-                    self._overdue[lease.id] = cluster.now + cluster.scheduler.config.scheduler.node_timeout
+        self._disown(sender.process, message.lease)
+        cluster, worker = self._cluster, self.workers.get(message.lease, b"")
+        if self._released.get(message.lease) == sender.process and worker[ids.NODE] != sender.process[ids.NODE]:
+            self._overdue.setdefault(message.lease, cluster.now + cluster.scheduler.config.scheduler.node_timeout)
+
+    def _disown(self, holder: bytes, lease: int) -> None:
+        pool = self._pool_of.get(lease)
+        if pool and pool.holder == holder:
+            del pool.held[lease], self._pool_of[lease]
+            if lease in self._rooms.leases:
+                self._released[lease] = holder
 
     def _on_blocked(self, sender: Sender, message: Blocked) -> None:
         if self.workers.get(message.lease) != sender.process:
@@ -158,7 +161,7 @@ class Pools(Part):
             for id in sorted(self._adopted.intersection(pool.held).difference(message.leases)):
                 if lease := self._rooms.leases.get(id):
                     self.on_ask_back(lease, when_idle=False)
-                self._on_release(sender, Release(id))
+                self._disown(sender.process, id)
             self._adopted.difference_update(pool.held)
 
     def leaving(self) -> list[Lease]:
@@ -208,7 +211,8 @@ class Pools(Part):
         # A worker learns of a release when its link closes, which it never sees if the network between the two is cut.
         while self._overdue and self._overdue[id := next(iter(self._overdue))] <= self._cluster.now:
             del self._overdue[id]
-            self._cluster.tell_agent(self._rooms.leases[id], StopLease(id, Ending(Cause.RELEASED), gently=True))
+            if lease := self._rooms.leases.get(id):
+                self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.RELEASED), gently=True))
 
     def deadline(self) -> float | None:
         due = self.lending.deadline(), next(iter(self._overdue.values()), None)

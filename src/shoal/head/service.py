@@ -203,8 +203,7 @@ class HeadService:
         self._loop.call_later(self._interval, self._count_beats)
         self._beats += 1
         for number, agent in enumerate(list(self._agents.values()), self._beats):
-            agent.tether.missed += 1
-            if agent.tether.missed > BEATS:
+            if not agent.tether.listen():
                 self._lose(agent)
             elif number % _ANSWER_EVERY == 0:
                 agent.tether.beat()

@@ -34,6 +34,7 @@ class Connection:
         self.on_close = on_close
         self.on_flushed: Callable[[], None] | None = None
         self.closed = False
+        self.heard = False  # set by any bytes, since a large message can take long on a slow line
         self.at_fault = False  # whether the peer has lost it for what it did
         self._stalled_since = 0.0
         self._unread = 0  # bytes written since the peer last took any; negative once it has been given up
@@ -96,6 +97,7 @@ class Connection:
             self.on_close()
 
     def _read(self) -> None:
+        self.heard = True
         self._receive(self.channel.read)
 
     def _receive(self, read: Callable[[], list[bytes] | None]) -> None:

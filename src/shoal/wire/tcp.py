@@ -4,13 +4,17 @@ import contextlib
 import errno
 import math
 import os
+import re
 import socket
 import struct
 
 from shoal.model.errors import ConfigError
+from shoal.model.text import shown
 
 DEFAULT_PORT = 7460
 _INFO = struct.Struct("2xBB52xI")  # of `struct tcp_info`: retransmits, probes, last_ack_recv
+
+_HOST = r"|(?=.{,254}$)[\w-]{1,63}(\.[\w-]{1,63})*\.?|\[[0-9a-fA-F:]{2,39}(\.[0-9]{1,3}){,3}(%[\w-]{1,15})?\]"
 
 
 def split_address(text: str) -> tuple[str, int]:
@@ -18,8 +22,8 @@ def split_address(text: str) -> tuple[str, int]:
     host, colon, port = text.rpartition(":")
     if not colon or text.endswith("]"):
         host, port = text, str(DEFAULT_PORT)
-    if not (port.isdecimal() and int(port) < 65536) or (":" in host and not host.startswith("[")):
-        raise ConfigError(f"{text!r} is not an address. Write HOST:PORT, such as 10.0.0.5:{DEFAULT_PORT}.")
+    if not (re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536 and re.fullmatch(_HOST, host, re.ASCII)):
+        raise ConfigError(f"{shown(text)} is not an address. Write HOST:PORT, such as 10.0.0.5:{DEFAULT_PORT}.")
     return host.strip("[]") or "0.0.0.0", int(port)
 
 

@@ -26,14 +26,14 @@ class Tether:
         self.on_payload = on_payload
         self.connection: Connection | None = None
         self.received = 0
-        self.missed = 0  # beats since the other end was heard: counted, not timed, so a pause of this end is harmless
+        self._missed = 0  # beats: counted, not timed, so that a pause of this end is harmless
         self._stream = Outgoing()
         self._unconfirmed = 0  # bytes sent since any were confirmed
 
     def attach(self, connection: Connection, on_close: Callable[[], None], received: int = 0) -> None:
         """`received` is the other end's count. An earlier connection is closed, and nobody is told."""
         self.close()
-        self.connection, self.missed = connection, 0
+        self.connection, self._missed = connection, 0
 
         def closed() -> None:
             self.connection = None
@@ -63,12 +63,18 @@ class Tether:
         if self.connection:
             self.connection.forward(*payloads)
 
+    def listen(self) -> bool:
+        """Once a beat. Whether the other end has been heard within `node_timeout`."""
+        if self.connection and self.connection.heard:
+            self.connection.heard, self._missed = False, 0
+        self._missed += 1
+        return self._missed <= BEATS
+
     def beat(self) -> None:
         if self.connection:
             self.connection.send(Heartbeat(self.received))
 
     def _receive(self, payload: bytes) -> None:
-        self.missed = 0
         if not payload.startswith(_BEAT):
             self.received += 1
             self.on_payload(payload)
