@@ -45,9 +45,9 @@ def read(devices: Declaration) -> tuple[tuple[NumaNode, ...], tuple[Gpu, ...]]:
     """The CPU devices and the GPUs that `devices` describes. Mistakes raise `ValueError`."""
     try:
         checked = msgspec.convert(msgspec.to_builtins(devices), list[DeclaredDevice])
-    except (msgspec.ValidationError, TypeError) as error:
+    except (msgspec.ValidationError, TypeError, UnicodeError) as error:
         fields = ", ".join(DeclaredDevice.__struct_fields__)
-        raise ValueError(f"devices must be a list of tables with keys among {fields}. {error}.") from None
+        raise ValueError(f"devices must be a list of tables with keys among {fields}. {str(error)[:300]}.") from None
 
     by_type: dict[str, list[DeclaredDevice]] = {"CPU": [], "GPU": []}
     for device in checked:

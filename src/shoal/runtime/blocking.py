@@ -182,7 +182,7 @@ class Blocking:
 
     def _on_explain(self, message: Explain) -> None:
         known: dict[Call, frozenset[Blocker]] = {}
-        wait = None
+        wait: Wait | None = None
         for watch in self._endless():
             held = self._held_up(watch.pending, known)
             earlier = wait.groups if wait and not self.lease else []  # a program is stuck only if all its threads are
