@@ -1,6 +1,7 @@
 """The workers and commands of one application on one node."""
 
 import asyncio
+import contextlib
 import os
 import socket
 from collections.abc import Callable, Container, Sequence
@@ -219,7 +220,8 @@ class Workers:
             self.idle.remove(worker)
         worker.set_timer()
         os.close(worker.cursor)
-        os.unlink(worker.address.path)
+        with contextlib.suppress(FileNotFoundError):  # the loop turns once more after the agent has removed its folder
+            os.unlink(worker.address.path)
         if worker.env != self.program.env_vars:
             asyncio.get_running_loop().call_later(_IDLE_SERVER, self._stop_if_unused, worker.env)
 
