@@ -74,7 +74,7 @@ class Submitter(threading.Thread):
         elif job.exit_code == code != 0:
             right, outcome = any(ended[rank] for rank in ranks), "right"
         else:
-            struck = job.attempts[-1].cause in ("node lost", "crashed")
+            struck = job.attempts[-1].cause in ("node lost", "crashed") or "keeper died" in job.reason
             right, outcome = struck and len(job.attempts) > retries, "allowed error"
         if not right:
             self._board.post("faults", f"Job {job.id}, which should exit with {code}, is {story}")

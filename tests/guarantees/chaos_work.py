@@ -10,6 +10,8 @@ import zlib
 
 import shoal
 from shoal.exceptions import ActorError, ClusterError, GetTimeoutError, ObjectLostError, WorkerCrashedError
+from shoal.util.placement_group import placement_group, remove_placement_group
+from shoal.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tests.runtime.support import Board
 
 HANG_S = 120
@@ -67,6 +69,13 @@ def join(first, second):
 @spread
 def checksum(refs):
     return zlib.crc32(b"".join(shoal.get(refs)))
+
+
+@spread
+def items(seed):
+    for number in range(3):
+        time.sleep(0.05)
+        yield block(seed + number)
 
 
 @spread
@@ -134,12 +143,18 @@ class Program:
         self._number += 5
         tree, card = total.remote(seed, seed + 8), on_card.remote(folder, seed + 1)
         joined, inner = join.remote(make.remote(seed), make.remote(seed + 1)), delegate.remote(seed)
+        group, stream = placement_group([{"CPU": 0.5}] * 2, strategy="SPREAD"), items.remote(seed)
+        inside = total.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 1)).remote(seed, seed + 1)
         singles = {name: once.remote(folder, name) for name in (f"{self._name}-task-{seed}-{n}" for n in numbers[:2])}
         calls = [(number, self._careful.add.remote(number), ActorError) for number in numbers]
         calls += [(number, self._persistent.add.remote(number)) for number in numbers]
 
         self._expect("nested tasks", tree, sum(number**2 for number in range(seed, seed + 8)))
         self._expect("GPU tasks", card, -seed - 1)
+        self._expect("tasks in placement groups", inside, seed**2)
+        remove_placement_group(group)
+        for number, ref in zip(range(3), stream, strict=True):
+            self._expect("generators' items", ref, block(seed + number))
         for name, ref in singles.items():
             self._expect("tasks with no retry", ref, name, WorkerCrashedError)
         for number, ref, *allowed in calls:
