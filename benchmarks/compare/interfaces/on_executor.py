@@ -63,7 +63,8 @@ def _echo_rate(on: Session, effort: Effort, value: Any, calls: int) -> float:
     """Calls a second that each send a value there and back, in bursts of `calls`."""
 
     def run() -> list[int]:
-        return [len(each) for each in on.executor.map(tasks.echo, [value] * calls)]
+        echoes: Iterable[Any] = on.executor.map(tasks.echo, [value] * calls)
+        return [len(each) for each in echoes]
 
     return measure.rate(effort, run, calls, gives=[len(value)] * calls)
 
