@@ -66,7 +66,6 @@ def node_processes():
 def returns_to_zero(head, engine):
     until(lambda: not (engine.living() or node_processes() or head.nodes()))
     assert head.json("nodes") == []
-    assert not list(NODE_FOLDERS.glob("shoal-node-*"))
 
 
 class Scenarios:
@@ -78,10 +77,12 @@ class Scenarios:
 
     def test_the_model_search_gives_the_same_answer_from_zero_nodes_and_returns_to_zero(self, head, engine):
         head.up()
+        folders = set(NODE_FOLDERS.glob("shoal-node-*"))  # a node that was killed outright leaves its own
         assert head.json("nodes") == [] == engine.living()
         ranking = json.loads(head.finish(head.start("-c", SEARCH)))
         assert dict(ranking) == pytest.approx(ranking_without_shoal())
         returns_to_zero(head, engine)
+        assert set(NODE_FOLDERS.glob("shoal-node-*")) == folders
 
     def test_a_node_that_the_engine_kills_loses_no_work(self, head, engine):
         head.up(max=1)
