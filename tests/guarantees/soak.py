@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -35,8 +36,8 @@ _PER_LOST_NODE = "Post.lost", "Bulk._lost", "Objects.lost_nodes", "Serials._boun
 
 
 class Soak:
-    def __init__(self, folder, cleanup):
-        self._folder = Path(folder)
+    def __init__(self, folder, thorough, cleanup):
+        self._folder, self._thorough = Path(folder), thorough
         (config := self._folder / "queues.toml").write_text(_CONFIG)
         (scratch := self._folder / "cluster").mkdir()
         cleanup.enter_context(mock.patch.object(tempfile, "tempdir", str(scratch)))
@@ -45,7 +46,7 @@ class Soak:
         self._nodes = {name: self._add(name) for name in "ab"}
         shoal.init(self._nodes["a"].address, logging_level="error")
         self._actor = work.on("b", work.Box).remote()
-        code = f"from tests.guarantees.soak_work import be_applications; be_applications({cluster.address!r})"
+        code = f"from tests.guarantees.soak_work import be_applications; be_applications{cluster.address, thorough}"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         self._applications = subprocess.Popen([sys.executable, "-c", code], cwd=Path(__file__).parents[2], **pipes)
         cleanup.enter_context(self._applications)
@@ -53,7 +54,7 @@ class Soak:
     def _counted(self, own_command):
         def command(module):
             python, *flags, code = (words := own_command(module))[:4]
-            about = module.split(".")[1], str(self._folder)
+            about = module.split(".")[1], str(self._folder), self._thorough
             listen = f"\nfrom tests.guarantees.soak_census import listen\nlisten{about}\nmain()"
             return [python, *flags, code.replace(b"\nmain()", listen.encode()), *words[4:]]
 
@@ -95,7 +96,7 @@ class Soak:
         return json.loads(path.read_text())
 
     def census(self):
-        own = soak_census.take()  # first, so that it counts nothing of the others'
+        own = soak_census.take(self._thorough)  # first, so that it counts nothing of the others'
         files = [path for path in (self._folder / "cluster").rglob("*") if not path.name.endswith(".log")]
         size = 0
         for path in files:
@@ -108,7 +109,7 @@ class Soak:
             "gateway": self._census_of(gateway),
             **{f"agent {name}": self._census_of(node.pid) for name, node in self._nodes.items()},
             "program": own,
-            "actor": shoal.get(self._actor.call.remote(soak_census.take)),
+            "actor": shoal.get(self._actor.call.remote(partial(soak_census.take, self._thorough))),
             "program that restarts": self._tell_applications(""),
             "machine": {"disk MiB": size / 2**20, "files": len(files), "processes": len(family)},
         }
@@ -122,16 +123,16 @@ class Soak:
 
 
 @contextlib.contextmanager
-def soaking():
+def soaking(*, thorough):
     with tempfile.TemporaryDirectory(prefix="soak-") as folder, contextlib.ExitStack() as cleanup:
-        yield (soak := Soak(folder, cleanup))
+        yield (soak := Soak(folder, thorough, cleanup))
         assert not soak.tracebacks()
 
 
 def run(applications, seconds):
     """Gives the census at the middle and at the end."""
     rounds, found = applications // _ROUND, []
-    with soaking() as soak:
+    with soaking(thorough=True) as soak:
         soak.census()  # which takes memory itself
         for half in (range(rounds // 2), range(rounds // 2, rounds)):
             began = time.monotonic()

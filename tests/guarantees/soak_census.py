@@ -20,23 +20,24 @@ _HISTORIES = (
 )
 
 
-def take():
+def take(thorough=True):
+    """Unless it is `thorough`, it counts only the entries of the collections that Shoal's objects keep."""
     gc.collect()
     layer, seen, entries = gc.get_objects(), set(), Counter()
-    while layer := {id(each): each for each in layer if id(each) not in seen}:
+    ours = {kind for kind in set(map(type, layer)) if str(kind.__module__).startswith("shoal")}
+    for each in [each for each in layer if type(each) in ours]:
+        for name, value in getattr(each, "__dict__", {}).items():
+            if isinstance(value, dict | set | list | deque):
+                entries[f"{type(each).__name__}.{name}"] += len(value)
+    while thorough and (layer := {id(each): each for each in layer if id(each) not in seen}):
         seen.update(layer)
-        for each in layer.values():
-            if str(type(each).__module__).startswith("shoal"):
-                for name, value in getattr(each, "__dict__", {}).items():
-                    if isinstance(value, dict | set | list | deque):
-                        entries[f"{type(each).__name__}.{name}"] += len(value)
         layer = gc.get_referents(*layer.values())  # also those that the collector does not track
     process = psutil.Process()
     figures = {"objects": len(seen), "descriptors": process.num_fds(), "threads": process.num_threads()}
     return {**figures, "MiB": process.memory_info().rss / 2**20, "entries": entries}
 
 
-def listen(service, folder):
+def listen(service, folder, thorough):
     """In a service: keep little history, so that a short run fills it, and answer the signal with a file."""
     for module, name in _HISTORIES:
         if module.startswith("shoal.agent") == (service == "agent"):
@@ -46,7 +47,7 @@ def listen(service, folder):
     def answer(*_):
         path = f"{folder}/{os.getpid()}"
         with open(f"{path}.new", "w") as file:
-            json.dump(take(), file)
+            json.dump(take(thorough), file)
         os.replace(f"{path}.new", path)
 
     signal.signal(SIGNAL, answer)

@@ -106,12 +106,12 @@ def application(address, number):
             assert shoal.get(box.swap.remote([shoal.put(number)])) is None
 
 
-def be_applications(address):
+def be_applications(address, thorough):
     """One process that is one application after another, for each number that it reads. Else it gives its census."""
     import json
 
     from tests.guarantees import soak_census
 
     for line in sys.stdin:
-        reply = application(address, int(line)) if line.strip() else soak_census.take()
+        reply = application(address, int(line)) if line.strip() else soak_census.take(thorough)
         print(json.dumps(reply), flush=True)

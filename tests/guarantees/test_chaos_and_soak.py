@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 
 import shoal
+from shoal.model.messages.cluster import Sync
 from shoal.testing import Cluster
+from shoal.wire.codec import Sender, respond
 from shoal.wire.reactor import Reactor, Waiter
 from tests.guarantees import chaos, chaos_lab, soak
 from tests.runtime.support import PATIENCE_S, eventually
@@ -26,14 +28,16 @@ def test_one_fault_of_each_kind_changes_no_answer_and_leaves_nothing_behind():
 
 def test_nothing_is_kept_for_work_that_has_ended():
     """A leak keeps pace with the rounds. Caches and idle processes soon fall behind."""
-    with soak.soaking() as load:
+    with soak.soaking(thorough=False) as load:
         load.round(0, in_full=True)
         before, suspects = load.census(), None
         for number in range(1, 13):
             load.round(number, in_full=False)
             grown = {name for name, count in soak.growth(before, load.census()).items() if count >= number}
-            # Only the long run can judge the shapes that the scheduler caches, and what awaits a heartbeat.
-            suspects = {name for name in grown & (suspects or grown) if not re.search("Catalogue|Outgoing", name)}
+            # Only the long run can judge the shapes that the scheduler caches, and what awaits a heartbeat or a timer.
+            suspects = {
+                name for name in grown & (suspects or grown) if not re.search("Catalogue|Outgoing|[tT]imers", name)
+            }
             if not suspects:
                 return
         pytest.fail(f"These keep growing: {suspects}")
@@ -63,6 +67,15 @@ def test_a_worker_that_is_killed_as_it_is_forked_costs_a_task_nothing(tmp_path):
     with shoal.init(num_cpus=1, runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}}):
         assert shoal.get(shoal.remote(lambda: 1).options(max_retries=0).remote()) == 1
     assert (tmp_path / "sitecustomize.py.done").exists()
+
+
+def test_a_fault_in_a_handler_leaves_no_asker_waiting():
+    replies = []
+    with pytest.raises(KeyError):
+        respond(Sender(b"asker", 7), lambda *_: {}["secret"], Sync(), lambda *reply: replies.append(reply))
+    ((process, refusal, ticket),) = replies
+    assert (process, ticket) == (b"asker", 7)
+    assert "A fault in Shoal (KeyError)" in refusal.text and "secret" not in refusal.text
 
 
 def test_a_wait_ends_for_a_signal_that_another_thread_took():

@@ -86,6 +86,11 @@ def respond(
     except errors.ShoalError as error:
         if sender.ticket:
             reply(sender.process, Refusal(type(error).__name__, str(error)), sender.ticket)
+    except Exception as error:
+        if sender.ticket:  # or else it would wait for ever. The details may be another user's, so they stay in the log.
+            text = f"A fault in Shoal ({type(error).__name__}) kept {type(message).__name__} from being answered."
+            reply(sender.process, Refusal("ShoalError", f"{text} The service's log has the details."), sender.ticket)
+        raise
     else:
         if sender.ticket and value is not LATER:
             reply(sender.process, answer(value), sender.ticket)
