@@ -10,7 +10,7 @@ from shoal.head.apps import Apps
 from shoal.head.cluster import App, AppRequest, Cluster, Member
 from shoal.head.lease_api import Applications
 from shoal.head.part import Part
-from shoal.head.programs_records import Record, actor_report, text, total
+from shoal.head.programs.records import Record, actor_report, text, total
 from shoal.model import ids
 from shoal.model.errors import AccessError, UnknownApplicationError
 from shoal.model.messages import Refusal

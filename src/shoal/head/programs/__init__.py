@@ -1,0 +1,5 @@
+"""What people can see of programs: their calls, actors and output."""
+
+from shoal.head.programs.part import Programs
+
+__all__ = ["Programs"]
