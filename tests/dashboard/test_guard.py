@@ -13,7 +13,7 @@ from tests.dashboard.conftest import log_in
 
 pytestmark = pytest.mark.usefixtures("api")  # which takes the first link
 
-DATA = "session status trends usage node jobs jobs/1 jobs/1/log jobs/1/elements programs programs/00 programs/00/log"
+DATA = "session status queues trends usage node jobs jobs/1 jobs/1/log jobs/1/elements programs programs/00/log"
 
 
 def test_it_listens_on_loopback_alone_and_no_argument_holds_the_code(server, link):
@@ -98,6 +98,7 @@ def test_every_answer_forbids_foreign_content_frames_and_caches(api):
         ("jobs/999999", 404),
         ("jobs/%00", 404),
         ("programs/zz", 404),
+        ("node?name=%00", 404),
     ],
 )
 def test_a_bad_request_is_explained(api, path, status):

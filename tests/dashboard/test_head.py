@@ -115,8 +115,8 @@ def test_cancelling_a_framework_kills_it():
 
 
 def trend(world, span):
-    [found] = world.ask(world.process(), GetTrends(span, "CPU"), list[Trend])
-    return found.points
+    [found] = world.ask(world.process(), GetTrends(span), list[Trend])
+    return [(time, cpus) for time, _, cpus in found.points]
 
 
 def test_a_trend_keeps_changes_only_and_the_level_that_its_span_began_with():

@@ -72,23 +72,28 @@ def application(source: Source, logins: Logins) -> ASGIApp:
         )
         return _json({"key": key})
 
-    def status(message: GetStatus, answer: type[ClusterStatus]) -> object:
-        return {**msgspec.structs.asdict(source.share(message, answer)), "busy_percent": BUSY_PERCENT}
+    def status(**left_out: object) -> Response:
+        whole = msgspec.structs.asdict(source.share(GetStatus(), ClusterStatus))
+        return _json({**whole, **left_out, "busy_percent": BUSY_PERCENT})
 
     def log(message: ReadJobLog, answer: type[LogChunk]) -> LogChunk:
         message.wait, message.last = 0, _LOG_TAIL  # a waiting read would keep a thread from other requests
         return source.ask(message, answer)
 
     def node(request: Request) -> Response:
-        name = request.query_params.get("name")
-        found = (each for each in source.share(ListDevices(), list[NodeDevices]) if each.spec.name == name)
-        return _json(next(found, None))
+        name = request.query_params.get("name", "")
+        nodes = {each.name: each for each in source.share(GetStatus(), ClusterStatus).nodes}
+        devices = {each.spec.name: each for each in source.share(ListDevices(), list[NodeDevices])}
+        if name not in nodes or name not in devices:
+            return _json({"error": f"There is no node {shown(name)}."}, 404)
+        return _json({"node": nodes[name], "devices": devices[name]})
 
     ask, share = source.ask, source.share
     routes = [
         Route(LOGIN, log_in, methods=["POST"]),
         Route("/api/session", lambda request: _json(None)),
-        route("status", GetStatus, ClusterStatus, status),
+        Route("/api/status", lambda request: status()),
+        Route("/api/queues", lambda request: status(nodes=[])),  # the nodes can take a megabyte
         route("trends", GetTrends, list[Trend], share),
         route("usage", GetUsage, list[Usage], ask),
         Route("/api/node", node),

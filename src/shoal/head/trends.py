@@ -75,7 +75,7 @@ class Trends(Part):
 
     def _on_get(self, sender: Sender, message: GetTrends) -> list[Trend]:
         return [
-            Trend(queue, partition, [(s.time, s.gpus if message.resource == "GPU" else s.cpus) for s in series])
+            Trend(queue, partition, [(s.time, s.gpus, s.cpus) for s in series])
             for (span, partition, queue), series in self._series.items()
             if span == message.span
         ]

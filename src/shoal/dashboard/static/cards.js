@@ -25,12 +25,6 @@ export function palette(status) {
   const look = (queue) => looks.get(queue) ?? { colour: "", letter: "?" };
   const isIdle = (card) => card.utilization != null && card.utilization < status.busy_percent;
 
-  function describe(node, card) {
-    const holders = card.holders.map((holder) => `${holderName(holder)}: ${holder.user} in ${holder.queue}, ${holding(holder)}`);
-    const lines = [`${node.name} GPU:${card.index} ${card.model}`, ...holders, card.outside, activity(card)];
-    return lines.filter(Boolean).join("\n") + (holders.length || card.outside ? "" : "\nFree");
-  }
-
   /** A large one has words, and a small one its queue's letter. With `only`, other queues' fade. */
   function tile(node, card, large, only) {
     const holder = card.holders.reduce((most, each) => (each.share > most.share ? each : most), card.holders[0]);
@@ -38,8 +32,7 @@ export function palette(status) {
     const kind = card.outside ? "outside" : !holder ? "free" : isIdle(card) ? "idle" : "held";
     const faded = only && !card.holders.some((each) => each.queue === only);
     const marks = [kind, holder && look(holder.queue).colour, holder && held < 0.999 && "part", faded && "faded"];
-    const onpointerenter = (event) => (event.target.title = printable(describe(node, card))); // there may be thousands
-    const props = { class: marks.filter(Boolean).join(" "), onpointerenter };
+    const props = { class: marks.filter(Boolean).join(" ") };
     if (!large) return h("span.tile", props, card.outside ? "×" : holder && look(holder.queue).letter);
     if (!holder || card.outside) return h("span.tile", props, h("small", card.outside ? "outside" : node.state === "away" ? "" : "free"));
     const more = card.holders.length > 1 ? ` +${card.holders.length - 1}` : "";
@@ -48,9 +41,24 @@ export function palette(status) {
       h("small.name", holder.name + more));
   }
 
+  /** There may be thousands, so each gets its description only once it is pointed at. */
+  function tiles(node, cards, { large, only, ...props } = {}) {
+    const onpointerover = ({ target, currentTarget }) => {
+      const pointed = target.closest(".tile");
+      if (pointed) pointed.title = printable(describe(node, cards[[...currentTarget.children].indexOf(pointed)]));
+    };
+    return h("span.tiles", { ...props, onpointerover }, cards.map((card) => tile(node, card, large, only)));
+  }
+
   const swatch = (queue) => h("span.tile.held.swatch", { class: look(queue).colour, "aria-hidden": "true" }, look(queue).letter);
   const label = (queue) => h("span.queue", swatch(queue), h("bdi", queue));
-  return { names, look, tile, swatch, label, isIdle };
+  return { names, look, tiles, label, isIdle };
+}
+
+function describe(node, card) {
+  const holders = card.holders.map((holder) => `${holderName(holder)}: ${holder.user} in ${holder.queue}, ${holding(holder)}`);
+  const lines = [`${node.name} GPU:${card.index} ${card.model}`, ...holders, card.outside, activity(card)];
+  return lines.filter(Boolean).join("\n") + (holders.length || card.outside ? "" : node.state === "away" ? "\nIts node is away" : "\nFree");
 }
 
 export const holderName = (holder) => (holder.job ? `${holder.name} (job ${holder.job})` : holder.name);

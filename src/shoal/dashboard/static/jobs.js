@@ -30,7 +30,7 @@ export function progress({ elements, exit_code, borrowed, opportunistic, state }
 export function queueColours() {
   let colours, time = 0;
   return async () => {
-    if (now() - time > QUEUES_KEPT) [colours, time] = [palette(await get("status")), now()];
+    if (now() - time > QUEUES_KEPT) [colours, time] = [palette(await get("queues")), now()];
     return colours;
   };
 }

@@ -1,6 +1,6 @@
 // The list of nodes, and one with its devices and how they are linked.
 
-import { Failure, get } from "./api.js";
+import { get } from "./api.js";
 import { activity, holderLink, holderName, holding, legend, palette } from "./cards.js";
 import { h } from "./dom.js";
 import { counted, number, size } from "./format.js";
@@ -34,8 +34,7 @@ export const nodes = () => ({
       { label: "State", sort: "state", by: (node) => node.state, cell: (node) => state(node.state) },
       status.nodes.some((node) => node.cards.length) && {
         label: "GPUs", sort: "gpus", by: (node) => node.gpus.held,
-        cell: (node) => h("span.tiles", { class: node.state, role: "img", "aria-label": `${number(node.gpus.held)} of ${node.cards.length} held` },
-          node.cards.map((card) => colours.tile(node, card))),
+        cell: (node) => colours.tiles(node, node.cards, { class: node.state, role: "img", "aria-label": `${number(node.gpus.held)} of ${node.cards.length} held` }),
       },
       optional("Model", models),
       { label: "CPUs", sort: "cpus", by: fullness("CPU"), minor: true, cell: (node) => gauge(node, "CPU") },
@@ -63,10 +62,8 @@ const STATES = {
 export const node = (name) => ({
   title: name,
   async load() {
-    const [status, devices] = await Promise.all([get("status"), get("node", { name })]);
-    const node = status.nodes.find((each) => each.name === name);
-    if (!node || !devices) throw new Failure(404, `There is no node ${name}.`);
-    return { node, devices, colours: palette(status) };
+    const [found, queues] = await Promise.all([get("node", { name }), get("queues")]);
+    return { ...found, colours: palette(queues) };
   },
   view({ node, devices, colours }) {
     const { CPU, GPU, memory, ...custom } = node.resources;
@@ -100,7 +97,7 @@ function sockets(node, spec, colours) {
   const homes = Map.groupBy(node.cards, homeOf);
   const box = (title, about, cards = []) => h("div.socket",
     h("h3", title), h("p.note", about.filter(Boolean).join(" · ")),
-    h("div.sockets-cards", cards.map((card) => h("div", colours.tile(node, card, true), h("small", `GPU:${card.index}`)))));
+    h("div.sockets-cards", cards.map((card) => h("div", colours.tiles(node, [card], { large: true }), h("small", `GPU:${card.index}`)))));
   return h("div.sockets.large", { class: node.state },
     spec.numa_nodes.map((numa, place) =>
       box(`CPU:${place}`, [`NUMA node ${numa.id}`, numa.cpus && counted(numa.cpus.length, "core"), numa.memory && size(numa.memory), numa.model], homes.get(numa))),

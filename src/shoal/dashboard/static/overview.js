@@ -20,10 +20,9 @@ export const overview = () => ({
   title: "Overview",
   async load(params) {
     const count = async (states) => (await get("jobs", { states, limit: 0 })).total;
-    const [status, running, waiting] = await Promise.all([get("status"), count("running"), count("waiting")]);
-    const resource = params.resource ?? (status.gpus.total ? "GPU" : "CPU");
     const span = params.span ?? "hour";
-    return { status, running, waiting, resource, span, trends: await get("trends", { span, resource }) };
+    const [running, waiting, trends, status] = await Promise.all([count("running"), count("waiting"), get("trends", { span }), get("status")]);
+    return { status, running, waiting, trends, span, resource: params.resource ?? (status.gpus.total ? "GPU" : "CPU") };
   },
   view(data, params) {
     const { status } = data;
@@ -69,7 +68,7 @@ function floor(status, params, colours) {
     return h("a.node", { key: node.name, href: link("nodes", node.name), class: node.state, "aria-label": `${node.name}, ${node.state}, ${held}`, title: node.name },
       scale !== "small" && h("span.line", h("bdi", node.name), h("small", node.state !== "up" ? node.state : scale === "large" && cpus)),
       node.cards.length
-        ? h("span.tiles", node.cards.map((card) => colours.tile(node, card, scale === "large", params.queue)))
+        ? colours.tiles(node, node.cards, { large: scale === "large", only: params.queue })
         : bar(node.resources.CPU, ["", node.used.CPU]));
   };
   const idle = !status.nodes.some((node) => node.leases);
@@ -93,6 +92,7 @@ function queues({ status, trends, resource, span }, params, colours) {
     const level = [queue.used, queue.opportunistic, queue.guarantee, queue.maximum].map((amounts) => amounts[resource] ?? 0);
     const [used, spare, guarantee] = level;
     const past = trends.find((trend) => trend.queue === queue.name && trend.partition === queue.partition)?.points ?? [];
+    const points = past.map(([time, gpus, cpus]) => [time, resource === "GPU" ? gpus : cpus]);
     const notes = [
       queue.stopped && "stopped", used > guarantee && `${number(used - guarantee)} borrowed`,
       spare && `${number(spare)} opportunistic`, queue.waiting && `${number(queue.waiting)} waiting`,
@@ -104,7 +104,7 @@ function queues({ status, trends, resource, span }, params, colours) {
           colours.label(queue.name), queue.partition && h("small", ` in ${queue.partition}`)),
         h("small", notes.filter(Boolean).join(" · ")),
         h("strong", counted(used, resource))),
-      chart([...past, [end, level]], start, end, resource));
+      chart([...points, [end, level]], start, end, resource));
   };
   const units = status.gpus.total > 0 && tabs("Resource", "resource", params, [["GPU", "GPUs"], ["CPU", "CPUs"]]);
   return panel("Queues", [units, tabs("Period", "span", params, [["hour", "Hour"], ["day", "Day"], ["week", "Week"]])],

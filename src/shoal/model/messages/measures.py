@@ -12,7 +12,6 @@ class GetTrends(Message):
     """The answer is a list of `Trend`, for the leaf queues."""
 
     span: Literal["hour", "day", "week"] = "hour"
-    resource: Literal["GPU", "CPU"] = "GPU"
 
 
 class Level(Struct, frozen=True, array_like=True, gc=False):
@@ -25,7 +24,8 @@ class Level(Struct, frozen=True, array_like=True, gc=False):
 class Trend(Struct):
     queue: str
     partition: str
-    points: list[tuple[float, Level]]  # each holds from its Unix time until the next; the first may precede the span
+    # A Unix time, the GPUs and the CPUs. Each holds until the next, and the first may precede the span.
+    points: list[tuple[float, Level, Level]]
 
 
 class GetMeasures(Message):
