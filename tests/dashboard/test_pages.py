@@ -143,7 +143,8 @@ def test_jobs_are_filtered_sorted_and_paged_without_losing_what_is_typed(page, j
 
 
 def test_names_and_logs_stay_text_and_a_log_grows_without_moving_its_reader(page, jobs, tmp_path):
-    script = r"""seq 300000; printf '%s\n\033[31mred\033[0m \033]0;title\007\n10%%\r99%%\n\303' "$1"
+    script = r"""seq 300000; head -c 200000 /dev/zero | tr '\0' '\r'
+        printf '%s\n\033[31mred\033[0m \033]0;title\007\n\033[?25l10%%\r\033[2K99%%\r\033[A\n\303' "$1"
         until [ -e "$2" ]; do sleep 0.05; done; printf '\251 later\n'"""
     id = jobs.submit(["sh", "-c", script, "sh", MARKUP, tmp_path / "go"], name=f"{MARKUP}\x1b\u202e", env={"K": MARKUP})
     go(page, f"jobs/{id}")

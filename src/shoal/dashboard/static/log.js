@@ -1,5 +1,5 @@
-// The end of a log, as it grows. Colour codes are dropped, a carriage return overwrites its line as a progress bar
-// expects, and any other control character is spelled out.
+// The end of a log, as it grows. Codes for colours and the cursor are dropped, a carriage return overwrites its line as
+// a progress bar expects, and any other control character is spelled out.
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
@@ -7,9 +7,14 @@ import { h } from "./dom.js";
 const MOST_LINES = 2000;
 const LONGEST_LINE = 4000;
 const PATIENCE = 300;
-const COLOUR = /\x1b\[[0-9;:]*m/g;
+const CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
-const overwritten = (line) => line.slice(line.replace(/\r+$/, "").lastIndexOf("\r") + 1);
+/** What a terminal would be left showing. A final carriage return is kept, since more may follow it. */
+function visible(raw) {
+  const line = raw.replace(CODES, "");
+  const last = line.split("\r").findLast(Boolean) ?? "";
+  return (last.length > LONGEST_LINE ? `${last.slice(0, LONGEST_LINE)}…` : last) + (line.endsWith("\r") ? "\r" : "");
+}
 
 export class Log {
   #path; #params; #reading;
@@ -56,8 +61,8 @@ export class Log {
     }
     this.#offset = offset + bytes.length;
     const lines = (this.#partial + this.#decoder.decode(bytes, { stream: true })).split("\n");
-    this.#partial = overwritten(lines.pop()).slice(0, LONGEST_LINE + 1);
-    this.#lines = this.#lines.concat(lines.map(overwritten));
+    this.#partial = visible(lines.pop());
+    this.#lines = this.#lines.concat(lines.map(visible));
     const surplus = this.#lines.splice(0, Math.max(0, this.#lines.length - MOST_LINES)).length;
     this.#first += surplus;
     this.#cut ||= surplus > 0;
@@ -66,7 +71,6 @@ export class Log {
   /** It follows the end, unless the reader has scrolled away from that. */
   view(whenEmpty, whenCut) {
     const lines = this.#partial ? [...this.#lines, this.#partial] : this.#lines;
-    const text = (line) => line.slice(0, LONGEST_LINE).replace(COLOUR, "").replace(/\r+$/, "") + (line.length > LONGEST_LINE ? "…" : "");
     const around = (element, fill) => {
       const following = element.scrollHeight - element.scrollTop - element.clientHeight < 8;
       fill();
@@ -77,7 +81,7 @@ export class Log {
       this.#cut && h("p.note", { key: "cut" }, whenCut),
       lines.length
         ? h("div.log", { key: JSON.stringify(this.#params), tabindex: 0, role: "region", "aria-label": "Output", around },
-            lines.map((line, place) => h("div", { key: this.#first + place }, text(line))))
+            lines.map((line, place) => h("div", { key: this.#first + place }, line.replace("\r", ""))))
         : !this.#problem && h("p.note", whenEmpty),
     ];
   }
