@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import re
 import shutil
 import signal
 import threading
@@ -190,6 +191,22 @@ def test_a_job_shows_its_attempts_and_why_it_waits_and_is_cancelled_by_keyboard(
         page.keyboard.press(key)
     expect(page.locator(".heading .state")).to_have_text("Cancelled")
     assert jobs.show(array).state == "cancelled"
+
+
+def test_times_follow_the_servers_clock_and_a_wait_begins_again_after_a_preemption(page, jobs):
+    id = jobs.submit(["sleep", "60"], queue="vision", num_gpus=4)
+    eventually(lambda: jobs.show(id).state == "running")
+    jobs.submit(["sleep", "60"], num_gpus=2)
+    eventually(lambda: jobs.show(id).state == "waiting")
+    page.evaluate("() => { window.trueNow = Date.now; Date.now = () => trueNow() + 86400e3; }")
+    try:
+        go(page, f"jobs/{id}")
+        expect(page.locator(".facts div", has_text="Waiting for").locator("dd")).to_have_text(re.compile(r"^\d+[sm]"))
+    finally:
+        page.evaluate("() => { Date.now = trueNow; }")
+    go(page, "jobs?state=waiting")
+    expect(page.locator("tbody tr")).to_contain_text("Waitingagain")
+    expect(page.locator("tbody td").last).to_be_empty()
 
 
 def test_a_node_that_does_not_answer_holds_up_only_the_log(page, cluster, jobs):

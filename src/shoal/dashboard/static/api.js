@@ -1,5 +1,7 @@
 // Talking to the server. The key lives in this origin's storage, which no other site or port can read.
 
+import { setClock } from "./format.js";
+
 const PATIENCE = 20_000;
 
 export class Failure extends Error {
@@ -20,6 +22,7 @@ async function send(method, path, key = localStorage.getItem("key") ?? "") {
   try {
     const headers = { Authorization: `Bearer ${key}` };
     response = await fetch(`api/${path}`, { method, headers, signal: AbortSignal.timeout(PATIENCE) });
+    setClock(response.headers.get("date"));
     body = await response.text();
   } catch (error) {
     const slow = error.name === "TimeoutError";

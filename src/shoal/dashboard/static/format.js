@@ -5,7 +5,16 @@ const rough = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 const dates = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", hour: "numeric", minute: "2-digit" });
 const clocks = new Intl.DateTimeFormat(undefined, { hour: "numeric", minute: "2-digit", second: "2-digit" });
 
-export const now = () => Date.now() / 1000;
+const TRUSTED_SKEW = 10; // seconds: the server's dates are whole seconds, and come late
+let skew = 0;
+
+/** Durations and charts follow the server's clock, since a wall screen's own may be far out. */
+export function setClock(date) {
+  const found = (Date.parse(date) - Date.now()) / 1000;
+  skew = Math.abs(found) > TRUSTED_SKEW ? found : 0;
+}
+
+export const now = () => Date.now() / 1000 + skew;
 export const number = (value) => (Math.abs(value) < 10 ? plain : rough).format(value ?? 0);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const date = (time) => (time ? dates.format(time * 1000) : "");

@@ -13,15 +13,20 @@ const STATES = [
 ];
 const QUEUES_KEPT = 60; // seconds
 
-/** How long it has waited, or else run. */
-export const age = (job) =>
-  job.state === "waiting" ? duration(now() - job.submitted) : job.started && duration((job.ended ?? now()) - job.started);
+/** How long it has waited, or else run. In a list, a job that waits again does not say since when. */
+export function age(job) {
+  const interrupted = job.attempts?.at(-1)?.ended;
+  if (job.state !== "waiting") return job.started && duration((interrupted ?? job.ended ?? now()) - job.started);
+  const since = job.attempt && !job.elements ? interrupted : job.submitted;
+  return since && duration(now() - since);
+}
 
 export const needs = (job) => (job.num_nodes > 1 ? `${job.num_nodes} × ` : "") + amounts(job.resources);
 
-export function progress({ elements, exit_code, borrowed, opportunistic, state }) {
+export function progress({ elements, attempt, exit_code, borrowed, opportunistic, state }) {
   const all = Object.values(elements ?? {}).reduce((total, count) => total + count, 0);
   if (all) return `${number(all - (elements.waiting ?? 0) - (elements.running ?? 0))} of ${number(all)} ended`;
+  if (state === "waiting" && attempt) return "again";
   if (state === "failed" && exit_code != null) return `exit ${exit_code}`;
   return state === "running" && (opportunistic ? "opportunistic" : borrowed && "borrowed");
 }
