@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 import threading
 
 import pytest
@@ -259,6 +260,16 @@ def test_a_program_shows_its_work_and_is_cancelled(page, cluster, programs, boar
     board.release()
     output = programs.finish(program)[0]
     assert "This program was cancelled by" in output and output.endswith(f" {2**20}\n")
+
+
+def test_a_jobs_page_shows_the_calls_of_its_own_programs_alone(page, jobs):
+    code = "import shoal\n@shoal.remote\ndef inside(): ...\nshoal.get(inside.remote())"
+    ids = jobs.submit([sys.executable, "-c", code], num_cpus=2), jobs.submit(["true"])
+    for id, count in zip(ids, (1, 0), strict=True):
+        jobs.wait(id)
+        go(page, f"jobs/{id}")
+        expect(page.locator("h1")).to_contain_text(f"Job {id} ")
+        expect(page.locator("td.wide", has_text="inside")).to_have_count(count)
 
 
 def test_every_page_fits_a_phone_in_either_theme(page, jobs):

@@ -27,11 +27,11 @@ export function job(id) {
   return {
     title: `Job ${id}`,
     async load(params) {
-      const [job, all] = await Promise.all([get(path), get("programs")]);
+      const [job, all] = await Promise.all([get(path), get("programs", { job: id })]);
       const source = job.command && (logsOf(job).find((each) => each.name === params.log) ?? logsOf(job)[0]);
       if (source && source.lease !== reading.lease) reading = { lease: source.lease, log: new Log(`${path}/log`, { lease: source.lease }) };
       const log = source && reading.log;
-      const inside = all.filter((each) => each.job === job.id && each.user === job.user).slice(0, MOST_PROGRAMS);
+      const inside = all.filter((each) => each.user === job.user).slice(0, MOST_PROGRAMS);
       const [programs, elements] = await Promise.all([
         Promise.all(inside.map((each) => get(`programs/${each.id}`))),
         job.elements && get(`${path}/elements`, { first: params.first, limit: PAGE + 1 }),

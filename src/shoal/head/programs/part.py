@@ -118,8 +118,11 @@ class Programs(Part):
         return held, wanted
 
     def _on_list(self, sender: Sender, message: ListPrograms) -> list[ProgramReport]:
-        held, wanted = self._demands()
         records = [*filter(None, map(self._record, self._cluster.apps)), *self._ended.values()]
+        records = [record for record in records if message.job in (None, record.job)]
+        if not records:
+            return []
+        held, wanted = self._demands()
         records.sort(key=lambda record: -record.started)
         return [_report(record, held[record.id], wanted[record.id]) for record in records]
 

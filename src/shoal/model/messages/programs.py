@@ -42,6 +42,8 @@ class RecentOutput(Message):
 class ListPrograms(Message):
     """The answer is a list of `ProgramReport`, the newest first."""
 
+    job: str | None = None  # only those that run in it
+
 
 class ShowProgram(Message):
     """The answer is `ProgramDetails`."""
