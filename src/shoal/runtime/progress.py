@@ -30,7 +30,8 @@ class Reporter:
 
     def wake(self) -> None:
         """A route has opened. Calls come and go only while there is one."""
-        self._timer.arm(_PERIOD)
+        if not self._timer.due:  # or else each new actor would cut a long pause short
+            self._timer.arm(_PERIOD)
 
     def _on_head_away(self, away: bool) -> None:
         if not away:
