@@ -22,6 +22,7 @@ from shoal.model.messages.programs import (
     ReadProgramOutput,
     RecentOutput,
     ShowProgram,
+    Watched,
 )
 from tests.leases.test_head import ONE, PROGRAM, App, World
 from tests.scheduler.support import config, queue
@@ -78,8 +79,31 @@ def test_a_programs_public_name_holds_no_argument(command, name):
     assert show(world, start(world, command)[1], "bob").name == name
 
 
-def test_counts_outlive_their_processes_and_what_was_left_open_counts_as_cancelled():
+def overhear(world):
+    """Gives a list of the processes that are told that somebody looks."""
+    cluster, told = world.head.cluster, []
+    tell = cluster.tell
+    cluster.tell = lambda to, *news: told.append(to) if news == (Watched(),) else tell(to, *news)
+    return told
+
+
+def test_callers_are_asked_for_counts_only_while_somebody_looks_and_once_a_second():
     world = World()
+    told, (process, id) = overhear(world), start(world)
+    show(world, id)
+    world.post(process, Progress({"f": CallCounts(running=1)}))
+    world.step(5)
+    assert told == []
+    show(world, id), show(world, id, "bob")
+    assert told == [process]
+    world.step(1)
+    world.ask(process, ListPrograms(), object)
+    assert told == [process] * 2
+
+
+def test_counts_outlive_their_processes_and_what_the_program_left_open_counts_as_cancelled():
+    world = World()
+    overhear(world)
     process, id = start(world)
     worker = ids.process_id(world.gateway.id, process[ids.APP], 1)
     world.post(process, Progress({"f": CallCounts(finished=1)}))
@@ -88,6 +112,7 @@ def test_counts_outlive_their_processes_and_what_was_left_open_counts_as_cancell
     assert show(world, id).functions == {"f": CallCounts(2, 2, 4, 1)}
     world.send(world.gateway.id, ProcessGone(worker))
     assert show(world, id).functions == {"f": CallCounts(2, 1, 4, 1)}
+    world.post(ids.process_id(world.gateway.id, process[ids.APP], 2), Progress({"f": CallCounts(running=7)}))
     world.send(world.gateway.id, ProcessGone(process))
     assert (show(world, id).state, show(world, id).calls) == ("ended", CallCounts(0, 0, 4, 1, 3))
 

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import shoal
-from shoal.runtime import tracing
+from shoal.runtime import current, tracing
 from tests.runtime.support import eventually
 
 
@@ -114,6 +114,9 @@ def test_calls_are_counted_by_function_and_state_and_again_for_a_new_head(cluste
     shoal.wait([work.remote("pass"), work.remote("fail")], num_returns=2)
     refs = [work.remote("hold") for _ in range(4)]
     board.wait("task")
+    eventually(counts)
+    runtime = current.runtime
+    runtime.reactor.run(setattr, runtime.progress._timer, "due", 0.0)  # so only being looked at brings a report
     shoal.cancel(refs[-1])
     expected = [{"waiting": 2, "running": 1, "finished": 1, "failed": 1, "cancelled": 1}]
     eventually(lambda: counts() == expected)

@@ -1,21 +1,25 @@
-"""Tells the head how this process's calls fare. A call costs it one addition; the rest is counted on a timer."""
+"""Tells the head how this process's calls fare. A call costs it one addition; the rest is counted on a timer.
+
+Thousands of processes may be calling each other with no other need of the head. So reports grow rare, unless the head
+says that somebody is looking.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from itertools import islice
 from operator import attrgetter
-from time import perf_counter
+from time import monotonic
 
 from shoal.model.errors import TaskCancelledError
-from shoal.model.messages.programs import MAX_FUNCTIONS, MAX_TITLE, OTHERS, CallCounts, Progress
+from shoal.model.messages.programs import MAX_FUNCTIONS, MAX_TITLE, OTHERS, CallCounts, Progress, Watched
 from shoal.runtime.calls import Call, Calls
 from shoal.runtime.lines import Line
 from shoal.runtime.pools import Pools
 from shoal.wire.reactor import Timer
 
-_PERIOD = 1.0
-_SHARE = 0.002  # of the time, at most, however many calls are pending
+_FIRST_PERIOD, _LAST_PERIOD = 1.0, 10.0
+_REST = 3e-5  # seconds for each pending call: hundreds of times what counting it takes
 
 
 class Reporter:
@@ -26,12 +30,18 @@ class Reporter:
         self._pools = pools
         self._timer = Timer(calls.session.reactor, self._tick)
         self._told: dict[str, CallCounts] = {}
+        self._period = _FIRST_PERIOD
+        self._rested = 0.0  # no count is made sooner
         calls.session.on_head_away.append(self._on_head_away)
+        calls.session.listen({Watched: lambda message: self._arm(0)})
 
     def wake(self) -> None:
         """A route has opened. Calls come and go only while there is one."""
-        if not self._timer.due:  # or else each new actor would cut a long pause short
-            self._timer.arm(_PERIOD)
+        self._period = _FIRST_PERIOD
+        self._arm(self._period)
+
+    def _arm(self, delay: float) -> None:
+        self._timer.arm(max(delay, self._rested - monotonic()))
 
     def _on_head_away(self, away: bool) -> None:
         if not away:
@@ -39,10 +49,11 @@ class Reporter:
             self.report()
 
     def _tick(self) -> None:
-        began = perf_counter()
         self.report()
+        self._rested = monotonic() + len(self._calls.pending) * _REST
         if self._calls.routes or self._calls.pending:
-            self._timer.arm(max(_PERIOD, (perf_counter() - began) / _SHARE))
+            self._period = min(2 * self._period, _LAST_PERIOD)
+            self._arm(self._period)
 
     def report(self) -> None:
         session = self._calls.session

@@ -25,6 +25,7 @@ from shoal.model.messages.programs import (
     ReadProgramOutput,
     RecentOutput,
     ShowProgram,
+    Watched,
 )
 from shoal.model.text import shown
 from shoal.scheduler import Lease, Request
@@ -33,6 +34,8 @@ from shoal.wire.codec import Sender
 _KEPT = 200  # programs that have ended
 _MAX_ACTORS = 200
 _MAX_REASONS = 5
+_MAX_WATCHED = 100  # of the programs in a list, the newest
+_WATCH_PERIOD = 1.0  # however many look
 
 
 class Programs(Part):
@@ -79,7 +82,7 @@ class Programs(Part):
         self._ended[id] = record
         record.ended = self._cluster.now
         for process in list(record.calls):
-            record.on_process_gone(process)
+            record.on_process_gone(process, abandons=process == app.driver)
         actors = [actor for actor in self._actors.by_id.values() if actor.app == id]
         record.last_actors = [replace(actor_report(actor), state="ended") for actor in actors[:_MAX_ACTORS]]
         record.actor_count = len(actors)
@@ -117,6 +120,13 @@ class Programs(Part):
                 wanted[request.id.app].append(request)
         return held, wanted
 
+    def _watch(self, record: Record) -> None:
+        """So that the next look finds fresh counts."""
+        if record.watched + _WATCH_PERIOD <= self._cluster.now:
+            record.watched = self._cluster.now
+            for process in record.calls:
+                self._cluster.tell(process, Watched())
+
     def _on_list(self, sender: Sender, message: ListPrograms) -> list[ProgramReport]:
         records = [*filter(None, map(self._record, self._cluster.apps)), *self._ended.values()]
         records = [record for record in records if message.job in (None, record.job)]
@@ -124,11 +134,14 @@ class Programs(Part):
             return []
         held, wanted = self._demands()
         records.sort(key=lambda record: -record.started)
+        for record in [record for record in records if record.calls][:_MAX_WATCHED]:
+            self._watch(record)
         return [_report(record, held[record.id], wanted[record.id]) for record in records]
 
     def _on_show(self, sender: Sender, message: ShowProgram) -> ProgramDetails:
         id = message.id
         record = self._find_own(sender, id, "read its environment") if message.environment else self._find(id)
+        self._watch(record)
         held, wanted = self._demands()
         leases, requests = held[record.id], wanted[record.id]
         app, own = self._cluster.apps.get(record.id), self._may_see(sender, record)

@@ -1,5 +1,6 @@
 """What the head remembers of one program, beside its `App`. None of it is journaled."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 
@@ -64,17 +65,18 @@ class Record:
         self.last_actors: list[ActorReport] = []  # as they were when it ended
         self.actor_count = 0
         self.calls: dict[bytes, dict[str, CallCounts]] = {}  # by living process
+        self.watched = -math.inf  # when those were last told that somebody looks
         self._past_calls: dict[str, CallCounts] = {}
         self._output = b""
         self._output_size = 0
 
-    def on_process_gone(self, process: bytes) -> None:
-        """An heir counts the calls that were left open. Those of a program that has ended will never run."""
-        calls, abandoned = self.calls.pop(process, {}), self.ended is not None
+    def on_process_gone(self, process: bytes, *, abandons: bool = False) -> None:
+        """Only the program `abandons` its open calls. A worker's have an heir, or ended since its last report."""
+        calls = self.calls.pop(process, {})
         _merge(
             self._past_calls,
             {
-                title: CallCounts(0, 0, c.finished, c.failed, c.cancelled + abandoned * (c.waiting + c.running))
+                title: CallCounts(0, 0, c.finished, c.failed, c.cancelled + abandons * (c.waiting + c.running))
                 for title, c in calls.items()
             },
         )

@@ -31,6 +31,10 @@ class Progress(Message):
     calls: Annotated[dict[Annotated[str, Meta(max_length=MAX_TITLE)], CallCounts], Meta(max_length=MAX_FUNCTIONS + 1)]
 
 
+class Watched(Message):
+    """From the head to a process that has sent `Progress`: somebody is looking, so send any change now."""
+
+
 class RecentOutput(Message):
     """From an agent to the head: the end of what has been printed to a program since the last of these."""
 
