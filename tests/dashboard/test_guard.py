@@ -91,6 +91,7 @@ def test_every_answer_forbids_foreign_content_frames_and_caches(api):
         ("jobs?offset=-1", 400),
         ("jobs?states=asleep", 400),
         ("jobs?order=id;drop", 400),
+        (f"jobs/1/log?lease={2**70}", 400),
         ("jobs?colour=red", 400),
         ("usage?by=user", 400),
         ("usage?by=user&since=nan", 400),

@@ -18,7 +18,7 @@ from shoal.dashboard.source import Source
 from shoal.model.devices import NodeDevices
 from shoal.model.errors import AccessError, ClusterError, ConfigError, NodeDiedError, ShoalError
 from shoal.model.jobs import JobDetails, JobPage, JobReport, Usage
-from shoal.model.messages import Message
+from shoal.model.messages import Message, Number
 from shoal.model.messages.attempts import LogChunk
 from shoal.model.messages.devices import BUSY_PERCENT, ListDevices
 from shoal.model.messages.jobs import CancelJob, GetUsage, ListElements, ListJobs, ReadJobLog, ShowJob
@@ -52,7 +52,7 @@ def _question(request: Request, kind: type[M]) -> M:
     given: dict[str, Any] = {**request.query_params, **request.path_params}
     if "states" in given:
         given["states"] = given["states"].split(",")
-    fields = {field.name: field.type for field in msgspec.structs.fields(kind)}
+    fields = {field.name: Number if field.type is int else field.type for field in msgspec.structs.fields(kind)}
     try:
         return kind(**{name: msgspec.convert(value, fields[name], strict=False) for name, value in given.items()})
     except KeyError as error:
