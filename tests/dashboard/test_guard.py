@@ -2,11 +2,13 @@
 
 import http.client
 import os
+import signal
 
 import httpx
 import psutil
 import pytest
 
+from benchmarks.browsing import Server
 from tests.cluster.machines import Machine
 from tests.cluster.test_security import as_other
 from tests.dashboard.conftest import log_in
@@ -105,6 +107,22 @@ def test_every_answer_forbids_foreign_content_frames_and_caches(api):
 def test_a_bad_request_is_explained(api, path, status):
     response = api.get(path)
     assert response.status_code == status and response.json()["error"].endswith(".")
+
+
+def test_it_stops_at_once_although_a_request_waits_for_the_head(cluster):
+    with Server("dashboard", "--address", cluster.address) as server:
+        link = server.link()
+        key, url = log_in(link).json()["key"], httpx.URL(link)
+        connection = http.client.HTTPConnection(url.host, url.port)
+        cluster.head.process.send_signal(signal.SIGSTOP)
+        try:
+            connection.request("GET", "/api/jobs", headers={"Authorization": f"Bearer {key}"})
+            httpx.get(link, trust_env=False)  # by when the first has been read
+            server.process.terminate()
+            assert b"server has stopped" in connection.getresponse().read()
+        finally:
+            cluster.head.process.send_signal(signal.SIGCONT)
+            connection.close()
 
 
 def test_the_command_says_why_it_cannot_start(api, cluster, tmp_path):

@@ -57,7 +57,7 @@ def dashboard(port: int, any_account: bool) -> None:
         logins = guard.Logins(lambda code: _tell(next(headings), f"  {link}{code}"), accounts)
         server = serving.server(api.application(source, logins))
         logins.renew()
-        serving.run(server, sock)
+        server.run_until_stopped(sock, source.close)
 
 
 @click.command()
@@ -101,7 +101,7 @@ def metrics(
             metrics.application(source, metrics.token_in(token_file) if token_file else None), tls_cert, tls_key
         )
         _tell(f"Serving metrics at http{'s' * bool(tls_cert)}://{tcp.join_address(host, port)}/metrics")
-        serving.run(server, sock)
+        server.run_until_stopped(sock, source.close)
 
 
 commands = [dashboard, metrics]

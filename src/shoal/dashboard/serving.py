@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -18,7 +19,21 @@ def listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"Cannot listen at {tcp.join_address(host, port)}: {reason}.") from None
 
 
-def server(app: ASGIApp, certificate: str | None = None, key: str | None = None) -> uvicorn.Server:
+class Server(uvicorn.Server):
+    on_stop: Callable[[], None]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.on_stop()
+        await super().shutdown(sockets)
+
+    def run_until_stopped(self, sock: socket.socket, on_stop: Callable[[], None]) -> None:
+        """By Ctrl-C or SIGTERM. `on_stop` must free the requests that wait, since a thread cannot be cancelled."""
+        self.on_stop = on_stop
+        with contextlib.suppress(KeyboardInterrupt):
+            self.run([sock])
+
+
+def server(app: ASGIApp, certificate: str | None = None, key: str | None = None) -> Server:
     config = uvicorn.Config(
         app,
         ws="none",
@@ -34,10 +49,4 @@ def server(app: ASGIApp, certificate: str | None = None, key: str | None = None)
         config.load()
     except OSError as error:
         raise ConfigError(f"Cannot use the certificate {certificate} and its key: {error.strerror}.") from None
-    return uvicorn.Server(config)
-
-
-def run(server: uvicorn.Server, sock: socket.socket) -> None:
-    """Until Ctrl-C or SIGTERM."""
-    with contextlib.suppress(KeyboardInterrupt):
-        server.run([sock])
+    return Server(config)

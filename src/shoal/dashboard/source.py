@@ -17,6 +17,7 @@ _FRESH = 1.0  # seconds for which an answer is shared, at least
 _SHARE = 0.05  # of the head's time that one question may take, however many browsers ask it
 _OLDEST = 10.0
 _PATIENCE = 30.0  # with a head that is there and does not answer
+_STOPPED = "The dashboard's server has stopped."
 
 
 class Source:
@@ -24,13 +25,15 @@ class Source:
 
     def __init__(self, address: str | None) -> None:
         self._agent = standing_agent(address)  # settled now, so that it never comes back showing another cluster
-        self._cleanup = contextlib.ExitStack()
+        self._cleanup, self._closed = contextlib.ExitStack(), False
         self._connecting, self._sharing = threading.Lock(), threading.Lock()
         self._answers: dict[bytes, tuple[float, Any]] = {}  # by question, with when each goes stale
         self._session = self._cleanup.enter_context(visit(self._agent, patience=0))
 
     def ask(self, message: Message, kind: type[T]) -> T:
         with self._connecting:
+            if self._closed:
+                raise ClusterError(_STOPPED)
             if self._session.lost:
                 self._cleanup.close()
                 try:
@@ -60,4 +63,6 @@ class Source:
             return self._answers[key][1]  # type: ignore[no-any-return]
 
     def close(self) -> None:
+        self._closed = True
+        self._session.close(_STOPPED)
         self._cleanup.close()
