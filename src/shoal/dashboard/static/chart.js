@@ -1,7 +1,7 @@
 // One queue's use over time, against its guarantee and its maximum.
 
 import { h } from "./dom.js";
-import { duration, number } from "./format.js";
+import { counted, duration, number } from "./format.js";
 
 const [USED, OPPORTUNISTIC, GUARANTEE, MAXIMUM] = [0, 1, 2, 3];
 const HEADROOM = 2.5; // a maximum further than this above all else would flatten the chart, so it is only named
@@ -23,7 +23,7 @@ export function chart(points, start, end, unit) {
 
   const high = fits ? y(latest[MAXIMUM]) : 0;
   const low = Math.max(y(latest[GUARANTEE]), Math.min(high, 100 - LABEL_GAP) + LABEL_GAP);
-  const summary = `At most ${number(peak)} ${unit}s in the last ${duration(end - start)}`;
+  const summary = `At most ${counted(peak, unit)} in the last ${duration(end - start)}`;
   return h("div.chart",
     h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": summary },
       h("title", summary),
