@@ -43,6 +43,7 @@ _NAMES = {
         "get_runtime_context",
         "nodes",
         "queues",
+        "resources_in_reach",
     ),
     "runtime.devices": ("DeviceResolver", "get_devices"),
     "runtime.functions": ("RemoteFunction",),
@@ -103,6 +104,7 @@ if TYPE_CHECKING:
     from shoal.runtime.context import get_runtime_context as get_runtime_context
     from shoal.runtime.context import nodes as nodes
     from shoal.runtime.context import queues as queues
+    from shoal.runtime.context import resources_in_reach as resources_in_reach
     from shoal.runtime.devices import DeviceResolver as DeviceResolver
     from shoal.runtime.devices import get_devices as get_devices
     from shoal.runtime.functions import RemoteFunction as RemoteFunction

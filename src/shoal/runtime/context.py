@@ -137,7 +137,7 @@ def cluster_resources() -> dict[str, float]:
 
 
 def resources_in_reach() -> dict[str, float]:
-    """Those, and all that pools could add. Work that held back for the rest would never make them grow."""
+    """`cluster_resources`, and all that pools could add. Size work by this, or the pools have no reason to grow."""
     total = Counter(cluster_resources())
     with contextlib.suppress(ConfigError):  # an embedded head has no pools, and does not know the question
         for pool in current.get().session.ask(ListPools(), list[PoolInfo], head=True):

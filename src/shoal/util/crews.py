@@ -12,7 +12,6 @@ from time import monotonic
 from typing import Any, Protocol
 
 import shoal
-from shoal.runtime.context import resources_in_reach
 from shoal.util import calling
 from shoal.util.pacing import Window, capacity, parallelism
 
@@ -34,7 +33,7 @@ def _recent_resources() -> dict[str, float]:
 
 @lru_cache(maxsize=1)
 def _resources_at(process: str, period: float) -> dict[str, float]:
-    return resources_in_reach()
+    return shoal.resources_in_reach()
 
 
 class Crew(Protocol):

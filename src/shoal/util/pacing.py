@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shoal.runtime.context import resources_in_reach
+import shoal
 
 _QUICK = 0.05  # seconds from handing a call over to seeing its result
 _MOST = 1024
@@ -13,7 +13,7 @@ def capacity(options: Mapping[str, Any], cluster: Mapping[str, float] | None = N
     """The most tasks with these options that the cluster could run at once, or None if they need nothing."""
     needs = {"CPU": options.get("num_cpus", 1), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
     needs.update(options.get("resources") or {})
-    has = resources_in_reach() if cluster is None else cluster
+    has = shoal.resources_in_reach() if cluster is None else cluster
     return min((max(1, int(has.get(name, 0) / need + 1e-6)) for name, need in needs.items() if need), default=None)
 
 
