@@ -27,7 +27,7 @@ from benchmarks.browsing import Server, chromium
 from benchmarks.dashboard_picture import CONFIG
 from benchmarks.heartbeats import NODES_PER_RACK, SimulatedAgent
 from shoal import ClusterClient, JobClient, linux
-from shoal.agent import hardware
+from shoal.agent.machine import hardware
 from shoal.model.messages.devices import CardsUnavailable, CardsUsed, CardUse
 from shoal.model.tokens import Token
 from shoal.testing import Cluster

@@ -24,7 +24,7 @@ import psutil
 
 import shoal
 from shoal import linux
-from shoal.agent import hardware
+from shoal.agent.machine import hardware
 from shoal.client import services
 from shoal.model import ids
 from shoal.model.homes import Home

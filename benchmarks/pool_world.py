@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
-from shoal.head.autoscaler import Autoscaler
-from shoal.head.autoscaler_state import Action, Call, Expel, SetDraining, Standing
+from shoal.head.scaling.autoscaler import Autoscaler
+from shoal.head.scaling.autoscaler_state import Action, Call, Expel, SetDraining, Standing
 from shoal.model.config import Config
 from shoal.model.nodes import NodeSpec
 from shoal.model.pools import NodePool, Report, Sighting

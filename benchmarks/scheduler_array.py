@@ -3,7 +3,7 @@
 import time
 from collections import deque
 
-from shoal.head.rooms import Rooms
+from shoal.head.work.rooms import Rooms
 from shoal.model.config import from_dict
 from shoal.model.nodes import NodeSpec
 from shoal.model.resources import Resources

@@ -18,7 +18,7 @@ from functools import partial
 
 from benchmarks.compare import measure, tasks
 from benchmarks.compare.measure import TRANSFER_BYTES, Effort
-from shoal.head.authority import issue, new_authority
+from shoal.head.access.authority import issue, new_authority
 from shoal.model.messages.cluster import Credentials
 from shoal.wire import tcp, tls
 

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from shoal.agent import health
 from shoal.cli.status import screen
-from shoal.head import checkup
-from shoal.head.checkup import Checkup
 from shoal.head.cluster import Member
 from shoal.head.core import Head
-from shoal.head.journal import Journal
-from shoal.head.overview import Overview
+from shoal.head.durable.journal import Journal
+from shoal.head.reports import checkup
+from shoal.head.reports.checkup import Checkup
+from shoal.head.reports.overview import Overview
 from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.messages import ForProcess, FromProcess

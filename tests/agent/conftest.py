@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from shoal.agent import nvml, topology
+from shoal.agent.machine import nvml, topology
 from tests.agent import driver
 
 

@@ -6,9 +6,9 @@ import uuid
 
 import pytest
 
-from shoal.agent import outsiders
-from shoal.agent.cards import Cards
-from shoal.agent.gpus import find_gpus
+from shoal.agent.machine import outsiders
+from shoal.agent.machine.cards import Cards
+from shoal.agent.machine.gpus import find_gpus
 from shoal.model.nodes import Gpu
 from tests.agent.driver import Card
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.agent.hardware import DeclaredDevice, discover
+from shoal.agent.machine.hardware import DeclaredDevice, discover
 from shoal.model.nodes import Gpu, Link, NumaNode
 from shoal.model.resources import UNIT
 from tests.agent.driver import GIB, Card, named

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from shoal.agent import cuda_order
-from shoal.agent.gpus import find_gpus
+from shoal.agent.machine import cuda_order
+from shoal.agent.machine.gpus import find_gpus
 from shoal.model.nodes import Gpu
 from tests.agent.driver import GIB, Card, named, supported
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from shoal.agent import hardware, nvml
+from shoal.agent.machine import hardware, nvml
 from shoal.model.resources import UNIT, Resources
 
 GIB = 2**30
@@ -102,10 +102,11 @@ def run(code):
 
 def test_real_affinity_limits_the_cpus():
     pin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])"
-    assert run(f"{pin}; from shoal.agent.hardware import usable_cpus; print(usable_cpus())") == "1"
+    assert run(f"{pin}; from shoal.agent.machine.hardware import usable_cpus; print(usable_cpus())") == "1"
 
 
 @pytest.mark.skipif(nvml.has_driver(), reason="this machine has an NVIDIA driver")
 def test_slow_imports_are_avoided_without_a_driver():
-    code = "import sys, shoal.agent.hardware as h; h.discover('box'); print({'pynvml', 'psutil'} & set(sys.modules))"
+    code = "import sys, shoal.agent.machine.hardware as h; h.discover('box'); "
+    code += "print({'pynvml', 'psutil'} & set(sys.modules))"
     assert run(code) == "set()"

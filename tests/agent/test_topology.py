@@ -5,10 +5,10 @@ import os
 import pynvml
 import pytest
 
-from shoal.agent import topology
-from shoal.agent.binding import Binding
-from shoal.agent.gpus import find_gpus
-from shoal.agent.hardware import discover
+from shoal.agent.machine import topology
+from shoal.agent.machine.binding import Binding
+from shoal.agent.machine.gpus import find_gpus
+from shoal.agent.machine.hardware import discover
 from shoal.model.resources import UNIT
 from tests.agent.driver import GIB, SWITCH, Card, named, supported
 

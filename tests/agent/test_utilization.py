@@ -2,8 +2,8 @@
 
 import pynvml
 
-from shoal.agent import nvml
-from shoal.agent.utilization import Meter
+from shoal.agent.machine import nvml
+from shoal.agent.machine.utilization import Meter
 from shoal.model.messages.devices import CardUse
 from tests.agent.driver import GIB, Card, named, supported
 

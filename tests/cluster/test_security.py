@@ -20,11 +20,11 @@ from shoal.client import services
 from shoal.client.programs import describe_program
 from shoal.client.visit import visit
 from shoal.exceptions import AccessError
-from shoal.head.authority import issue, new_authority
+from shoal.head.access.authority import issue, new_authority
+from shoal.head.access.registry import Registry
 from shoal.head.cluster import Member
 from shoal.head.core import Head
-from shoal.head.journal import Journal
-from shoal.head.registry import Registry
+from shoal.head.durable.journal import Journal
 from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.homes import Home

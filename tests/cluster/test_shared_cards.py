@@ -20,7 +20,7 @@ SITE = """
 import json, pathlib, sys, types
 if "shoal.agent.main" in " ".join(sys.orig_argv) or "shoal.embedded" in " ".join(sys.orig_argv):
     import pynvml
-    from shoal.agent import cards, nvml
+    from shoal.agent.machine import cards, nvml
     from tests.agent import driver
 
     state = lambda: json.loads(pathlib.Path(__file__).with_name("state.json").read_text())

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from shoal.head.core import Head
-from shoal.head.journal import Journal
+from shoal.head.durable.journal import Journal
 from shoal.model import ids
 from shoal.model.errors import AccessError, UnknownApplicationError
 from shoal.model.messages.applications import ApplicationState

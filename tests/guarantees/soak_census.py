@@ -13,7 +13,7 @@ import psutil
 SIGNAL = signal.SIGRTMIN + 1
 _HISTORIES = (
     ("shoal.head.programs", "_KEPT"),
-    ("shoal.head.lease_api", "_HISTORY"),
+    ("shoal.head.custom.lease_api", "_HISTORY"),
     ("shoal.head.core", "_REPEATS"),
     ("shoal.scheduler.shapes", "_KEPT_UNUSED"),
     ("shoal.agent.jobs.book", "_REMEMBERED"),

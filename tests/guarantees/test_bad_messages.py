@@ -15,7 +15,7 @@ from shoal.exceptions import AdmissionError
 from shoal.head import allowances
 from shoal.head.cluster import Member
 from shoal.head.core import Head
-from shoal.head.journal import Journal
+from shoal.head.durable.journal import Journal
 from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.homes import Home

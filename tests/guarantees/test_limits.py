@@ -8,8 +8,9 @@ import pytest
 import shoal
 from shoal.client.bundles import pack
 from shoal.exceptions import AccessError, ConfigError, ShoalError
-from shoal.head import allowances, registry
-from shoal.head.journal import Journal
+from shoal.head import allowances
+from shoal.head.access import registry
+from shoal.head.durable.journal import Journal
 from shoal.model import config
 from shoal.model.config_yarn import convert
 from shoal.model.messages.services import LogIn

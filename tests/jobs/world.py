@@ -6,7 +6,7 @@ from shoal.client.jobs import JobClient
 from shoal.client.jobs.options import submission
 from shoal.head.cluster import Member
 from shoal.head.core import Head
-from shoal.head.journal import Journal
+from shoal.head.durable.journal import Journal
 from shoal.model import ids
 from shoal.model.messages import ForProcess, FromProcess
 from shoal.model.messages.attempts import AttemptEnded, AttemptsHere, OpenJob, StartAttempt, StopAttempt

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.agent import hardware
-from shoal.agent.memory import Memory, Room, Work, choose_victim
+from shoal.agent.machine import hardware
+from shoal.agent.work.memory import Memory, Room, Work, choose_victim
 from shoal.exceptions import ActorDiedError, OutOfMemoryError
 from tests.leases.support import ending, lease
 from tests.runtime.support import PATIENCE_S

@@ -4,8 +4,8 @@ import subprocess
 import uuid
 
 import shoal
-from shoal.agent.cards import Cards
-from shoal.agent.gpus import find_gpus
+from shoal.agent.machine.cards import Cards
+from shoal.agent.machine.gpus import find_gpus
 from shoal.client.visit import visit
 from shoal.model.messages.cluster import ListNodes, NodeInfo
 from shoal.testing import Cluster

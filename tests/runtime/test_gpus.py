@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import shoal
-from shoal.agent.gpus import find_gpus
+from shoal.agent.machine.gpus import find_gpus
 from shoal.exceptions import DeadlockError, InfeasibleError
 from tests.runtime.calls import Actor, Servant, echo, run, stay_pending
 from tests.runtime.support import is_running

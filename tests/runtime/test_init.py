@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import shoal
-from shoal.agent.hardware import usable_cpus
+from shoal.agent.machine.hardware import usable_cpus
 from shoal.exceptions import ShoalError
 from tests.runtime.calls import Actor, echo, hold, run
 from tests.runtime.support import eventually, is_running

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from shoal.head.rooms import Rooms
+from shoal.head.work.rooms import Rooms
 from shoal.model.errors import AdmissionError
 from shoal.model.messages.leases import InGroup
 from shoal.model.placement import Strategy

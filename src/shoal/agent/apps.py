@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shoal import linux
-from shoal.agent.output import Log
+from shoal.agent.work.output import Log
 
 
 class Account(NamedTuple):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from shoal.agent import nvml
+from shoal.agent.machine import nvml
 from shoal.model.messages.health import Health, Probe
 from shoal.wire.accounts import uid_of
 from shoal.wire.vitals import vitals

@@ -10,18 +10,18 @@ from collections.abc import Callable
 from functools import partial
 
 from shoal import linux
-from shoal.agent import hardware
 from shoal.agent.apps import LocalApp
-from shoal.agent.cards import Cards
-from shoal.agent.custody import Custody
-from shoal.agent.leases import Leases
-from shoal.agent.memory import Memory
-from shoal.agent.objects import Objects
-from shoal.agent.orphans import Orphans
-from shoal.agent.post import Post
-from shoal.agent.recent_output import Tail
-from shoal.agent.replicas import Replicas
+from shoal.agent.machine import hardware
+from shoal.agent.machine.cards import Cards
+from shoal.agent.network.post import Post
 from shoal.agent.sharing import hand_over, own_account
+from shoal.agent.values.custody import Custody
+from shoal.agent.values.objects import Objects
+from shoal.agent.values.orphans import Orphans
+from shoal.agent.values.replicas import Replicas
+from shoal.agent.work.leases import Leases
+from shoal.agent.work.memory import Memory
+from shoal.agent.work.recent_output import Tail
 from shoal.model import ids
 from shoal.model.homes import Home
 from shoal.model.messages import Message, Refusal

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shoal import linux
-from shoal.agent import hardware
 from shoal.agent.access import is_about
-from shoal.agent.cards import Cards
-from shoal.agent.contact import Contact
 from shoal.agent.jobs.door import JobsDoor
-from shoal.agent.post import Post
+from shoal.agent.machine import hardware
+from shoal.agent.machine.cards import Cards
+from shoal.agent.network.contact import Contact
+from shoal.agent.network.post import Post
 from shoal.agent.residents import Residents
 from shoal.model import ids
 from shoal.model.devices import NodeDevices
@@ -48,9 +48,9 @@ from shoal.wire.connection import Connection, serve
 from shoal.wire.tether import BEATS
 
 if TYPE_CHECKING:
-    from shoal.agent.bulk import Bulk
-    from shoal.agent.detours import Detours
-    from shoal.agent.peers import Peers
+    from shoal.agent.network.bulk import Bulk
+    from shoal.agent.network.detours import Detours
+    from shoal.agent.network.peers import Peers
 
 _decode_answer = decoder(Joined, Shutdown)
 _JOIN_TIMEOUT = 30.0
@@ -161,9 +161,9 @@ class Agent:
     # Starting
 
     def open_to_nodes(self, credentials: Credentials, bind_host: str, public_host: str, head_host: str) -> None:
-        from shoal.agent.bulk import Bulk  # an embedded cluster does without these
-        from shoal.agent.detours import Detours
-        from shoal.agent.peers import Peers
+        from shoal.agent.network.bulk import Bulk  # an embedded cluster does without these
+        from shoal.agent.network.detours import Detours
+        from shoal.agent.network.peers import Peers
         from shoal.wire import tcp
 
         residents = self.residents

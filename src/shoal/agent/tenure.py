@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from shoal.agent.uplink import Uplink
+from shoal.agent.network.uplink import Uplink
 from shoal.model.messages.cluster import Shutdown
 from shoal.model.messages.pools import Leaving
 from shoal.model.messages.services import Tenure

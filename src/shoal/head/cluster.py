@@ -8,8 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal.head.allowances import Allowances, check_amounts
-from shoal.head.journal import Journal
-from shoal.head.rooms import Rooms
+from shoal.head.durable.journal import Journal
+from shoal.head.work.rooms import Rooms
 from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.errors import InfeasibleError

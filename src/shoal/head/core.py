@@ -7,27 +7,27 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from shoal.head.actors import Actors
-from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
-from shoal.head.deadlocks import Deadlocks
+from shoal.head.custom.frameworks import Wish
+from shoal.head.custom.lease_api import Applications
 from shoal.head.devices import Devices
 from shoal.head.draining import Draining
-from shoal.head.frameworks import Wish
-from shoal.head.groups import Groups
+from shoal.head.durable.journal import Journal
+from shoal.head.durable.past_use import PastUses
+from shoal.head.durable.receipts import Receipts
+from shoal.head.durable.recovery import Recovery
 from shoal.head.jobs import Jobs
-from shoal.head.journal import Journal
-from shoal.head.lease_api import Applications
 from shoal.head.members import Members
-from shoal.head.meters import Meters
-from shoal.head.overview import Overview
 from shoal.head.part import Part
-from shoal.head.past_use import PastUses
-from shoal.head.pools import Pools
 from shoal.head.programs import Programs
-from shoal.head.receipts import Receipts
-from shoal.head.recovery import Recovery
-from shoal.head.trends import Trends
+from shoal.head.reports.meters import Meters
+from shoal.head.reports.overview import Overview
+from shoal.head.reports.trends import Trends
+from shoal.head.work.actors import Actors
+from shoal.head.work.apps import Apps
+from shoal.head.work.deadlocks import Deadlocks
+from shoal.head.work.groups import Groups
+from shoal.head.work.pools import Pools
 from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.messages import FromProcess, Message, Refusal

@@ -7,13 +7,13 @@ from functools import lru_cache
 
 from shoal import linux
 from shoal.head import policy
-from shoal.head.authority import issue
-from shoal.head.checkup import Checkup
+from shoal.head.access.authority import issue
+from shoal.head.access.gate import Gate
+from shoal.head.access.registry import Registry
 from shoal.head.core import Head
-from shoal.head.fleet import Fleet
-from shoal.head.gate import Gate
-from shoal.head.journal import Journal
-from shoal.head.registry import Registry
+from shoal.head.durable.journal import Journal
+from shoal.head.reports.checkup import Checkup
+from shoal.head.scaling.fleet import Fleet
 from shoal.head.service import HeadService
 from shoal.model.errors import ClusterError
 from shoal.model.homes import Home

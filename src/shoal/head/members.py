@@ -5,10 +5,10 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
 from shoal.head.part import Part
-from shoal.head.pools import Pools, lost_with
+from shoal.head.work.apps import Apps
+from shoal.head.work.pools import Pools, lost_with
 from shoal.model import ids
 from shoal.model.messages.cluster import Endpoint, Introduce, ListNodes, Locate, Located, NodeInfo, NodeLost
 from shoal.model.messages.custody import Evacuate

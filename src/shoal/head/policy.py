@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Callable
 
+from shoal.head.access.registry import Registry
 from shoal.head.cluster import Cluster
 from shoal.head.part import Part
 from shoal.head.policy_changes import Comparison
-from shoal.head.registry import Registry
 from shoal.model import config
 from shoal.model.config_reader import read_source
 from shoal.model.errors import AccessError, ConfigError, OutOfDiskError

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from shoal.head import trends
 from shoal.head.cluster import Member
 from shoal.head.core import STALE, Head
+from shoal.head.reports import trends
 from shoal.model.messages import Message
 from shoal.model.messages.cluster import Shutdown
 from shoal.model.messages.membership import Join, Joined, JoinVersion

@@ -1,4 +1,4 @@
-"""Calls that outlive the worker that made them: giving them up, and inheriting them (see `shoal.agent.orphans`)."""
+"""Calls that outlive the worker that made them: giving them up, and inheriting them (`shoal.agent.values.orphans`)."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shoal.head.cluster import Member
 from shoal.head.core import STALE, Head
-from shoal.head.journal import Journal
+from shoal.head.durable.journal import Journal
 from shoal.model.messages.membership import Join, Joined
 from shoal.wire.codec import decoder, encode
 from shoal.wire.tether import Tether

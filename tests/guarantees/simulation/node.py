@@ -5,7 +5,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from shoal.agent.jobs.book import Book
-from shoal.agent.uplink import Uplink
+from shoal.agent.network.uplink import Uplink
 from shoal.model import ids
 from shoal.model.messages import ForProcess, FromProcess
 from shoal.model.messages.attempts import AttemptEnded

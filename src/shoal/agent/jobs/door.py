@@ -5,7 +5,7 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from shoal.agent.post import Post
+from shoal.agent.network.post import Post
 from shoal.agent.residents import Residents
 from shoal.model.messages import Message
 from shoal.model.messages import attempts as messages

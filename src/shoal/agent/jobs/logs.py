@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Container
 
-from shoal.agent.post import Post
+from shoal.agent.network.post import Post
 from shoal.model.messages.attempts import LogChunk, ReadAttemptLog
 from shoal.wire.codec import answer
 

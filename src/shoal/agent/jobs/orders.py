@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from shoal import linux
 from shoal.agent import sharing
 from shoal.agent.apps import Account
-from shoal.agent.binding import Binding
 from shoal.agent.keeper.terms import Exit
-from shoal.agent.workers import lease_environ
+from shoal.agent.machine.binding import Binding
+from shoal.agent.work.workers import lease_environ
 from shoal.model.messages.attempts import AttemptEnded, OpenJob, StartAttempt
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.nodes import NodeSpec

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster
 from shoal.head.jobs.history import History
 from shoal.head.jobs.ranks import in_rank_order, meeting_place, variables
 from shoal.head.jobs.records import Attempt, Element, Job, Rank
 from shoal.head.jobs.usage import LOSSES, Accounts
+from shoal.head.work.apps import Apps
 from shoal.model.jobs import JobState
 from shoal.model.messages import Message
 from shoal.model.messages.attempts import CloseJob, OpenJob, StartAttempt, StopAttempt

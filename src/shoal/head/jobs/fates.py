@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 
-from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster
 from shoal.head.jobs.attempts import BLAMELESS, Attempts
 from shoal.head.jobs.book import Book
@@ -10,6 +9,7 @@ from shoal.head.jobs.queue import JobQueue
 from shoal.head.jobs.records import Attempt, Element, Job
 from shoal.head.jobs.usage import Accounts
 from shoal.head.jobs.watches import Watches
+from shoal.head.work.apps import Apps
 from shoal.model.errors import UnknownJobError
 from shoal.model.jobs import LIVE, WHOLE, JobState, job_id
 from shoal.model.messages.leases import Cause, Ending

@@ -6,8 +6,8 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
+from shoal.head.durable.journal import Journal
 from shoal.head.jobs.records import Element, Job, Submission
-from shoal.head.journal import Journal
 from shoal.model.jobs import LIVE, JobState
 from shoal.model.messages.attempts import JobCommand
 from shoal.model.messages.jobs import ListJobs

@@ -4,7 +4,6 @@ import math
 
 from msgspec.structs import replace
 
-from shoal.head.apps import Apps
 from shoal.head.cluster import Cluster, Member
 from shoal.head.jobs.attempts import out_of_time
 from shoal.head.jobs.book import Book
@@ -17,6 +16,7 @@ from shoal.head.jobs.reports import Reports
 from shoal.head.jobs.usage import LOSSES, Accounts
 from shoal.head.jobs.watches import Watches
 from shoal.head.part import Part
+from shoal.head.work.apps import Apps
 from shoal.model import ids
 from shoal.model.errors import AdmissionError, ConfigError, OutOfDiskError
 from shoal.model.jobs import LIVE, MAX_ELEMENTS, WHOLE, JobReport, job_id, split_id

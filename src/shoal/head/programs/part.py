@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import asdict, replace
 
-from shoal.head.actors import Actors
-from shoal.head.apps import Apps
 from shoal.head.cluster import App, AppRequest, Cluster, Member
-from shoal.head.lease_api import Applications
+from shoal.head.custom.lease_api import Applications
 from shoal.head.part import Part
 from shoal.head.programs.records import Record, actor_report, text, total
+from shoal.head.work.actors import Actors
+from shoal.head.work.apps import Apps
 from shoal.model import ids
 from shoal.model.errors import AccessError, UnknownApplicationError
 from shoal.model.messages import Refusal

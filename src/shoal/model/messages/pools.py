@@ -15,7 +15,7 @@ class ListPools(Message):
 
 class PoolNodeInfo(Struct):
     name: str
-    state: str  # a `shoal.head.autoscaler_state.Phase`
+    state: str  # a `shoal.head.scaling.autoscaler_state.Phase`
     since: float
     handle: str  # what the engine calls it
     note: str  # in the engine's words

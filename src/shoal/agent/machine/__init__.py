@@ -1,0 +1,1 @@
+"""The node's cores, memory and cards."""

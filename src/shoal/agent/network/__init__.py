@@ -1,0 +1,1 @@
+"""The ways to the head and to other agents."""

@@ -1,0 +1,234 @@
+"""An agent's streams to other agents.
+
+Each sends on a connection that it opened. Messages are numbered and kept until they are confirmed, so a connection that
+breaks loses none, and while there is none they go by way of the head. Only the head can say that a node is lost.
+"""
+
+import asyncio
+import itertools
+import socket
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from shoal.agent.access import is_about, speaks_for
+from shoal.agent.network.post import Post
+from shoal.model.messages import Message
+from shoal.model.messages.cluster import Credentials, Locate, Located
+from shoal.model.messages.membership import PeerHello, Received, Relay
+from shoal.model.serials import Serials
+from shoal.wire import tcp, tls
+from shoal.wire.codec import Router, decoder, encode
+from shoal.wire.connection import Connection, greeted_by
+from shoal.wire.frames import MAX_FRAME
+from shoal.wire.streams import Incoming, Outgoing
+
+_decode_hello = decoder(PeerHello)
+_decode_received = decoder(Received)
+_CONFIRM_DELAY = 0.1  # so that one confirmation serves many messages
+_PATIENCE = 1.0  # with a connection that confirms nothing, before the head relays
+_SILENCES = 15  # as many of those, and the connection is given up
+
+
+class _Route:
+    """The way to one node."""
+
+    def __init__(self, node: bytes) -> None:
+        self.node = node
+        self.stream = Outgoing()
+        self.connection: Connection | None = None
+        self.dialling = False
+        self.relaying = False
+        self.confirmed = 0  # on a connection
+        self.silences = 0
+        self.timer: asyncio.TimerHandle | None = None
+
+
+class Peers:
+    def __init__(self, post: Post, router: Router, credentials: Credentials, head_host: str, revoked: Serials) -> None:
+        self._post = post
+        self._router = router
+        self.credentials = credentials
+        self._head_host = head_host
+        self._revoked = revoked  # the agent adds to it
+        self._loop = asyncio.get_running_loop()
+        self._places: dict[bytes, Located] = {}
+        self._waiting: dict[bytes, list[Callable[[Located | None], None]]] = {}
+        self._routes: dict[bytes, _Route] = {}
+        # By node, then by the serial of the certificate that named it, so that no other can disturb the numbering.
+        self._sources: dict[bytes, dict[int, Incoming]] = {}
+        self._inbound: dict[Connection, int] = {}  # each with the serial of its certificate
+        self._owed: dict[Connection | bytes, Incoming] = {}  # confirmations, on a connection or relayed to a node
+        post.to_peer = self.send
+
+    def is_member(self, peer: tls.Identity) -> bool:
+        return peer.role == "node" and peer.serial not in self._revoked
+
+    def close_revoked(self) -> None:
+        for connection in [connection for connection, serial in self._inbound.items() if serial in self._revoked]:
+            connection.close()
+
+    # Receiving
+
+    def accept(self, sock: socket.socket) -> None:
+        channel = tls.TlsChannel(sock, tls.context(self.credentials, server=True), self.is_member, blocking=False)
+        # Large messages can come in one read with the greeting, and nothing is read without a node's certificate.
+        greeted_by(channel, partial(self._on_hello, channel), MAX_FRAME)
+
+    def _on_hello(self, channel: tls.TlsChannel, connection: Connection, payload: bytes) -> None:
+        hello, peer = _decode_hello(payload)[1], channel.peer
+        assert peer
+        source, users = self._source(hello.node, peer.serial), speaks_for(peer.accounts)
+        numbers = itertools.count(hello.first)
+
+        def receive(payload: bytes) -> None:
+            self._owe(connection, source)
+            self._receive(hello.node, users, source.take(next(numbers), (payload,)))
+
+        self._inbound[connection] = peer.serial
+        connection.trust(receive, partial(self._inbound.__delitem__, connection))
+        self._owe(connection, source)
+
+    def on_relay(self, relay: Relay) -> None:
+        if route := self._routes.get(relay.node):
+            route.stream.confirm(relay.received)
+        if relay.payloads:
+            source = self._source(relay.node, relay.serial)
+            self._owe(relay.node, source)
+            self._receive(relay.node, speaks_for(relay.accounts), source.take(relay.first, relay.payloads))
+
+    def _source(self, node: bytes, serial: int) -> Incoming:
+        return (
+            Incoming() if node in self._post.lost else self._sources.setdefault(node, {}).setdefault(serial, Incoming())
+        )
+
+    def _receive(self, node: bytes, users: Callable[[bytes], bool], payloads: Sequence[bytes]) -> None:
+        for payload in () if node in self._post.lost else payloads:
+            _, message = self._router.decode(payload)
+            if is_about(message, users):
+                self._router.handlers[type(message)](message)
+
+    def _owe(self, way: Connection | bytes, source: Incoming) -> None:
+        if not self._owed:
+            self._loop.call_later(_CONFIRM_DELAY, self._confirm)
+        self._owed[way] = source
+
+    def _confirm(self) -> None:
+        owed, self._owed = self._owed, {}
+        for way, source in owed.items():
+            if isinstance(way, Connection):
+                way.send(Received(source.count))
+            elif way not in self._post.lost:
+                self._post.head.send(Relay(way, 0, [], source.count))
+
+    # Finding nodes
+
+    def locate(self, node: bytes, then: Callable[[Located | None], None]) -> None:
+        """`then` is given where the node is, or None if it is lost."""
+        if node in self._places or node in self._post.lost:
+            return then(self._places.get(node))
+        if node not in self._waiting:
+            self._post.head.send(Locate(node))
+        self._waiting.setdefault(node, []).append(then)
+
+    def on_located(self, place: Located) -> None:
+        if place.endpoint is None:
+            return self._post.lose(place.node)
+        if place.node not in self._post.lost:
+            self._places[place.node] = place
+        for then in self._waiting.pop(place.node, ()):
+            then(place)
+
+    def on_head_back(self) -> None:
+        """It may have taken news of lost nodes with it, and what it was relaying."""
+        for node in {*self._places, *self._waiting, *self._sources}:
+            self._post.head.send(Locate(node))
+        for route in self._routes.values():
+            if route.relaying:
+                self._relay(route, route.stream.first, list(route.stream.unconfirmed))
+
+    def host(self, place: Located) -> str:
+        assert place.endpoint
+        return place.endpoint.host or self._head_host
+
+    # Sending
+
+    def send(self, node: bytes, message: Message) -> None:
+        route, payload = self._routes.get(node) or self._routes.setdefault(node, _Route(node)), encode(message)
+        route.stream.add(payload)
+        if route.relaying:
+            self._relay(route, route.stream.count - 1, [payload])
+        if route.connection:
+            route.connection.forward(payload)
+        if route.timer is None:
+            route.timer = self._loop.call_later(_PATIENCE, self._check, route, route.confirmed)
+            self._dial(route)
+
+    def _dial(self, route: _Route) -> None:
+        if not (route.connection or route.dialling):
+            route.dialling = True
+            self.locate(route.node, partial(self._connect, route))
+
+    def _connect(self, route: _Route, place: Located | None) -> None:
+        route.dialling = False
+        if place is None or place.endpoint is None:
+            return
+        try:
+            sock = tcp.dial(self.host(place), place.endpoint.port)
+        except OSError:
+            return self._begin_relaying(route)
+        context = tls.context(self.credentials, server=False)
+        channel = tls.TlsChannel(sock, context, lambda peer: peer.serial == place.serial, blocking=False)
+        route.silences = 0
+        route.connection = Connection(channel, partial(self._on_received, route), partial(self._on_broken, route))
+        route.connection.forward(encode(PeerHello(self._post.node, route.stream.first)), *route.stream.unconfirmed)
+
+    def _on_received(self, route: _Route, payload: bytes) -> None:
+        route.confirmed, route.silences, route.relaying = _decode_received(payload)[1].count, 0, False
+        route.stream.confirm(route.confirmed)
+
+    def _on_broken(self, route: _Route) -> None:
+        route.connection = None
+        self._begin_relaying(route)
+
+    def _check(self, route: _Route, confirmed_before: int) -> None:
+        route.timer = None
+        if not route.stream.unconfirmed and (route.connection is None or route.confirmed == route.stream.count):
+            return
+        route.timer = self._loop.call_later(_PATIENCE, self._check, route, route.confirmed)
+        if route.confirmed == confirmed_before:
+            route.silences += 1
+            self._begin_relaying(route)
+        if route.connection and route.silences >= _SILENCES:
+            route.connection.close()
+        else:
+            self._dial(route)
+
+    def _begin_relaying(self, route: _Route) -> None:
+        if not route.relaying and route.node not in self._post.lost:
+            route.relaying = True
+            self._relay(route, route.stream.first, list(route.stream.unconfirmed))
+
+    def _relay(self, route: _Route, first: int, payloads: list[bytes]) -> None:
+        if payloads and not self._post.head.away:
+            self._post.head.send(Relay(route.node, first, payloads))
+
+    def connection(self, node: bytes) -> Connection | None:
+        return route.connection if (route := self._routes.get(node)) and not route.relaying else None
+
+    def is_out_of_reach(self, node: bytes) -> bool:
+        """Whether the head is relaying, and no connection has even been opened."""
+        route = self._routes.get(node)
+        return bool(
+            route and route.relaying and not (route.connection and getattr(route.connection.channel, "peer", None))
+        )
+
+    def on_node_lost(self, node: bytes) -> None:
+        self._places.pop(node, None)
+        self._sources.pop(node, None)
+        for then in self._waiting.pop(node, ()):
+            then(None)
+        if route := self._routes.pop(node, None):
+            if route.timer:
+                route.timer.cancel()
+            if route.connection:
+                route.connection.close()

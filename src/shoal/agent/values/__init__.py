@@ -1,0 +1,1 @@
+"""Shared objects, their copies, and the calls that will fill them."""

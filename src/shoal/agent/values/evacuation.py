@@ -1,0 +1,107 @@
+"""Empties a draining node: all that others need of what lies here gets a copy on a node that stays.
+
+Nothing is rerouted. The originals serve until the node goes, and then readers find the copies as they would after a
+crash. Each round works out afresh what is needed, so objects may come and go meanwhile, and so may heirs.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+
+from shoal.agent.network.post import Post
+from shoal.agent.values.inquiries import RollCalls
+from shoal.agent.values.objects import Objects
+from shoal.agent.values.orphans import Orphans
+from shoal.agent.values.replicas import Replicas
+from shoal.model import ids
+from shoal.model.messages.custody import Bequeath, Evacuate, Evacuating, Keepsake, Kept
+
+_PAUSE = 0.1
+_PAUSE_WHEN_IDLE = 0.5
+# What may be on its way at once:
+_MAX_OBJECTS = 4096
+_MAX_BLOBS = 256
+_MAX_VALUE_BYTES = 2**23
+
+_Key = tuple[bytes, bytes]  # an application, and an object that it needs
+
+
+class Evacuation:
+    def __init__(
+        self, post: Post, objects: Objects, replicas: Replicas, orphans: Orphans, roll_calls: RollCalls
+    ) -> None:
+        self._post = post
+        self._objects = objects
+        self._replicas = replicas
+        self._orphans = orphans
+        self._roll_calls = roll_calls
+        self._kept: dict[_Key, bytes] = {}  # the heir that has it
+        self._sent: dict[_Key, bytes] = {}  # the heir that is copying it
+        self._turns = itertools.count()
+        self._round = 0
+        self._said: Evacuating | None = None
+
+    def on_evacuate(self, message: Evacuate) -> None:
+        self._round = round = self._round + 1
+
+        def on_present(held: set[bytes], busy: bool) -> None:
+            if round == self._round:
+                self._move(message, busy or self._orphans.awaits_replies())
+
+        self._roll_calls.call([], on_present) if message.vacant else self._move(message, busy=True)
+
+    def _move(self, message: Evacuate, busy: bool) -> None:
+        needed, lost = self._needed(), self._post.lost
+        self._kept = {key: heir for key, heir in self._kept.items() if key in needed and heir not in lost}
+        self._sent = {key: heir for key, heir in self._sent.items() if key in needed and heir not in lost}
+        left = {key: it for key, it in needed.items() if key not in self._kept and message.heirs.get(key[0]) != []}
+        self._send(left, message.heirs)
+        report = Evacuating(list({app for app, _ in needed}), not (busy or left or self._objects.counts_handles()))
+        pause = 0 if report != self._said else _PAUSE if self._sent else _PAUSE_WHEN_IDLE
+        self._said = report
+        asyncio.get_running_loop().call_later(pause, self._report, self._round, report)
+
+    def _report(self, round: int, report: Evacuating) -> None:
+        if round == self._round:
+            self._post.head.send(report)
+
+    def _needed(self) -> dict[_Key, Keepsake | None]:
+        """What is held from other nodes, and the refs inside it. None stands for a value that has yet to come."""
+        entries, is_local = self._objects.ledger.entries, self._post.is_local
+        needed: dict[_Key, Keepsake | None] = {(app, it.object): it for app, it in self._replicas.irreplaceable()}
+        todo = [
+            (holder[ids.APP], object)
+            for object, entry in entries.items()
+            for holder in entry.counts
+            if not is_local(holder)
+        ]
+        while todo:
+            app, object = key = todo.pop()
+            if key not in needed and self._objects.is_worth_moving(object):
+                needed[key] = self._objects.keepsake(object, object)
+                todo += [(app, pin) for pin in entries[object].pins]
+        return needed
+
+    def _send(self, left: dict[_Key, Keepsake | None], heirs: dict[bytes, list[bytes]]) -> None:
+        parcels: dict[tuple[bytes, bytes], list[Keepsake]] = {}
+        for key, keepsake in _first_few({key: it for key, it in left.items() if it and any(heirs.get(key[0], ()))}):
+            if key not in self._sent:
+                able = heirs[key[0]]
+                heir = self._sent[key] = able[next(self._turns) % len(able)]
+                parcels.setdefault((heir, key[0]), []).append(keepsake)
+        for (heir, app), keepsakes in parcels.items():
+            self._post.to_node(heir, Bequeath(ids.process_id(self._post.node, app, 0), keepsakes))
+
+    def on_kept(self, message: Kept) -> None:
+        key = message.giver[ids.APP], message.object
+        if self._sent.pop(key, None) and message.whole:
+            self._kept[key] = message.node
+
+
+def _first_few(left: dict[_Key, Keepsake]) -> Iterator[tuple[_Key, Keepsake]]:
+    blobs = size = 0
+    for key, keepsake in itertools.islice(left.items(), _MAX_OBJECTS):
+        yield key, keepsake
+        blobs, size = blobs + bool(keepsake.size), size + len(keepsake.value)
+        if blobs >= _MAX_BLOBS or size >= _MAX_VALUE_BYTES:
+            return

@@ -1,0 +1,224 @@
+"""The values, holds and shared memory of the objects that were made on this node."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from shoal.agent.network.post import Post
+from shoal.model import ids
+from shoal.model.errors import ClusterError
+from shoal.model.messages.actors import ActorOver, ActorUnused, Launching
+from shoal.model.messages.custody import Keepsake
+from shoal.model.messages.objects import (
+    Allocate,
+    Claim,
+    Count,
+    Declare,
+    DeclareActor,
+    DeclareSpares,
+    Fetch,
+    Fetched,
+    Publish,
+    SpareFreed,
+    SpareWanted,
+    Value,
+)
+from shoal.store.arenas import Arenas
+from shoal.store.ledger import Entry, Ledger
+from shoal.wire.codec import Sender
+
+_TRIM_INTERVAL = 5.0
+
+
+class Objects:
+    def __init__(self, post: Post, arenas: Arenas) -> None:
+        self._post = post
+        self._arenas = arenas
+        self.ledger = Ledger(self._on_free)
+        self._owed: dict[bytes, set[bytes]] = {}  # by process: the objects that it has yet to publish
+        self._tokens: set[bytes] = set()
+        self._living_actors: set[bytes] = set()  # of those tokens
+        self._actor_pins: dict[bytes, list[bytes]] = {}
+        self._spares: set[bytes] = set()  # that have no value yet, and that nobody has asked for
+        self._trimming = False
+        self.on_exit: list[Callable[[bytes], None]] = []  # given each process of this node that goes
+        # Given a holder and objects, when either are of a lost node, so that counting cannot be trusted.
+        self.on_stray: Callable[[bytes, list[bytes]], None] = lambda holder, objects: None
+        self.open_handlers = {Publish: self._on_publish, Claim: self._on_claim, Fetch: self._on_fetch}
+        self.handlers = {
+            Declare: self._on_declare,
+            DeclareSpares: self._on_declare_spares,
+            Count: lambda sender, message: self.count(message.holder, message.changes),
+            Allocate: self._on_allocate,
+            DeclareActor: self._on_declare_actor,
+        }
+        post.on_gone.append(self._on_remote_gone)
+
+    def has(self, object: bytes) -> bool:
+        return object in self.ledger.entries and self.ledger.entries[object].declared
+
+    def count(self, holder: bytes, changes: Iterable[tuple[bytes, int]]) -> None:
+        """Each change goes to the agent of the node that its object was made on."""
+        by_node: dict[bytes, list[tuple[bytes, int]]] = {}
+        for change in changes:
+            by_node.setdefault(change[0][ids.NODE], []).append(change)
+        here = by_node.pop(self._post.node, None)
+        for node, elsewhere in by_node.items():
+            if node in self._post.lost:
+                self.on_stray(holder, [object for object, change in elsewhere if change > 0])
+            else:
+                self._post.to_node(node, Count(holder, elsewhere))
+        if here and holder[ids.NODE] in self._post.lost:  # it may have passed them on before it went
+            self.ledger.count(holder, [change for change in here if self._arenas.has(change[0])])
+            self.on_stray(holder, [])
+        elif here and (holder != holder[ids.PROCESS] or self._post.may_be_alive(holder)):
+            self.ledger.count(holder, here)
+
+    def pins(self) -> set[bytes]:
+        """The refs inside all values and launch records that are kept here."""
+        return set().union(*(entry.pins for entry in self.ledger.entries.values()), *self._actor_pins.values())
+
+    def counts_handles(self) -> bool:
+        """Whether an actor would end with this node."""
+        return bool(self._living_actors)
+
+    def is_worth_moving(self, object: bytes) -> bool:
+        return self.has(object) and object not in self._tokens and object not in self._spares
+
+    def keepsake(self, original: bytes, object: bytes) -> Keepsake | None:
+        """An object of this node, which may be a copy. None if it has no value yet."""
+        if size := self._arenas.size(object):
+            return Keepsake(original, object, size)
+        entry = self.ledger.entries.get(object)
+        return Keepsake(original, object, 0, entry.value, entry.pins) if entry and entry.value is not None else None
+
+    def _on_remote_gone(self, id: bytes, with_node: bool) -> None:
+        # Holds that it gave may have been lost with its node, so a process here could be reading one of its blobs.
+        # `shoal.agent.values.census` frees those.
+        if id == id[ids.PROCESS]:
+            self.ledger.drop_holder(id, sparing=lambda object: with_node and self._arenas.has(object))
+
+    def hold(self, holder: bytes, objects: Iterable[bytes], change: int = 1) -> None:
+        self.count(holder, [(object, change) for object in objects])
+
+    def _on_declare(self, sender: Sender, message: Declare) -> None:
+        self._owed.setdefault(sender.process, set()).update(message.objects)
+        for object in message.objects:
+            self.ledger.declare(object, sender.process)
+
+    def _on_declare_spares(self, sender: Sender, message: DeclareSpares) -> None:
+        self._spares.update(message.objects)
+        self._on_declare(sender, Declare(message.objects))
+        for object in message.objects:
+            if self.ledger.entries[object].waiters:
+                self._want(object)
+
+    def _want(self, object: bytes) -> None:
+        if object in self._spares:
+            self._spares.remove(object)
+            self._post.tell(object[ids.PROCESS], SpareWanted(object))
+
+    def _on_allocate(self, sender: Sender, message: Allocate) -> int | None:
+        if message.object[ids.PROCESS] != sender.process or not self._arenas.is_open(sender.process[ids.APP]):
+            raise ClusterError("This application has ended.")
+        self.ledger.declare(message.object, sender.process)
+        return self._arenas.allocate(message.object, message.size)
+
+    def _on_declare_actor(self, sender: Sender, message: DeclareActor) -> None:
+        self.ledger.declare(message.object, sender.process)
+        self._tokens.add(message.object)
+        self._living_actors.add(message.object[ids.CALL])
+        self._actor_pins[message.object[ids.CALL]] = message.pins
+        if message.lasting:
+            self.hold(message.object[ids.CALL], [message.object])
+
+    def on_launching(self, message: Launching) -> None:
+        self.hold(message.worker, self._actor_pins.get(message.actor, ()))
+        if message.last:
+            self.hold(message.actor, self._actor_pins.pop(message.actor, ()), -1)
+
+    def on_actor_over(self, message: ActorOver) -> None:
+        self.hold(message.actor, self._actor_pins.pop(message.actor, ()), -1)
+        self._living_actors.discard(message.actor)
+        self.ledger.drop_holder(message.actor)
+
+    def _on_claim(self, sender: Sender, message: Claim) -> bool:
+        if not self.has(message.object):
+            return False
+        self.hold(sender.process, [message.object])
+        return True
+
+    def _on_publish(self, sender: Sender, message: Publish) -> None:
+        self._owed.get(sender.process, set()).discard(message.object)
+        self.settle(message.object, message.value, message.pins)
+
+    def settle(self, object: bytes, value: bytes, pins: list[bytes]) -> None:
+        self._spares.discard(object)
+        entry = self.ledger.entries.get(object)
+        if entry is None or entry.value is not None:
+            return self.hold(object, pins, -1)
+        entry.value, entry.pins = value, pins
+        while entry.waiters:
+            self._deliver(entry.waiters.pop(), [object])
+
+    def _on_fetch(self, sender: Sender, message: Fetch) -> None:
+        ready = []
+        for object in message.objects:
+            entry = self.ledger.entries.get(object)
+            # An object can be asked for before its maker's declaration has been read.
+            if (entry and entry.declared and entry.value is None) or (
+                not (entry and entry.declared) and object[ids.PROCESS] in self._post.processes
+            ):
+                self.ledger.entry(object).waiters.append(sender.process)
+                self._want(object)
+            else:
+                ready.append(object)
+        if ready:
+            self._deliver(sender.process, ready)
+
+    def _deliver(self, process: bytes, objects: list[bytes]) -> None:
+        entries = [self.ledger.entries.get(object) or Entry() for object in objects]
+        self.hold(process, [pin for entry in entries for pin in entry.pins])
+        values = [Value(object, entry.value or b"") for object, entry in zip(objects, entries, strict=True)]
+        self._post.tell(process, Fetched(values))
+
+    def on_process_gone(self, process: bytes, inherited: Iterable[bytes]) -> None:
+        for object in self._owed.pop(process, set()).difference(inherited):
+            self.settle(object, b"", [])
+        self.ledger.drop_holder(process)
+        for callback in self.on_exit:
+            callback(process)
+
+    def on_app_closed(self, app: bytes, on_empty: Callable[[], None], *, linger: bool) -> None:
+        """With `linger`, what other applications hold stays until they let go: the results of a detached actor."""
+        for actor in [actor for actor in self._actor_pins if actor[ids.APP] == app]:
+            self.on_actor_over(ActorOver(actor))
+
+        def is_spared(holder: bytes) -> bool:
+            is_value = len(holder) > ids.CALL.stop  # which lets go when it is freed itself
+            return linger and (is_value or holder[ids.APP] != app) and holder[ids.NODE] not in self._post.lost
+
+        if not linger:
+            self._arenas.seal(app)
+        self.ledger.forget([object for object in self.ledger.entries if object[ids.APP] == app], is_spared)
+        self._arenas.close(app, on_empty, wait=linger)
+
+    def _on_free(self, object: bytes, entry: Entry) -> None:
+        self.hold(object, entry.pins, -1)
+        self._post.announce_gone(object)
+        for waiter in entry.waiters:
+            self._deliver(waiter, [object])
+        if object in self._spares:
+            self._spares.remove(object)
+            self._owed.get(object[ids.PROCESS], set()).discard(object)
+            self._post.tell(object[ids.PROCESS], SpareFreed(object))
+        elif object in self._tokens:
+            self._tokens.remove(object)
+            self._living_actors.discard(object[ids.CALL])
+            self._post.head.send(ActorUnused(object[ids.CALL]))
+        elif self._arenas.free(object) and not self._trimming:
+            self._trim()
+
+    def _trim(self) -> None:
+        self._trimming = self._arenas.trim() if self._trimming else True
+        if self._trimming:
+            asyncio.get_running_loop().call_later(_TRIM_INTERVAL, self._trim)

@@ -1,0 +1,194 @@
+"""Copies of objects from other nodes and applications. Each is made once, and kept for as long as its original exists.
+
+A copy whose original was lost with its node is an orphan. It stands in for the original until the `census`
+finds that nothing refers to it.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from shoal.agent.network.post import Post
+from shoal.agent.values.objects import Objects
+from shoal.model import ids
+from shoal.model.messages import Refusal
+from shoal.model.messages.custody import Keepsake
+from shoal.model.messages.objects import Localize, Localized
+from shoal.store.arenas import Arenas, Extent, is_disk_full
+from shoal.wire.codec import Sender
+
+Done = Callable[[BaseException | None], None]
+Pull = Callable[[bytes, Extent, Done], None]
+Seek = Callable[[bytes, Callable[[list[Keepsake]], None]], None]
+
+
+@dataclass
+class _Copy:
+    id: bytes
+    size: int
+    offset: int | None = None
+    waiters: list[Done] | None = field(default_factory=list)  # None once it is whole
+    wanted: bool = True  # whether the original still exists
+    inherited: bool = False  # whether a draining node relies on it
+    tried: set[bytes] = field(default_factory=set)  # the sources that have failed
+
+
+class Replicas:
+    def __init__(self, post: Post, objects: Objects, arenas: Arenas, new_process: Callable[[bytes], bytes]) -> None:
+        self._post = post
+        self._objects = objects
+        self._arenas = arenas
+        self._new_process = new_process
+        self._copies: dict[bytes, dict[bytes, _Copy]] = {}  # by original, then by application
+        self.pull: Pull = lambda blob, target, done: done(
+            FileNotFoundError()
+        )  # lasts until it ends or the node is lost
+        self.seek: Seek = lambda blob, then: then([])  # the copies on all nodes
+        self.on_orphan: Callable[[bytes], None] = lambda original: None
+        self.handlers = {Localize: self._on_localize}
+        post.on_gone.append(self._on_gone)
+
+    def _on_localize(self, sender: Sender, message: Localize) -> None:
+        blob = message.object
+
+        def reply(error: BaseException | None) -> None:
+            if error:
+                refusal = _refusal(error, with_node=blob[ids.NODE] in self._post.lost)
+                return self._post.tell(sender.process, Localized(blob, b"", None, refusal))
+            self._objects.hold(sender.process, [copy.id])
+            self._post.tell(sender.process, Localized(blob, copy.id, copy.offset, None))
+
+        keepsake = Keepsake(blob, blob, message.size)
+        copy = self._copy(sender.process[ids.APP], keepsake)
+        self._when_whole(sender.process[ids.APP], keepsake, copy, reply)
+
+    def inherit(self, app: bytes, keepsake: Keepsake, then: Callable[[bool], None]) -> None:
+        """`then` is told whether this node has it."""
+        if self._post.is_local(keepsake.object) or not self._arenas.is_open(app):
+            return then(self._post.is_local(keepsake.object))
+        copy = self._copy(app, keepsake)
+        copy.inherited = True
+        self._when_whole(app, keepsake, copy, lambda error: then(error is None))
+
+    def _copy(self, app: bytes, keepsake: Keepsake) -> _Copy:
+        copies = self._copies.setdefault(keepsake.object, {})
+        if app not in copies:
+            id = ids.object_id(self._new_process(app), 0)
+            copy = copies[app] = _Copy(id, keepsake.size)
+            self._objects.ledger.declare(id, id[ids.CALL])
+            if keepsake.size:
+                copy.offset = self._arenas.allocate(id, keepsake.size)
+            else:
+                copy.waiters = None
+                self._objects.hold(id, keepsake.pins)
+                self._objects.settle(id, keepsake.value, keepsake.pins)
+            if keepsake.object[ids.NODE] in self._post.lost:
+                self.on_orphan(keepsake.object)
+        return copies[app]
+
+    def _when_whole(self, app: bytes, keepsake: Keepsake, copy: _Copy, then: Done) -> None:
+        if copy.waiters is None:
+            then(None)
+        else:
+            copy.waiters.append(then)
+            if len(copy.waiters) == 1:
+                self._fill(app, keepsake, copy)
+        self._post.watch(keepsake.object)
+
+    def _fill(self, app: bytes, keepsake: Keepsake, copy: _Copy) -> None:
+        blob = keepsake.object
+        try:
+            target = self._arenas.open_blob(copy.id, copy.size, create=True)
+        except OSError as error:
+            return self._on_done(blob, app, copy, error)
+
+        def take(source: bytes) -> None:
+            (self._copy_here if self._post.is_local(source) else self.pull)(source, target, partial(taken, source))
+
+        def taken(source: bytes, error: BaseException | None) -> None:
+            if isinstance(error, FileNotFoundError):
+                copy.tried.add(source)
+                self.seek(blob, on_found)
+            else:
+                end(error)
+
+        def on_found(found: list[Keepsake]) -> None:
+            sources = [each.source for each in found if each.source not in copy.tried]
+            take(max(sources, key=self._post.is_local)) if sources else end(FileNotFoundError())
+
+        def end(error: BaseException | None) -> None:
+            os.close(target.fd)
+            self._on_done(blob, app, copy, error)
+
+        take(keepsake.source)
+
+    def _copy_here(self, blob: bytes, target: Extent, done: Done) -> None:
+        def copy() -> None:
+            with source:
+                target.write(source.read())
+
+        try:
+            source = self._arenas.open_blob(blob, target.size)
+        except OSError as error:
+            return done(error)
+        in_thread(copy, done)
+
+    def _on_done(self, blob: bytes, app: bytes, copy: _Copy, error: BaseException | None) -> None:
+        waiters, copy.waiters = copy.waiters or [], None
+        for waiter in waiters:
+            waiter(error)
+        if error or not copy.wanted:
+            self._drop(blob, app)
+
+    def find(self, original: bytes) -> Keepsake | None:
+        whole = (copy for copy in self._copies.get(original, {}).values() if copy.waiters is None)
+        return next((self._objects.keepsake(original, copy.id) for copy in whole), None)
+
+    def orphans(self) -> list[bytes]:
+        """Their originals."""
+        return [original for original in self._copies if original[ids.NODE] in self._post.lost]
+
+    def irreplaceable(self) -> Iterator[tuple[bytes, Keepsake]]:
+        """Copies that may be, or become, the last of their object. Each comes with its application."""
+        for original, copies in self._copies.items():
+            for app, copy in copies.items():
+                is_last = copy.inherited or original[ids.NODE] in self._post.lost
+                if is_last and copy.waiters is None and (keepsake := self._objects.keepsake(original, copy.id)):
+                    yield app, keepsake
+
+    def _on_gone(self, id: bytes, with_node: bool) -> None:
+        if not with_node:
+            self.discard(id)
+
+    def discard(self, original: bytes) -> None:
+        for app, copy in list(self._copies.get(original, {}).items()):
+            copy.wanted = False
+            if copy.waiters is None:
+                self._drop(original, app)
+
+    def on_app_closed(self, app: bytes) -> None:
+        for blob in list(self._copies):
+            self._drop(blob, app)
+
+    def _drop(self, blob: bytes, app: bytes) -> None:
+        if copy := self._copies.get(blob, {}).pop(app, None):
+            if not self._copies[blob]:
+                del self._copies[blob]
+            self._objects.ledger.drop_holder(copy.id[ids.CALL])
+
+
+def _refusal(error: BaseException, *, with_node: bool) -> Refusal:
+    """Its text completes "The value ..."."""
+    if isinstance(error, FileNotFoundError) and with_node:
+        return Refusal("ObjectReconstructionFailedError", "was lost with that node")
+    if isinstance(error, FileNotFoundError):
+        return Refusal("ObjectLostError", "is gone, with the application that made it")
+    if is_disk_full(error):
+        return Refusal("OutOfDiskError", "fits neither in this node's shared memory nor on its disk")
+    return Refusal("ShoalError", f"could not be copied to this node ({error})")
+
+
+def in_thread(work: Callable[[], None], done: Done) -> None:
+    asyncio.get_running_loop().run_in_executor(None, work).add_done_callback(lambda future: done(future.exception()))

@@ -1,0 +1,1 @@
+"""Leases on this node, and the processes in them."""

@@ -1,0 +1,168 @@
+"""Leases that a framework holds on this node, and the one command that it may run in each."""
+
+import asyncio
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shoal import linux
+from shoal.agent.machine.binding import Binding
+from shoal.agent.machine.cards import Cards
+from shoal.agent.network.post import Post
+from shoal.agent.work.memory import Memory, Work
+from shoal.agent.work.workers import Child, Workers, lease_environ
+from shoal.model import ids
+from shoal.model.errors import AccessError, LeaseError, ShoalError
+from shoal.model.messages.applications import CatchUp, Launch, NodeKey, OpenLease, StopCommand
+from shoal.model.messages.leases import Cause, Ending, LeaseEnded
+from shoal.model.nodes import NodeSpec
+from shoal.wire import node_tokens
+from shoal.wire.codec import LATER, Sender, respond
+
+
+class _Slot(Struct, eq=False):
+    lease: OpenLease
+    launch: Launch | None = None
+    child: Child | None = None
+    ending: Ending | None = None  # set once it is being stopped
+    timer: asyncio.TimerHandle | None = None
+
+
+class Commands:
+    def __init__(
+        self, spec: NodeSpec, post: Post, apps: Mapping[bytes, Workers], cards: Cards, memory: Memory, binding: Binding
+    ) -> None:
+        self._spec = spec
+        self._post = post
+        self._apps = apps
+        self._cards = cards
+        self._memory = memory
+        self._binding = binding
+        self._keys: deque[NodeKey] = deque(maxlen=2)
+        self._slots: dict[int, _Slot] = {}
+        self._doubts: deque[tuple[int, Callable[[], None]]] = deque()  # each with the serial of its `CatchUp`
+        self._serials = itertools.count()
+        self.head_handlers = {
+            NodeKey: lambda key: None if key in self._keys else self._keys.append(key),
+            OpenLease: self._on_open,
+            CatchUp: self._on_caught_up,
+        }
+        self.open_handlers = dict.fromkeys((Launch, StopCommand), self._on_request)
+
+    # From frameworks
+
+    def _on_request(self, sender: Sender, message: Launch | StopCommand) -> object:
+        try:
+            self._serve(sender, message)
+        except ShoalError:
+            # A framework on another node can be quicker to use a lease or a key than the head is to announce it here.
+            self._doubts.append((next(self._serials), partial(respond, sender, self._serve, message, self._post.tell)))
+            self.catch_up()
+            return LATER
+        return None
+
+    def _serve(self, sender: Sender, message: Launch | StopCommand) -> None:
+        app, node = sender.process[ids.APP], self._spec.name
+        if not any(node_tokens.is_signed(message.token, key, app.hex(), node) for key in self._keys):
+            raise AccessError(f"That is not a current token of application {app.hex()} for {node}.")
+        slot = self._slots.get(message.lease)
+        if slot and slot.lease.app != app:
+            slot = None
+        if isinstance(message, StopCommand):
+            if slot:
+                self.stop(message.lease, Ending(Cause.KILLED, "was stopped by its application"), message.grace)
+        elif slot is None or slot.ending:
+            raise LeaseError(f"Lease {message.lease} has ended, or is not this application's on {node}.")
+        elif slot.launch:
+            raise LeaseError(f"Lease {message.lease} already has a command. Each lease runs one.")
+        else:
+            slot.launch = message
+            self._start_if_ready(slot)
+
+    def catch_up(self) -> None:
+        if self._doubts:
+            self._post.head.send(CatchUp(self._doubts[-1][0]))
+
+    # From the head
+
+    def _on_caught_up(self, message: CatchUp) -> None:
+        while self._doubts and self._doubts[0][0] <= message.serial:
+            self._doubts.popleft()[1]()
+
+    def open(self) -> list[OpenLease]:
+        return [slot.lease for slot in self._slots.values()]
+
+    def _on_open(self, lease: OpenLease) -> None:
+        if lease.again and lease.lease not in self._slots:
+            return  # it was stopped here while in line, and the head has yet to hear
+        slot = self._slots.setdefault(lease.lease, _Slot(lease))
+        slot.lease = lease
+        if self._cards.claim(lease.lease, lease.gpus):
+            self._start_if_ready(slot)
+        else:
+            self._end(slot, Ending(Cause.CARD_TAKEN, "found its GPU in use"))
+
+    def stop(self, lease: int, ending: Ending, grace: float = 0.0) -> None:
+        """An unknown lease is ignored. A later call can only bring the end nearer."""
+        if (slot := self._slots.get(lease)) is None:
+            return
+        slot.ending = slot.ending or ending
+        if slot.child is None:
+            return self._end(slot, ending)
+        kill, loop = partial(self._apps[slot.lease.app].kill, slot.child), asyncio.get_running_loop()
+        if not grace > 0:
+            kill()
+        elif slot.timer is None or loop.time() + grace < slot.timer.when():
+            if slot.timer:
+                slot.timer.cancel()
+            slot.timer = loop.call_later(grace, kill)
+            kill(gently=True)
+
+    def close_app(self, app: bytes) -> None:
+        for id in [id for id, slot in self._slots.items() if slot.lease.app == app]:
+            self.stop(id, Ending(Cause.KILLED, "ended with its application"))
+
+    # Processes
+
+    def _start_if_ready(self, slot: _Slot) -> None:
+        lease, launch = slot.lease, slot.launch
+        if launch is None or lease.queued:
+            return
+        workers = self._apps[lease.app]
+        chosen = {os.fsdecode(name) for name in launch.command.environ}
+        ours = lease_environ(self._spec, lease.gpus, lease.resources, workers.program, chosen)
+        ours |= {"SHOAL_APPLICATION_ID": lease.app.hex(), "SHOAL_LEASE_ID": str(lease.lease)}
+        ours["SHOAL_NODE"] = self._spec.name
+        command = replace(
+            launch.command,
+            environ=launch.command.environ | {os.fsencode(name): os.fsencode(value) for name, value in ours.items()},
+            cores=self._binding.cores(lease.gpus, lease.resources.cpus),
+        )
+        try:
+            slot.child = workers.launch(lease.lease.to_bytes(8), command, launch.title, partial(self._on_exit, slot))
+        except OSError as error:
+            self._end(slot, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
+        else:
+            self._memory.watch(
+                slot, Work(slot.child.processes, lease.resources.memory, partial(self.stop, lease.lease))
+            )
+
+    def _on_exit(self, slot: _Slot, ending: Ending) -> None:
+        assert slot.child
+        if (code := slot.child.code) is not None:
+            status = code if code >= 0 else 128 - code
+            ending = Ending(Cause.FINISHED, f"ran its command, which {linux.describe_exit(code)}", status)
+        self._end(slot, slot.ending or ending)
+
+    def _end(self, slot: _Slot, ending: Ending) -> None:
+        if slot.timer:
+            slot.timer.cancel()
+        del self._slots[slot.lease.lease]
+        self._memory.forget(slot)
+        self._cards.release(slot.lease.lease)
+        self._post.head.send(LeaseEnded(slot.lease.lease, ending, used=slot.child is not None))

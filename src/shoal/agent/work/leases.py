@@ -1,0 +1,238 @@
+"""Puts a worker in each lease that the head grants on this node, and reports when the lease is over."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from shoal.agent.apps import LocalApp
+from shoal.agent.machine.binding import Binding
+from shoal.agent.machine.cards import Cards
+from shoal.agent.network.post import Post
+from shoal.agent.values.orphans import Orphans
+from shoal.agent.work.commands import Commands
+from shoal.agent.work.memory import Memory, Work
+from shoal.agent.work.workers import Worker, Workers, lease_environ
+from shoal.model import cursor, ids
+from shoal.model.errors import AccessError
+from shoal.model.messages.actors import Launching
+from shoal.model.messages.cluster import OpenApp, Welcome
+from shoal.model.messages.leases import (
+    Address,
+    Birth,
+    Cause,
+    Ended,
+    Ending,
+    Granted,
+    Idle,
+    Kill,
+    LeaseEnded,
+    LeaseStarted,
+    Leaving,
+    Preempting,
+    Retire,
+    Revoke,
+    Revoked,
+    StartLease,
+    StopLease,
+    WarnLease,
+)
+from shoal.model.nodes import NodeSpec
+from shoal.model.resources import UNIT, Resources
+from shoal.wire.codec import Sender
+
+_KEEP_WORKER = 300.0  # an idle worker keeps its imports this long
+_KEEP_SURPLUS = 2.0  # or this long, if there are more idle workers than CPUs
+_GENTLE_STOP = 30.0  # from asking an actor to exit to killing it
+
+
+class Host(Protocol):
+    folder: str
+    bind_host: str | None
+    public_host: str
+    orphans: Orphans
+    cards: Cards
+    memory: Memory
+
+    def welcome(self, app: bytes) -> Welcome: ...
+    def adopt(self, process: bytes, sock: socket.socket) -> None: ...
+    def on_process_gone(self, process: bytes) -> None: ...
+
+
+class Leases:
+    def __init__(self, host: Host, spec: NodeSpec, post: Post) -> None:
+        self._host = host
+        self._spec = spec
+        self._post = post
+        self._binding = Binding(spec)
+        self.apps: dict[bytes, Workers] = {}
+        self._running: dict[int, Worker] = {}
+        self.commands = Commands(spec, post, self.apps, host.cards, host.memory, self._binding)
+        self.head_handlers = {StartLease: self._on_start, StopLease: self._on_stop, WarnLease: self._on_warn}
+        self.open_handlers = {Revoke: self._on_revoke, Kill: self._on_kill}
+        self.handlers = {Idle: self._on_idle, Leaving: self._on_leaving}
+
+    def open_app(self, app: OpenApp, local: LocalApp, arena: int) -> None:
+        self.apps[app.app] = Workers(app, local, arena, self._spec.name, self._on_exit)
+        if self._spec.resources != Resources():
+            with contextlib.suppress(OSError):  # its first lease tries again, and reports
+                self.apps[app.app].warm_up(app.program.env_vars)
+
+    def close_app(self, app: bytes, on_closed: Callable[[], None]) -> None:
+        def closed() -> None:
+            del self.apps[app]
+            on_closed()
+
+        self.commands.close_app(app)
+        self.apps[app].close(closed)
+
+    def running(self) -> list[tuple[StartLease, LeaseStarted]]:
+        return [
+            (replace(worker.lease, actor=None), LeaseStarted(id, worker.id, worker.address))
+            for id, worker in self._running.items()
+            if worker.lease
+        ]
+
+    def _on_start(self, lease: StartLease) -> None:
+        if not self._host.cards.claim(lease.lease, lease.gpus):
+            return self._report(lease, 0, Ending(Cause.CARD_TAKEN, "found its GPU in use"))
+        workers = self.apps[lease.app]
+        workers.heir = lease.heir
+        cores = self._binding.cores(lease.gpus, lease.resources.cpus, lease.need.cpu_device)
+        threads = max(1, lease.resources.cpus // UNIT)
+        memory = lease.need.resources.memory  # what a worker has kept from one lease counts against the next
+        key = None if lease.actor or lease.gpus else (lease.need.env, threads, cores, memory)
+        worker = next((worker for worker in reversed(workers.idle) if worker.reusable_for == key), None)
+        if worker:
+            workers.idle.remove(worker)
+            worker.set_timer()
+            cursor.reset(worker.cursor)
+        else:
+            try:
+                worker = self._fork(workers, lease, cores, kept=key is None)
+            except OSError as error:
+                self._announce(lease, b"", Address())
+                return self._report(lease, 0, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
+            worker.reusable_for = key
+        worker.lease = lease
+        self._running[lease.lease] = worker
+        self._host.memory.watch(worker, Work(worker.processes, memory, partial(self._kill_for_memory, worker)))
+        self._announce(lease, worker.id, worker.address)
+
+    def _fork(self, workers: Workers, lease: StartLease, cores: tuple[int, ...], *, kept: bool) -> Worker:
+        welcome = self._host.welcome(lease.app)
+        id, need, actor = welcome.process, lease.need, lease.actor
+        host = self._host
+        path, hosts = (
+            os.path.join(host.folder, id.hex()),
+            (host.bind_host, host.public_host) if host.bind_host else None,
+        )
+        worker, sock = workers.fork(id, path, hosts, need.env, actor.title if actor else "", kept=kept)
+        self._host.adopt(id, sock)
+
+        cards = [self._spec.gpus[place] for place in lease.gpus]
+        environ = lease_environ(self._spec, lease.gpus, lease.resources, workers.program, dict(need.env))
+        if actor:
+            self._post.to_node(actor.actor[ids.NODE], Launching(actor.actor, id, actor.last))
+        gpu_ids = [card.id for card in cards]
+        self._post.tell(
+            id, Birth(welcome, workers.credentials, workers.program.namespace, need, environ, gpu_ids, cores, actor)
+        )
+        return worker
+
+    def _announce(self, lease: StartLease, worker: bytes, address: Address) -> None:
+        if lease.holder:
+            self._post.tell(lease.holder, Granted(lease.need, lease.lease, worker, address))
+        self._post.head.send(LeaseStarted(lease.lease, worker, address))
+
+    def _report(self, lease: StartLease, reached: int, ending: Ending) -> None:
+        self._host.cards.release(lease.lease)
+        self._post.head.send(LeaseEnded(lease.lease, ending, used=reached > 0))
+        if lease.holder and ending.cause is not Cause.RELEASED:
+            self._post.tell(lease.holder, Ended(lease.lease, reached, ending))
+
+    def _end_lease(self, worker: Worker, ending: Ending) -> None:
+        if lease := worker.lease:
+            worker.lease = None
+            del self._running[lease.lease]
+            self._report(lease, cursor.revoke(worker.cursor), ending)
+
+    def _worker(self, process: bytes) -> Worker:
+        if (workers := self.apps.get(process[ids.APP])) and (worker := workers.by_id.get(process)):
+            return worker
+        raise AccessError("Only a worker can say that.")
+
+    def _held_by(self, sender: Sender, lease: int) -> Worker | None:
+        worker = self._running.get(lease)
+        return worker if worker and worker.lease and worker.lease.holder == sender.process else None
+
+    def _on_revoke(self, sender: Sender, message: Revoke) -> None:
+        if worker := self._held_by(sender, message.lease):
+            self._post.tell(sender.process, Revoked(message.lease, cursor.revoke(worker.cursor)))
+
+    def _on_kill(self, sender: Sender, message: Kill) -> None:
+        if worker := self._held_by(sender, message.lease):
+            if message.abandon:
+                self._host.orphans.abandon(worker.id, message.abandon)
+            self._on_stop(StopLease(message.lease, message.ending))
+
+    def _on_stop(self, message: StopLease) -> None:
+        if worker := self._running.get(message.lease):
+            if message.if_unused and cursor.revoke(worker.cursor):
+                return
+            worker.ending = worker.ending or message.ending
+            if message.gently:
+                self._post.tell(worker.id, Retire())
+                worker.set_timer(_GENTLE_STOP, self.kill)
+            else:
+                self.kill(worker)
+        else:
+            self.commands.stop(message.lease, message.ending)
+
+    def kill(self, worker: Worker) -> None:
+        self.apps[worker.id[ids.APP]].kill(worker)
+
+    def _kill_for_memory(self, worker: Worker, ending: Ending) -> None:
+        worker.ending, worker.reusable_for = worker.ending or ending, None
+        with contextlib.suppress(ValueError):
+            self.apps[worker.id[ids.APP]].idle.remove(worker)
+        self.kill(worker)
+
+    def _on_warn(self, message: WarnLease) -> None:
+        if worker := self._running.get(message.lease):
+            self._post.tell(worker.id, Preempting(message.grace))
+
+    def _on_leaving(self, sender: Sender, message: Leaving) -> None:
+        worker = self._worker(sender.process)
+        worker.ending = worker.ending or message.ending
+        worker.set_timer(_GENTLE_STOP, self.kill)
+
+    def _on_idle(self, sender: Sender, message: Idle) -> None:
+        worker = self._worker(sender.process)
+        if worker.ending:
+            return
+        if worker.reusable_for is None:
+            return self._retire(worker)  # its cards are handed on only when it has gone
+        self._end_lease(worker, Ending(Cause.RELEASED))
+        idle = self.apps[worker.id[ids.APP]].idle
+        idle.append(worker)
+        worker.set_timer(_KEEP_WORKER, self._retire)
+        if len(idle) > (cpus := max(1, self._spec.resources.cpus // UNIT)):
+            idle[-cpus - 1].set_timer(_KEEP_SURPLUS, self._retire)
+
+    def _retire(self, worker: Worker) -> None:
+        worker.ending = Ending(Cause.RELEASED)
+        with contextlib.suppress(ValueError):
+            self.apps[worker.id[ids.APP]].idle.remove(worker)
+        self._post.tell(worker.id, Retire())
+        worker.set_timer(_GENTLE_STOP, self.kill)
+
+    def _on_exit(self, worker: Worker, ending: Ending) -> None:
+        worker.reusable_for = None
+        self._host.memory.forget(worker)
+        self._host.on_process_gone(worker.id)
+        self._end_lease(worker, worker.ending or ending)

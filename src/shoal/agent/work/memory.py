@@ -1,0 +1,205 @@
+"""Holds work to the memory that it asked for, and chooses what goes when the node runs short.
+
+What counts is what the kernel could not simply drop: anonymous memory, in RAM or in swap, and shared memory that is
+mapped. Shoal's own shared objects and files on disks do not count, and pages that processes share count once.
+Reading that can be slow, so it is done in a thread, and the more it costs the more seldom.
+"""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.agent.keeper.linux import parent_of, read_proc
+from shoal.agent.keeper.terms import OOM_SCORE
+from shoal.agent.machine import hardware
+from shoal.agent.machine.topology import read_text
+from shoal.model.messages.leases import Cause, Ending
+from shoal.model.units import format_size
+
+_TICK = 0.2
+_REST = 50  # times the CPU time that measuring took
+_RESERVE_SHARE, _MOST_RESERVE = 0.05, 2**31  # with less than this left, the node is short
+_SMALL = 2**28  # below this, what a worker shares with its fork server matters
+_HELD = "active_anon", "inactive_anon", "unevictable"  # version 1 of cgroups calls these total_*
+_RESIDENT = rb"\n(RssAnon|RssShmem|VmSwap):\s*(\d+)"
+# A shared mapping of memory, in smaps, and this process's part of it.
+_SHARED = (
+    rb"s \S+ \S+ \d+ +(?!.*[:/]shoal[ -])(?:/dev/shm/|/dev/zero|/SYSV|\[anon_shmem|/memfd:).*\n(?:.*\n)+?Pss: +(\d+)"
+)
+_DYING = 5.0  # the longest that a victim is given to free its memory
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    processes: Callable[[], list[int]]  # called in another thread
+    asked: int  # 0 for no limit
+    kill: Callable[[Ending], None]
+    wants_peak: bool = False
+    peak: int = 0
+    shared: int = 0  # what the last exact reading found to be counted more than once by a quick one
+    exact_after: float = 0.0
+
+
+class _Bound(NamedTuple):
+    """A quick reading of one process."""
+
+    own: int
+    mapped: int  # shared memory, which may be Shoal's
+
+
+class Room(NamedTuple):
+    total: int
+    free: int  # or able to be freed
+
+    @property
+    def reserve(self) -> int:
+        return min(int(self.total * _RESERVE_SHARE), _MOST_RESERVE)
+
+    @property
+    def shortage(self) -> int:
+        return self.reserve - self.free
+
+
+def offer_to_kernel(pid: int) -> None:
+    """If memory runs out faster than the agent can see, the kernel should kill work and not the agent."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
+        file.write(OOM_SCORE)
+
+
+def choose_victim(room: Room, used: Mapping[Work, int]) -> Work | None:
+    """The furthest over its request, unless all that is over is too little to have caused the shortage or to end it."""
+    over = {work: size for work, size in used.items() if size > work.asked}
+    if room.shortage <= 0 or sum(over.values()) < max(room.shortage, room.reserve // 4, 1):
+        return None
+    return max(over, key=lambda work: over[work] - work.asked)
+
+
+class Memory:
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._loop = asyncio.get_running_loop()
+        self._works: dict[Hashable, Work] = {}
+        self._dying: dict[Hashable, float] = {}  # each with the end of the wait for it
+        self._ticking = False
+        self._rested = self._rested_from_all = 0.0  # when measuring may next be done
+
+    def watch(self, key: Hashable, work: Work) -> None:
+        self._works[key] = work
+        if not self._ticking:
+            self._ticking = True
+            self._loop.call_later(_TICK, self._tick)
+
+    def forget(self, key: Hashable) -> None:
+        self._works.pop(key, None)
+        self._dying.pop(key, None)
+
+    def room(self) -> Room:
+        """The tightest of the machine and the cgroups that this agent is in."""
+        machine = _fields(read_text(Path("/proc/meminfo")))
+        rooms = [Room(machine["MemTotal:"] * 1024, machine["MemAvailable:"] * 1024)]
+        for group, limit in self._limits:
+            used = read_text(group / "memory.current") or read_text(group / "memory.usage_in_bytes")
+            room = Room(limit, limit - int(used or 0))
+            if room.shortage > 0:  # but that counts caches, which give way
+                stat = _fields(read_text(group / "memory.stat"))
+                room = Room(limit, limit - sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in _HELD))
+            rooms.append(room)
+        return max(rooms, key=lambda room: room.shortage)
+
+    @cached_property
+    def _limits(self) -> list[tuple[Path, int]]:
+        return [(group, limit) for group, limit in hardware.memory_limits() if limit < 2**62]
+
+    def _tick(self) -> None:
+        self._ticking = bool(self._works)
+        if not self._ticking:
+            return
+        now = self._loop.time()
+        short = now >= max([self._rested_from_all, *self._dying.values()]) and self.room().shortage > 0
+        works = self._works.items() if short or now >= self._rested else ()
+        if chosen := {key: work for key, work in works if short or work.asked or work.wants_peak}:
+            measuring = self._loop.run_in_executor(None, _measure_all, list(chosen.values()), short)
+            measuring.add_done_callback(lambda done: self._judge(chosen, short, done))
+        else:
+            self._loop.call_later(_TICK, self._tick)
+
+    def _judge(
+        self, chosen: dict[Hashable, Work], short: bool, done: "asyncio.Future[tuple[dict[Work, int], float]]"
+    ) -> None:
+        self._loop.call_later(_TICK, self._tick)
+        sizes, cost = done.result()
+        self._rested = self._loop.time() + cost * _REST
+        keys = {work: key for key, work in chosen.items() if self._works.get(key) is work and key not in self._dying}
+        used = {work: sizes[work] for work in keys}
+        for work, size in used.items():
+            work.peak = max(work.peak, size)
+            if 0 < work.asked < size:
+                short = False
+                self._kill(keys[work], f"for using {format_size(size)} of memory, when it had asked for {_asked(work)}")
+        if short and (victim := choose_victim(room := self.room(), used)):
+            left = f"{format_size(max(0, room.free))} of its {format_size(room.total)} of memory"
+            text = f"It was using {format_size(used[victim])}, and had asked for {_asked(victim)}"
+            self._kill(keys[victim], f"because {self._node} had only {left} left. {text}")
+        elif short:
+            self._rested_from_all = self._rested
+
+    def _kill(self, key: Hashable, why: str) -> None:
+        self._dying[key] = self._loop.time() + _DYING
+        self._works[key].kill(Ending(Cause.OUT_OF_MEMORY, f"was killed {why}"))
+
+
+def _asked(work: Work) -> str:
+    return format_size(work.asked) if work.asked else "none"
+
+
+def _fields(text: str) -> dict[str, int]:
+    rows = (line.split() for line in text.splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def _measure_all(works: list[Work], short: bool) -> tuple[dict[Work, int], float]:
+    """Also gives the CPU time of the quick readings. Each work rests from its own exact ones."""
+    began = time.thread_time()
+    bounds = {work: {pid: _at_most(pid) for pid in work.processes()} for work in works}
+    cost = time.thread_time() - began
+    return {work: _measure(work, sizes, short) for work, sizes in bounds.items()}, cost
+
+
+def _measure(work: Work, bounds: dict[int, _Bound], short: bool) -> int:
+    """It is above what was asked for only if an exact reading says so."""
+    bound, mapped = sum(map(sum, bounds.values())), any(each.mapped for each in bounds.values())
+    if len(bounds) <= 1 and not mapped and (work.wants_peak or bound > _SMALL + work.asked):  # a job is no fork
+        return bound
+    if not (work.wants_peak and bound > work.peak) and not ((short or work.asked) and bound > work.asked):
+        return bound
+    urgent = 0 < work.asked < bound - work.shared
+    if not urgent and time.monotonic() < work.exact_after:
+        guess = max(0, bound - work.shared)
+        return guess if short or not work.wants_peak else min(guess, work.peak)
+    began = time.thread_time()
+    exact = sum(map(_exactly, bounds))
+    if 0 < work.asked < exact:  # shares grow when a process exits, so a reading that spans an exit is too high
+        exact = min(exact, sum(map(_exactly, work.processes())))
+    work.shared, work.exact_after = bound - exact, time.monotonic() + (time.thread_time() - began) * _REST
+    return exact
+
+
+def _at_most(pid: int) -> _Bound:
+    sizes = {name: int(size) * 1024 for name, size in re.findall(_RESIDENT, read_proc(pid, "status"))}
+    return _Bound(sizes.get(b"RssAnon", 0) + sizes.get(b"VmSwap", 0), sizes.get(b"RssShmem", 0))
+
+
+def _exactly(pid: int) -> int:
+    if read_proc(pid, "statm") == read_proc(parent_of(pid), "statm"):
+        return 0  # between `vfork` and `exec`, it shows its parent's memory as its own
+    shares = _fields(read_proc(pid, "smaps_rollup").decode())
+    if "Pss_Anon:" not in shares:
+        return _at_most(pid).own
+    mappings = re.findall(_SHARED, read_proc(pid, "smaps")) if shares.get("Pss_Shmem:") else ()
+    return 1024 * (shares["Pss_Anon:"] + shares.get("SwapPss:", 0) + sum(map(int, mappings)))

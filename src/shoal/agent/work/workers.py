@@ -1,0 +1,230 @@
+"""The workers and commands of one application on one node."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Container, Sequence
+from functools import partial
+
+import msgspec
+
+from shoal import linux
+from shoal.agent.apps import Account, LocalApp
+from shoal.agent.keeper.linux import descendants, parent_of
+from shoal.agent.sharing import hand_over, marks
+from shoal.agent.work.forkservers import ForkServer
+from shoal.agent.work.memory import offer_to_kernel
+from shoal.agent.work.output import Log, Pipe
+from shoal.model.messages.attempts import JobCommand
+from shoal.model.messages.cluster import Env, OpenApp, Output, Program
+from shoal.model.messages.leases import Address, Cause, Command, End, Ending, Exited, Fork, Forked, Prepare, StartLease
+from shoal.model.nodes import NodeSpec
+from shoal.model.resources import UNIT, Resources
+from shoal.wire import tcp
+from shoal.wire.channel import listen
+
+_IDLE_SERVER = 10.0  # how long a fork server for other `env_vars` outlives its last worker
+
+
+def lease_environ(
+    spec: NodeSpec, gpus: Sequence[int], resources: Resources, program: Program | JobCommand, chosen: Container[str]
+) -> dict[str, str]:
+    """The variables that hold a process to its lease. `chosen` names those that its user set for it."""
+    environ = {}
+    if gpus or "CUDA_VISIBLE_DEVICES" not in chosen:
+        environ["CUDA_VISIBLE_DEVICES"] = ",".join(spec.gpus[place].selector for place in gpus)
+    # What another lease has set was not the user's choice, so it is not passed on.
+    inherited = program.environ.get(b"OMP_NUM_THREADS")
+    if "OMP_NUM_THREADS" not in chosen and inherited in (None, program.environ.get(b"SHOAL_THREADS")):
+        environ["OMP_NUM_THREADS"] = environ["SHOAL_THREADS"] = str(max(1, resources.cpus // UNIT))
+    return environ
+
+
+class Child:
+    """A process that a fork server has made."""
+
+    def __init__(self, id: bytes, env: Env, title: str, log: Log) -> None:
+        self.id = id
+        self.env = env
+        self.kept = True  # whether it has a keeper, which adopts its orphans
+        self.pid = 0  # until it is running
+        self.code: int | None = None  # once it has run and exited
+        self.pipes = [Pipe(log, partial(self._output, title, stderr)) for stderr in (False, True)]
+
+    def processes(self) -> list[int]:
+        if not self.pid or not self.kept:
+            return [self.pid, *descendants(self.pid)] if self.pid else []
+        keeper = parent_of(self.pid)
+        # If its keeper has been killed, its parent is for a moment the fork server, which has other work below it.
+        return descendants(keeper) if parent_of(parent_of(keeper)) == os.getpid() else []
+
+    def _output(self, title: str, stderr: bool, data: bytes) -> Output:
+        return Output(self.pid, title, stderr, data)
+
+
+class Worker(Child):
+    def __init__(self, id: bytes, address: Address, env: Env, title: str, log: Log) -> None:
+        super().__init__(id, env, title, log)
+        self.address = address
+        self.cursor = linux.memory_file("shoal-cursor")
+        self.lease: StartLease | None = None
+        self.reusable_for: object = None  # what a later lease must match; None if it ends with its first
+        self.ending: Ending | None = None  # why it is exiting, if that is known beforehand
+        self.timer: asyncio.TimerHandle | None = None
+
+    def set_timer(self, delay: float | None = None, action: Callable[["Worker"], None] | None = None) -> None:
+        if self.timer:
+            self.timer.cancel()
+        self.timer = asyncio.get_running_loop().call_later(delay, action, self) if delay and action else None
+
+
+class Workers:
+    def __init__(
+        self, app: OpenApp, local: LocalApp, arena: int, node: str, on_exit: Callable[[Worker, Ending], None]
+    ) -> None:
+        self.program = app.program
+        self.credentials = app.credentials
+        self._local = local
+        self._node = node
+        self.heir: bytes | None = None  # as its latest lease gave it
+        self.by_id: dict[bytes, Worker] = {}
+        self.idle: list[Worker] = []  # the most recently used is last
+        self._children: dict[bytes, tuple[Child, Callable[[Ending], None]]] = {}  # each with what its exit calls
+        self._arena = arena
+        self._account: Account | None = None
+        self._bundle: bytes | None = None
+        self._on_exit = on_exit
+        self._servers: dict[Env, ForkServer] = {}
+        self._alive = 0  # fork servers that have not exited, those being stopped included
+        self._on_closed: Callable[[], None] | None = None
+
+    def warm_up(self, env: Env) -> ForkServer:
+        """Raises `OSError` if this node lacks the account or the interpreter."""
+        if env not in self._servers:
+            self._account = Account.of(self._local.user)
+            prepare = Prepare(self.program.folder, self._write_bundle(), self.credentials)
+            server: ForkServer = ForkServer(
+                self.program,
+                env + marks(self._local.user),
+                self._account,
+                self._on_news,
+                lambda *exit: self._on_server_exit(env, server, *exit),
+            )
+            server.send(prepare)
+            self._servers[env] = server
+            self._alive += 1
+        return self._servers[env]
+
+    def _write_bundle(self) -> bytes | None:
+        if self.program.bundle:
+            path = os.path.join(os.fsencode(self._local.folder), b"code.zip")
+            with open(path, "xb") as file:
+                if self._account:
+                    os.fchown(file.fileno(), self._account.uid, self._account.gid)
+                file.write(self.program.bundle)
+            self._bundle, self.program.bundle = path, b""
+        return self._bundle
+
+    def fork(
+        self, id: bytes, path: str, hosts: tuple[str, str] | None, env: Env, title: str, *, kept: bool
+    ) -> tuple[Worker, socket.socket]:
+        """A new worker and the agent's end of its control socket. Both can be written to at once.
+
+        `hosts` says where it listens for other nodes, and what they call that.
+        """
+        server = self.warm_up(env)
+        listeners, address = [listen(path)], Address(os.fsencode(path))
+        hand_over(path, self._local.user)
+        if hosts:
+            listeners.append(tcp.listen(hosts[0]))
+            address = Address(address.path, hosts[1], listeners[1].getsockname()[1])
+        ours, theirs = socket.socketpair()
+        worker = self.by_id[id] = Worker(id, address, env, title, self._local.log)
+        worker.kept = kept
+        self._adopt(worker, partial(self._bury_worker, worker))
+        fds = [*(pipe.entrance for pipe in worker.pipes), theirs.detach(), os.dup(worker.cursor), os.dup(self._arena)]
+        server.send(Fork(id, kept), [*fds, *(listener.detach() for listener in listeners)])
+        return worker, ours
+
+    def launch(self, id: bytes, command: Command, title: str, on_exit: Callable[[Ending], None]) -> Child:
+        """`on_exit` is called once the command and all its descendants have gone. Raises `OSError`."""
+        env = self.program.env_vars
+        server = self.warm_up(env)
+        with open(linux.memory_file("shoal-command"), "wb") as description:  # it may be too long for a packet
+            description.write(msgspec.msgpack.encode(command))
+            description.flush()
+            child = Child(id, env, title, self._local.log)
+            fds = [*(pipe.entrance for pipe in child.pipes), os.dup(description.fileno())]
+        self._adopt(child, on_exit)
+        server.send(Fork(id, kept=True, command=True), fds)
+        return child
+
+    def _adopt(self, child: Child, on_exit: Callable[[Ending], None]) -> None:
+        self._children[child.id] = child, on_exit
+        if self._account:  # or else it could not open /dev/stdout and /dev/stderr
+            for pipe in child.pipes:
+                os.fchown(pipe.entrance, self._account.uid, self._account.gid)
+
+    def kill(self, child: Child, *, gently: bool = False) -> None:
+        if server := self._servers.get(child.env):
+            server.send(End(child.id, gently))
+
+    def close(self, on_closed: Callable[[], None]) -> None:
+        self._on_closed = on_closed
+        for server in self._servers.values():
+            server.stop()
+        if not self._alive:
+            on_closed()
+
+    def _on_news(self, news: Forked | Exited) -> None:
+        if news.worker not in self._children:
+            return
+        worker, _ = self._children[news.worker]
+        if isinstance(news, Forked):
+            worker.pid = news.pid
+            offer_to_kernel(news.pid)
+        elif worker.pid:
+            worker.code = news.code
+            self._bury(worker, Ending(Cause.CRASHED, f"(pid {worker.pid}) {linux.describe_exit(news.code)}"))
+        elif news.code < 0:  # which says nothing about whether the next can start
+            self._bury(worker, Ending(Cause.CRASHED, f"{linux.describe_exit(news.code)} as it started"))
+        else:
+            self._bury(
+                worker, Ending(Cause.NO_WORKER, f"could not be forked: {self._node} is out of processes or memory")
+            )
+
+    def _on_server_exit(self, env: Env, server: ForkServer, code: int, last_words: str) -> None:
+        self._alive -= 1
+        if self._servers.get(env) is server:
+            del self._servers[env]
+            for worker in [child for child, _ in self._children.values() if child.env == env]:
+                if worker.pid or code < 0:
+                    ending = Ending(Cause.CRASHED, f"lost its fork server, which {linux.describe_exit(code)}")
+                else:
+                    ending = Ending(Cause.NO_WORKER, f"could not start on {self._node}. {last_words.rstrip('.')}")
+                self._bury(worker, ending)
+        if self._on_closed and not self._alive:
+            self._on_closed()
+
+    def _bury(self, child: Child, ending: Ending) -> None:
+        for pipe in child.pipes:
+            pipe.close()
+        _, on_exit = self._children.pop(child.id)
+        on_exit(ending)
+
+    def _bury_worker(self, worker: Worker, ending: Ending) -> None:
+        self._on_exit(worker, ending)  # reads the worker's last messages, which still need to find it
+        del self.by_id[worker.id]
+        if worker in self.idle:
+            self.idle.remove(worker)
+        worker.set_timer()
+        os.close(worker.cursor)
+        with contextlib.suppress(FileNotFoundError):  # the loop turns once more after the agent has removed its folder
+            os.unlink(worker.address.path)
+        if worker.env != self.program.env_vars:
+            asyncio.get_running_loop().call_later(_IDLE_SERVER, self._stop_if_unused, worker.env)
+
+    def _stop_if_unused(self, env: Env) -> None:
+        if env in self._servers and all(worker.env != env for worker in self.by_id.values()):
+            self._servers.pop(env).stop()

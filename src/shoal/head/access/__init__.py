@@ -1,0 +1,1 @@
+"""Who may join or log in: the authority, tokens and keys."""

@@ -1,0 +1,1 @@
+"""Custom frameworks, which manage their own leases."""

@@ -1,0 +1,1 @@
+"""What outlasts the head: its journal, and the way back from it."""

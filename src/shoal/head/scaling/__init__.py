@@ -1,0 +1,1 @@
+"""Pools of nodes that engines start and stop."""

@@ -1,0 +1,280 @@
+"""Decides which nodes pools start and give back. It is pure: reports and the time in, actions out.
+
+It looks at how things stand once a tick, so an event that is missed or repeated does no harm.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from shoal.head.scaling.autoscaler_state import (
+    COMING,
+    JOINED,
+    Action,
+    Call,
+    Expel,
+    Machine,
+    Phase,
+    PoolState,
+    SetDraining,
+    Standing,
+)
+from shoal.model.nodes import Gpu, NodeSpec
+from shoal.model.pools import NodePool, Report, Sighting
+from shoal.model.units import format_duration
+from shoal.scheduler import Scheduler
+from shoal.scheduler.growth import Plan, Supply
+
+TICK = 1.0
+BATCH = 50  # starts in one round
+_EFFORT = 10_000  # a plan that looks at this many things puts off the next by a second, which bounds its share of time
+_EMPTY_POLLS = 30  # an empty pool is listed this many times less often, only to find strays
+_SLACK = 10.0  # for the age of what the scheduler knows of wall times
+
+
+class Autoscaler:
+    def __init__(
+        self, scheduler: Scheduler, standing: Callable[[str], Standing], new_name: Callable[[str], str]
+    ) -> None:
+        """`new_name` is given the pool's name, and never repeats."""
+        self._scheduler = scheduler
+        self._growth = scheduler.growth
+        self._standing = standing
+        self._new_name = new_name
+        self.pools: dict[str, PoolState] = {}
+        self.pool_of: dict[str, PoolState] = {}  # by node
+        self.due = math.inf  # when `step` next has anything to do
+        self._times_told = -math.inf
+        self._actions: list[Action] = []
+
+    # Events
+
+    def configure(self, pools: Iterable[NodePool], now: float) -> None:
+        """Pools that are left out give their nodes back as they drain."""
+        earlier, self.pools = self.pools, {}
+        for config in pools:
+            pool = self.pools[config.name] = earlier.pop(config.name, PoolState(config, config.spec("")))
+            pool.config, pool.spec, pool.retired, pool.time_limit = config, config.spec(""), False, None
+            pool.failures, pool.refusal, pool.retry_at, pool.next_poll = 0, "", 0.0, 0.0
+            pool.reached = False
+        for name, pool in earlier.items():
+            pool.config, pool.retired = replace(pool.config, min=0, max=0), True
+            self.pools[name] = pool
+        for pool in self.pools.values():
+            self._tell_scheduler(pool, now)
+        self.due = now if self.pools else math.inf
+
+    def adopt(self, pool: str, name: str, now: float) -> None:
+        """Take in a node that an earlier head recorded, whether or not it came to start it."""
+        self._add(self.pools[pool], name, Phase.REQUESTED, now).adopted = True
+
+    def on_leaving(self, name: str, now: float) -> None:
+        if pool := self.pool_of.get(name):
+            pool.machines[name].doomed = True
+            self.due = now
+
+    def on_abandoned(self, name: str, now: float) -> None:
+        """It is being removed by hand, or has been away too long. Its place is free before any request is judged."""
+        if (pool := self.pool_of.get(name)) and pool.machines[name].phase is not Phase.STOPPING:
+            self._stop(pool, pool.machines[name], "The head has given it up.", now)
+            self._tell_scheduler(pool, now)
+            self.due = now
+
+    def on_report(self, call: Call, report: Report, now: float) -> None:
+        pool = self.pools[call.pool.name]
+        pool.calling, self.due = False, min(self.due, now + TICK / 10)
+        pool.reached = report.nodes is not None
+        if report.nodes is None:  # what was asked for stays, until a listing settles it
+            pool.outages += 1
+            pool.refusal = report.refusal
+            pool.retry_at = pool.next_poll = now + pool.backoff
+            return
+        if pool.outages:
+            pool.outages, pool.refusal = 0, pool.refusal if pool.failures else ""
+        failures = [report.refusal] if report.refusal else []
+        for name, sighting in report.nodes.items():
+            if name not in pool.machines and sighting.state != "ended":
+                self._add(pool, name, Phase.STOPPING, now)  # a stray, whose start outlived our record of it
+        for machine in list(pool.machines.values()):
+            if failure := self._on_sighting(pool, machine, report.nodes.get(machine.name), now):
+                failures.append(failure)
+        if failures:
+            self._fail(pool, failures[0], now)
+        quiet = not (pool.machines or call.start or call.stop)
+        pool.next_poll = now + pool.config.poll_interval * (_EMPTY_POLLS if quiet else 1)
+        self._tell_scheduler(pool, now)
+
+    def _on_sighting(self, pool: PoolState, machine: Machine, sighting: Sighting | None, now: float) -> str:
+        """Gives the reason, if it failed to start."""
+        standing = self._standing(machine.name)
+        if sighting is None and standing and standing[0] != "away" and machine.phase is not Phase.STOPPING:
+            machine.doomed = True  # the pool now points elsewhere; the agent ends by itself once it is expelled
+            return ""
+        if sighting is None or sighting.state == "ended":
+            failed = machine.phase in COMING and not standing and not (machine.adopted and sighting is None)
+            self._stop(pool, machine, "Its engine has ended it.", now, ended=True)
+            del pool.machines[machine.name], self.pool_of[machine.name]
+            why = f": {sighting.note}" if sighting and sighting.note else ""
+            return f"{machine.name} ended before it joined{why}" if failed else ""
+        machine.handle, machine.note, machine.ending = sighting.handle, sighting.note, sighting.state == "ending"
+        machine.doomed |= machine.ending
+        if machine.phase in COMING and not machine.ending:
+            machine.enter(Phase.QUEUED if sighting.state == "queued" else Phase.STARTING, now)
+        if sighting.state == "running" and sighting.time_limit and sighting.time_left is not None:
+            if machine.ends == math.inf:
+                pool.time_limit = sighting.time_limit
+            margin = pool.config.drain_time
+            machine.ends = now + sighting.time_left
+            machine.drains = machine.ends - (margin if margin < sighting.time_limit else sighting.time_limit / 2)
+        return ""
+
+    # Decisions
+
+    def step(self, now: float) -> list[Action]:
+        """Call it after a pass of the scheduler."""
+        if now >= self.due:
+            for pool in self.pools.values():
+                for machine in pool.machines.values():
+                    self._follow(pool, machine, now)
+                self._tell_scheduler(pool, now)
+            self._tell_times(now)
+            plan = self._growth.plan({name: self._supply(pool, now) for name, pool in self.pools.items()}, now)
+            for name, pool in list(self.pools.items()):
+                self._call(pool, self._resize(pool, plan, now), now)
+                self._tell_scheduler(pool, now)
+                if pool.retired and not (pool.machines or pool.calling):
+                    del self.pools[name]
+            self.due = now + TICK + plan.effort / _EFFORT if self.pools else math.inf
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _follow(self, pool: PoolState, machine: Machine, now: float) -> None:
+        """Bring its phase up to date with the cluster and the clock."""
+        if machine.phase is Phase.STOPPING:
+            return
+        if not (standing := self._standing(machine.name)):
+            if machine.phase in JOINED:
+                self._stop(pool, machine, "It has been removed.", now)
+            elif machine.phase is Phase.STARTING and now >= machine.since + pool.config.start_timeout:
+                why = f"{machine.name} did not join within {format_duration(pool.config.start_timeout)}"
+                self._fail(pool, f"{why}: {machine.note}" if machine.note else why, now)
+                self._stop(pool, machine, "It took too long to join.", now)
+            return
+        state, spec = standing
+        if machine.phase in COMING:
+            machine.wanted, pool.failures, pool.refusal, pool.retry_at = now, 0, "", 0.0
+            if not machine.adopted:
+                pool.spec = _as_found(pool.spec, spec)
+        machine.doomed |= now >= machine.drains
+        if state == "away":
+            # Its jobs can run again for free only if the engine confirms its end before the head gives up on them.
+            machine.enter(Phase.AWAY, now)
+            away, patience = now - machine.since, self._scheduler.config.scheduler.rejoin_timeout
+            machine.doomed |= away >= patience / 2
+            if not pool.outages:
+                pool.next_poll = min(pool.next_poll, now + 2 * TICK)
+            if away >= patience:
+                self._stop(pool, machine, "It has been away too long.", now)
+        elif state == "drained":
+            self._stop(pool, machine, "It has drained, and is given back.", now)
+        elif state == "draining":
+            machine.enter(Phase.DRAINING, now)
+        elif machine.doomed:
+            self._drain(machine, now, spare=False)
+        else:
+            machine.enter(Phase.UP, now)
+            machine.spare = False
+
+    def _supply(self, pool: PoolState, now: float) -> Supply:
+        more = max(0, pool.config.max - len(pool.machines)) if now >= pool.retry_at else 0
+        return Supply(len(pool.among(*COMING)) + len(_spares(pool)), more)
+
+    def _resize(self, pool: PoolState, plan: Plan, now: float) -> int:
+        """Gives the number of nodes to start."""
+        config, up = pool.config, pool.among(Phase.UP)
+        room = config.max - len(up)
+        lacking = max(0, min(room, max(plan.needed[config.name], config.min - len(up))))
+        for machine in _spares(pool)[:lacking]:
+            machine.wanted = now
+            machine.enter(Phase.UP, now)
+            self._actions.append(SetDraining(machine.name, False))
+            lacking -= 1
+        coming = sorted(pool.among(*COMING), key=lambda machine: machine.phase is not Phase.STARTING)
+        for place, machine in enumerate(coming):
+            if place < lacking:
+                machine.wanted = now
+            elif place >= room or (machine.phase is Phase.QUEUED and now >= machine.wanted + config.idle_timeout):
+                self._stop(pool, machine, "It is no longer needed.", now)
+        self._shrink(config, up, plan, now)
+        return max(0, min(lacking - len(coming), self._supply(pool, now).more))
+
+    def _shrink(self, config: NodePool, up: list[Machine], plan: Plan, now: float) -> None:
+        def idle_since(machine: Machine) -> float:
+            if machine.name in plan.awaited or (vacated := self._growth.idle_since(machine.name)) is None:
+                machine.wanted = now
+                return math.inf
+            return max(vacated, machine.wanted)
+
+        idle = [(idle_since(machine), machine.name, machine) for machine in up]
+        for place, (since, _, machine) in enumerate(sorted(idle)[: max(0, len(up) - config.min)]):
+            if now < since + config.idle_timeout and len(up) - place <= config.max:
+                break
+            self._drain(machine, now, spare=True)
+
+    def _call(self, pool: PoolState, count: int, now: float) -> None:
+        count = min(count, BATCH) if pool.reached else 0
+        if pool.calling or (now < pool.next_poll and not count):
+            return
+        if pool.failures and count:  # one at a time, until one has joined
+            count, pool.retry_at = 1, now + pool.backoff
+        start = [self._new_name(pool.config.name) for _ in range(count)]
+        for name in start:
+            self._add(pool, name, Phase.REQUESTED, now)
+        unwanted = *pool.among(Phase.STOPPING), *(machine for machine in pool.among(Phase.AWAY) if machine.doomed)
+        stop = [machine.name for machine in unwanted if not machine.ending]
+        pool.calling = True
+        self._actions.append(Call(pool.config, stop, start))
+
+    # Changes
+
+    def _add(self, pool: PoolState, name: str, phase: Phase, now: float) -> Machine:
+        self.pool_of[name] = pool
+        return pool.machines.setdefault(name, Machine(name, phase, now, now))
+
+    def _drain(self, machine: Machine, now: float, *, spare: bool) -> None:
+        machine.spare = spare
+        machine.enter(Phase.DRAINING, now)
+        self._actions.append(SetDraining(machine.name, True))
+
+    def _stop(self, pool: PoolState, machine: Machine, reason: str, now: float, *, ended: bool = False) -> None:
+        if machine.phase is not Phase.STOPPING:
+            machine.enter(Phase.STOPPING, now)
+            self._actions.append(Expel(machine.name, reason, ended))
+            if not pool.outages:  # by then its agent has ended by itself, which is tidier than being killed
+                pool.next_poll = min(pool.next_poll, now + TICK)
+
+    def _fail(self, pool: PoolState, refusal: str, now: float) -> None:
+        pool.failures += 1
+        pool.refusal, pool.retry_at = refusal, now + pool.backoff
+
+    def _tell_scheduler(self, pool: PoolState, now: float) -> None:
+        name, joined = pool.config.name, len(pool.among(*JOINED))
+        self._growth.set_prospects(name, pool.spec, max(0, pool.config.max - joined), now)
+        self._growth.describe(name, pool.note(now), pool.lifetime, now)
+
+    def _tell_times(self, now: float) -> None:
+        if now >= self._times_told + _SLACK / 2:
+            self._times_told = now
+            machines = (machine for pool in self.pools.values() for machine in pool.among(Phase.UP))
+            self._growth.set_times_left({m.name: m.ends - now - _SLACK for m in machines if m.ends < math.inf}, now)
+
+
+def _spares(pool: PoolState) -> list[Machine]:
+    return [machine for machine in pool.among(Phase.DRAINING) if machine.spare and not machine.doomed]
+
+
+def _as_found(expected: NodeSpec, found: NodeSpec) -> NodeSpec:
+    """Else a request that fits only what was declared would have nodes started for it, in vain, up to the maximum."""
+    cards = tuple(Gpu(place, str(place), gpu.model, gpu.memory) for place, gpu in enumerate(found.gpus))
+    return replace(expected, resources=found.resources, gpus=cards, accounts=found.accounts)

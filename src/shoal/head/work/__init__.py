@@ -1,0 +1,1 @@
+"""Programs' work: their applications, task leases, actors and placement groups."""

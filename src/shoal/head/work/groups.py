@@ -1,0 +1,267 @@
+"""Placement groups: gangs of leases that hold room for other work. `shoal.head.work.rooms` places that work."""
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shoal.head.allowances import check_amounts, check_names
+from shoal.head.cluster import AppRequest, Cluster, Member, Placed
+from shoal.head.part import Part
+from shoal.head.work.apps import Apps
+from shoal.model import ids
+from shoal.model.errors import InfeasibleError, NameTakenError, ShoalError
+from shoal.model.messages.groups import CreateGroup, GroupInfo, GroupSettled, ListGroups, RemoveGroup, WatchGroup
+from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted, StopLease
+from shoal.model.messages.membership import Join
+from shoal.model.placement import ANYWHERE, Placement, Strategy
+from shoal.scheduler import Kind, Lease, Request
+from shoal.wire.codec import Sender
+
+_REMOVED = "The placement group has been removed."
+_RELEASED = Ending(Cause.RELEASED)
+
+
+@dataclass(eq=False)
+class Group(AppRequest):
+    """Also the id of its request."""
+
+    spec: CreateGroup
+    leases: dict[int, Lease] = field(default_factory=dict)  # by bundle
+    asked: list[int] = field(default_factory=list)  # the bundles of its present request
+    was_ready: bool = False
+    watchers: list[bytes] = field(default_factory=list)
+
+    @property
+    def id(self) -> bytes:
+        return self.spec.group
+
+    @property
+    def app(self) -> bytes:
+        return self.id[ids.APP]
+
+    @property
+    def ready(self) -> bool:
+        return len(self.leases) == len(self.spec.bundles)
+
+
+class _Record(Struct):
+    spec: CreateGroup
+    leases: list[Placed]
+    was_ready: bool
+
+
+class Groups(Part):
+    def __init__(self, cluster: Cluster, apps: Apps) -> None:
+        self._cluster = cluster
+        self._apps = apps
+        self._rooms = cluster.rooms
+        self._groups: dict[bytes, Group] = {}
+        self._names: dict[tuple[bytes, str, str], Group] = {}
+        self._emptying: dict[int, tuple[Lease, set[int]]] = {}  # bundles, with the leases inside that have yet to end
+        self._incomplete: dict[Group, None] = {}  # those that have lost bundles and not yet asked again
+        self.handlers = {
+            CreateGroup: self._on_create,
+            RemoveGroup: self._on_remove,
+            WatchGroup: self._on_watch,
+            ListGroups: self._on_list,
+        }
+        cluster.owners[Group] = self
+
+    def _on_create(self, sender: Sender, spec: CreateGroup) -> None:
+        key = spec.group[ids.USER], spec.namespace, spec.name
+        if key in self._names or spec.group in self._groups:
+            raise NameTakenError(f"A placement group is already called {spec.name!r}.")
+        group = Group(spec, watchers=[sender.process])
+        try:
+            check_amounts("The placement group", *spec.bundles)
+            check_names(name=spec.name, namespace=spec.namespace)
+            self._cluster.allowances.check(self._cluster.person(sender).user, "placement groups")
+            with self._apps.home_of(spec.group, sender):
+                self._ask(group, self._cluster.apps[spec.group[ids.APP]].program.wait_if_infeasible)
+        except ShoalError as error:
+            return self._settle(group, str(error))
+        self._add(group)
+
+    def _add(self, group: Group) -> None:
+        spec = group.spec
+        self._groups[group.id] = group
+        self._cluster.allowances.take(group, self._cluster.apps[group.app].user, "placement groups")
+        if spec.name:
+            self._names[spec.group[ids.USER], spec.namespace, spec.name] = group
+        self._rooms.open_group(group.id, spec.bundles)
+        self._save(group)
+
+    def _save(self, group: Group) -> None:
+        def record() -> _Record:
+            return _Record(group.spec, [Placed.of(lease) for lease in group.leases.values()], group.was_ready)
+
+        if group.id in self._groups:
+            self._cluster.journal.save("group", group.id, record)
+
+    def restore(self) -> None:
+        cluster = self._cluster
+        for id, record in cluster.journal.load("group", _Record).items():
+            if id[ids.APP] not in cluster.apps:
+                cluster.journal.forget("group", id)
+                continue
+            self._add(group := Group(record.spec, was_ready=record.was_ready))
+            leases = [placed.lease(self._request(group, ANYWHERE)) for placed in record.leases]
+            refused = self._rooms.adopt(
+                [(lease, None) for lease in leases], cluster.now, (record.spec.bundles, record.spec.strategy)
+            )
+            for lease in leases:
+                if lease not in refused:
+                    cluster.charge(lease)
+                    self._place(group, lease)
+            if not group.ready:
+                self._incomplete[group] = None
+
+    def apps(self) -> set[bytes]:
+        return {group.app for group in self._groups.values()}
+
+    def _request(self, group: Group, placement: Placement) -> Request:
+        app = self._cluster.apps[group.app]
+        request = Request(
+            group, app.account, kind=Kind.JOB, placement=placement, name="The placement group", lines_up=False
+        )
+        return self._rooms.from_job(request, app.home)
+
+    def _ask(self, group: Group, patient: bool) -> None:
+        cluster, spec, placement = self._cluster, group.spec, ANYWHERE
+        if group.leases and spec.strategy is Strategy.STRICT_SPREAD:
+            taken = {lease.node for lease in group.leases.values()}
+            placement = Placement(
+                nodes=tuple(name for name in cluster.nodes if name not in taken) or ("",), strict=True
+            )
+        group.asked = [index for index in range(len(spec.bundles)) if index not in group.leases]
+        bundles = [spec.bundles[index] for index in group.asked]
+        cluster.scheduler.submit_gang(self._request(group, placement), bundles, spec.strategy, cluster.now, patient)
+
+    def _find(self, sender: Sender, id: bytes) -> Group | None:
+        return self._groups.get(id) if id[ids.USER] == sender.process[ids.USER] else None
+
+    def _on_remove(self, sender: Sender, message: RemoveGroup) -> None:
+        if group := self._find(sender, message.group):
+            self._remove(group, _REMOVED)
+
+    def _remove(self, group: Group, reason: str) -> None:
+        del self._groups[group.id]
+        self._cluster.allowances.give_back(group)
+        self._cluster.journal.forget("group", group.id)
+        self._names.pop((group.id[ids.USER], group.spec.namespace, group.spec.name), None)
+        self._cluster.scheduler.withdraw(group)
+        for index in list(group.leases):
+            self._vacate(group, index, Ending(Cause.KILLED, "was stopped, because its placement group was removed"))
+        self._incomplete.pop(group, None)
+        self._rooms.close_group(group.id, reason)
+        self._settle(group, reason)
+        if group.spec.detached:
+            self._apps.close_soon(group.id[ids.APP])
+
+    def _vacate(self, group: Group, index: int, ending: Ending) -> None:
+        """A bundle's room is free only once all that ran in it has gone."""
+        bundle = group.leases.pop(index)
+        self._incomplete[group] = None
+        self._save(group)
+        inside = self._rooms.remove_bundle(group.id, index, self._cluster.now)
+        for lease in inside:
+            self._cluster.tell_agent(lease, StopLease(lease.id, ending))
+        if inside:
+            self._emptying[bundle.id] = bundle, {lease.id for lease in inside}
+            self._rooms.expect_release(bundle.id)
+        else:
+            self._cluster.release(bundle, _RELEASED)
+
+    def _on_watch(self, sender: Sender, message: WatchGroup) -> None:
+        group = self._find(sender, message.group)
+        if group and not group.ready:
+            group.watchers.append(sender.process)
+        else:
+            self._cluster.tell(sender.process, GroupSettled(message.group, "" if group else _REMOVED))
+
+    def _settle(self, group: Group, failure: str) -> None:
+        while group.watchers:
+            self._cluster.tell(group.watchers.pop(), GroupSettled(group.id, failure))
+
+    def _on_list(self, sender: Sender, message: ListGroups) -> list[GroupInfo]:
+        if message.name is not None:
+            found = [self._names.get((sender.process[ids.USER], message.namespace, message.name))]
+        else:
+            found = [self._find(sender, id) for id in ([message.group] if message.group else self._groups)]
+        return [
+            GroupInfo(
+                group.id,
+                group.spec.name,
+                group.spec.bundles,
+                group.spec.strategy,
+                "CREATED" if group.ready else "RESCHEDULING" if group.was_ready else "PENDING",
+                {index: self._cluster.nodes[lease.node].id for index, lease in group.leases.items()},
+            )
+            for group in filter(None, found)
+        ]
+
+    def before_pass(self) -> None:
+        """Free the bundles that have emptied, and ask again for those that were lost."""
+        for bundle, inside in list(self._emptying.values()):
+            if inside.isdisjoint(self._rooms.leases):
+                del self._emptying[bundle.id]
+                self._cluster.release(bundle, _RELEASED)
+        while self._incomplete:
+            group, _ = self._incomplete.popitem()
+            self._cluster.scheduler.withdraw(group)
+            try:
+                self._ask(group, patient=True)
+            except InfeasibleError as error:
+                self._remove(group, str(error))
+
+    def on_join(self, member: Member, join: Join) -> None:
+        self._incomplete.update((group, None) for group in self._groups.values() if group.leases and not group.ready)
+
+    def on_grant(self, lease: Lease) -> None:
+        group = _group(lease.request)
+        self._place(group, replace(lease, bundle=group.asked[lease.bundle]))
+
+    def _place(self, group: Group, lease: Lease) -> None:
+        group.leases[lease.bundle] = lease
+        self._save(group)
+        spec = self._cluster.nodes[lease.node].spec
+        assert spec
+        self._rooms.add_bundle(group.id, lease, spec, self._cluster.now)
+        if group.ready:
+            group.was_ready = True
+            self._settle(group, "")
+
+    def _bundles(self, lease: Lease) -> list[int]:
+        return [index for index, held in _group(lease.request).leases.items() if held.id == lease.id]
+
+    def on_warn(self, lease: Lease, deadline: float, reason: str) -> None:
+        for index in self._bundles(lease):
+            for inside in self._rooms.inside(_group(lease.request).id, index):
+                self._cluster.owner(inside.request).on_warn(inside, deadline, reason)
+
+    def on_evict(self, lease: Lease, ending: Ending) -> None:
+        for index in self._bundles(lease):
+            self._vacate(_group(lease.request), index, ending)
+
+    def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
+        self.on_evict(lease, message.ending)
+
+    def on_give_up(self, request: Request, reason: str) -> None:
+        if _group(request).id in self._groups:
+            self._remove(_group(request), reason)
+
+    def on_started(self, lease: Lease, message: LeaseStarted) -> None:
+        """A bundle has no process of its own."""
+
+    def on_process_gone(self, process: bytes) -> None:
+        """A group outlives the task that made it."""
+
+    def on_app_closed(self, app: bytes) -> None:
+        for group in [group for id, group in self._groups.items() if id[ids.APP] == app]:
+            self._remove(group, "The program that made the placement group has ended.")
+
+
+def _group(request: Request) -> Group:
+    assert isinstance(request.id, Group)
+    return request.id

@@ -1,0 +1,249 @@
+"""Task leases: how many each process wants of each kind, and who holds which."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from shoal.head.allowances import MAX_NAME
+from shoal.head.cluster import AppRequest, Cluster, Member, Placed
+from shoal.head.part import Part
+from shoal.head.work.lending import Lending
+from shoal.model import ids
+from shoal.model.errors import InfeasibleError, ShoalError
+from shoal.model.messages import ForProcess
+from shoal.model.messages.leases import (
+    ALL_STARTED,
+    Affinity,
+    Blocked,
+    Cause,
+    Denied,
+    Ended,
+    Ending,
+    GiveBack,
+    LeaseEnded,
+    LeaseStarted,
+    Need,
+    Release,
+    Shun,
+    StartLease,
+    StillHeld,
+    StopLease,
+    Want,
+)
+from shoal.scheduler import Kind, Lease, Request
+from shoal.wire.codec import Sender, encode
+
+_MOST_AT_FIRST = 1024  # far more than any holder asks for: tasks that need nothing are otherwise granted for ever
+
+
+def lost_with(node: str) -> Ending:
+    return Ending(Cause.NODE_LOST, f"was on {node}, which was lost")
+
+
+@dataclass(eq=False)
+class Pool(AppRequest):
+    """Also the id of its request."""
+
+    holder: bytes
+    need: Need
+    # Granted and not yet released by the holder, even if they have ended. The holder counts the same leases,
+    # so a `Want` that crosses a grant or an ending still asks for the right number.
+    held: dict[int, str] = field(default_factory=dict)  # each with its node
+    submitted: bool = False
+    title: str = ""
+    shunned: frozenset[bytes] = frozenset()  # the nodes, as of its request
+
+    @property
+    def app(self) -> bytes:
+        return self.holder[ids.APP]
+
+
+class Pools(Part):
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._rooms = cluster.rooms
+        self.by_holder: dict[bytes, dict[Need, Pool]] = {}
+        self._pool_of: dict[int, Pool] = {}  # by held lease
+        self.workers: dict[int, bytes] = {}  # by running lease
+        self._adopted: set[int] = set()  # leases that their holder may have released before the head restarted
+        self.lending = Lending(cluster)
+        self._released: dict[int, bytes] = {}  # the holder of each lease that has been released and has yet to end
+        self._overdue: dict[int, float] = {}  # those of them whose link is between nodes, soonest first
+        self._shunned: dict[bytes, frozenset[bytes]] = {}  # nodes, by holder
+        self.handlers = {
+            Shun: self._on_shun,
+            Want: self._on_want,
+            Release: self._on_release,
+            Blocked: self._on_blocked,
+            StillHeld: self._on_still_held,
+        }
+        cluster.owners[Pool] = self
+
+    def _pool(self, holder: bytes, need: Need) -> Pool:
+        pools = self.by_holder.setdefault(holder, {})
+        return pools.get(need) or pools.setdefault(need, Pool(holder, need))
+
+    def _on_want(self, sender: Sender, message: Want) -> None:
+        pool = self._pool(sender.process, message.need)
+        count = max(0, min(message.total, 2 * len(pool.held) + _MOST_AT_FIRST) - len(pool.held))
+        pool.title = message.title[:MAX_NAME] or pool.title
+        if pool.submitted and pool.shunned != self._shunned.get(pool.holder, frozenset()):
+            self._rooms.withdraw(pool)
+            pool.submitted = False
+        if pool.submitted:
+            self._rooms.set_count(pool, count, self._cluster.now)
+        elif count:
+            try:
+                allowances, user = self._cluster.allowances, self._cluster.person(sender).user
+                allowances.check(user, "kinds of task")
+                self._submit(pool, count)
+                allowances.take(pool, user, "kinds of task")
+                pool.submitted = True
+            except ShoalError as error:
+                self._cluster.tell(pool.holder, Denied(pool.need, str(error)))
+        if not pool.held and not (count and pool.submitted):
+            self._rooms.withdraw(pool)
+            self._cluster.allowances.give_back(pool)
+            del self.by_holder[pool.holder][pool.need]
+
+    def _submit(self, pool: Pool, count: int) -> None:
+        cluster, need, placement = self._cluster, pool.need, pool.need.placement
+        pool.shunned = self._shunned.get(pool.holder, frozenset())
+        pinned = need.group or placement.strict or (need.affinity and need.affinity.rule == "hard")
+        members = cluster.members.values() if pool.shunned and not pinned else ()
+        if others := tuple(it.name for it in members if it.spec and it.id not in pool.shunned):
+            elsewhere = replace(need, affinity=None, placement=replace(placement, nodes=others, racks=(), strict=True))
+            with contextlib.suppress(InfeasibleError):
+                request = cluster.request(pool, pool.holder, elsewhere, Kind.TASK, pool.title)
+                return self._rooms.submit(request, None, count, cluster.now, patient=False)
+        cluster.submit(pool, pool.holder, need, Kind.TASK, pool.title, count)
+
+    def _on_shun(self, sender: Sender, message: Shun) -> None:
+        """It counts from each pool's next `Want`."""
+        self._shunned[sender.process] = frozenset(message.nodes).intersection(self._cluster.members)
+
+    def _on_release(self, sender: Sender, message: Release) -> None:
+        self._disown(sender.process, message.lease)
+        cluster, worker = self._cluster, self.workers.get(message.lease, b"")
+        if self._released.get(message.lease) == sender.process and worker[ids.NODE] != sender.process[ids.NODE]:
+            self._overdue.setdefault(message.lease, cluster.now + cluster.scheduler.config.scheduler.node_timeout)
+
+    def _disown(self, holder: bytes, lease: int) -> None:
+        pool = self._pool_of.get(lease)
+        if pool and pool.holder == holder:
+            del pool.held[lease], self._pool_of[lease]
+            if lease in self._rooms.leases:
+                self._released[lease] = holder
+
+    def _on_blocked(self, sender: Sender, message: Blocked) -> None:
+        if self.workers.get(message.lease) != sender.process:
+            return
+        if message.blocked:
+            self.lending.block(self._rooms.leases[message.lease], for_children=message.for_children)
+        else:
+            self.lending.unblock(message.lease)
+
+    def reclaim(self, node: str, start: StartLease) -> Lease:
+        """The lease that an agent reports, for the scheduler to adopt. `on_adopted` follows if it does."""
+        assert start.holder
+        cluster, pool = self._cluster, self._pool(start.holder, start.need)
+        placed = Placed(start.lease, node, start.resources, start.gpus, cluster.now, start.bundle, start.opportunistic)
+        return placed.lease(cluster.request(pool, pool.holder, pool.need, Kind.TASK, "A task"))
+
+    def on_adopted(self, lease: Lease) -> None:
+        self._rooms.withdraw(self._hold(lease))  # its next `Want` names it
+        self._adopted.add(lease.id)
+
+    def _on_still_held(self, sender: Sender, message: StillHeld) -> None:
+        """A lease that is not named has been released, or else its grant is still on the way."""
+        for pool in self.by_holder.get(sender.process, {}).values():
+            for id in sorted(self._adopted.intersection(pool.held).difference(message.leases)):
+                if lease := self._rooms.leases.get(id):
+                    self.on_ask_back(lease, when_idle=False)
+                self._disown(sender.process, id)
+            self._adopted.difference_update(pool.held)
+
+    def leaving(self) -> list[Lease]:
+        """Those outside placement groups that have been released and are about to end."""
+        leases = self._cluster.scheduler.leases
+        return [leases[id] for id in self.workers if id in leases and id not in self._pool_of]
+
+    def _hold(self, lease: Lease) -> Pool:
+        pool = lease.request.id
+        assert isinstance(pool, Pool)
+        pool.held[lease.id] = lease.node
+        self._pool_of[lease.id] = pool
+        return pool
+
+    def on_grant(self, lease: Lease) -> None:
+        pool = self._hold(lease)
+        self._cluster.start(lease, pool.need, holder=pool.holder)
+
+    def on_ask_back(self, lease: Lease, when_idle: bool) -> None:
+        if pool := self._pool_of.get(lease.id):
+            self._cluster.tell_agent(lease, ForProcess(pool.holder, encode(GiveBack(lease.id, when_idle))))
+
+    def on_warn(self, lease: Lease, deadline: float, reason: str) -> None:
+        self.on_ask_back(lease, when_idle=False)
+
+    def on_evict(self, lease: Lease, ending: Ending) -> None:
+        self._cluster.tell_agent(lease, StopLease(lease.id, ending))
+
+    def on_give_up(self, request: Request, reason: str) -> None:
+        pool = request.id
+        assert isinstance(pool, Pool)
+        pool.submitted = False
+        self._cluster.tell(pool.holder, Denied(pool.need, reason))
+
+    def on_started(self, lease: Lease, message: LeaseStarted) -> None:
+        self.workers[lease.id] = message.worker
+
+    def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
+        self.workers.pop(lease.id, None)
+        self.lending.unblock(lease.id)
+        self._released.pop(lease.id, None)
+        self._overdue.pop(lease.id, None)
+        self._adopted.discard(lease.id)
+
+    def before_pass(self) -> None:
+        self.lending.tick()
+        # A worker learns of a release when its link closes, which it never sees if the network between the two is cut.
+        while self._overdue and self._overdue[id := next(iter(self._overdue))] <= self._cluster.now:
+            del self._overdue[id]
+            if lease := self._rooms.leases.get(id):
+                self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.RELEASED), gently=True))
+
+    def deadline(self) -> float | None:
+        due = self.lending.deadline(), next(iter(self._overdue.values()), None)
+        return min((each for each in due if each is not None), default=None)
+
+    def on_node_lost(self, member: Member) -> None:
+        node = member.id
+        for id, pool in self._pool_of.items():  # also those that had ended, since that news may not have left
+            if pool.held[id] == member.name:
+                self._cluster.tell(pool.holder, Ended(id, ALL_STARTED, lost_with(member.name)))
+        for pools in self.by_holder.values():
+            for pool in pools.values():
+                if pool.submitted and pool.need.affinity == Affinity(node, "hard"):
+                    self._rooms.withdraw(pool)
+                    pool.submitted = False
+                    self._cluster.tell(pool.holder, Denied(pool.need, f"The task's node, {node.hex()}, was lost."))
+
+    def on_process_gone(self, process: bytes) -> None:
+        self._shunned.pop(process, None)
+        for pool in self.by_holder.pop(process, {}).values():
+            self._rooms.withdraw(pool)
+            self._cluster.allowances.give_back(pool)
+            for id in pool.held:
+                del self._pool_of[id]
+                if lease := self._rooms.leases.get(id):
+                    self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.KILLED, "lost its caller")))
+        # A worker learns of a release when its link closes, but a link from another node may never have opened.
+        for id, holder in self._released.items():
+            if holder == process and (lease := self._rooms.leases.get(id)):
+                self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.RELEASED), gently=True, if_unused=True))
+
+    def on_app_closed(self, app: bytes) -> None:
+        for process in [process for process in self.by_holder if process[ids.APP] == app]:
+            self.on_process_gone(process)
