@@ -4,6 +4,8 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 ENGINES_VENV ?= .venv-engines
 BIN := $(VENV)/bin
+# Tests spend half their time waiting, so four workers keep two cores busy. A selection runs in one process.
+WORKERS ?= $(if $(ARGS),0,4)
 
 .PHONY: help setup demo test test-engines simulate lint format bench check-install constraints
 
@@ -16,9 +18,10 @@ demo: $(VENV)/.demo ## Watch two teams share this machine, each running a model 
 	@$(BIN)/python -m examples.two_teams $(ARGS)
 
 # Compiled first, as pip compiles what it installs: otherwise PYTHONDONTWRITEBYTECODE slows every process that starts.
-test: $(VENV)/.dev ## Run the tests
-	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest $(ARGS)
+test: $(VENV)/.dev ## Run the tests (ARGS="-k name" for some, WORKERS=8 for more at once)
+	$(BIN)/python -m compileall -q -x /test_ src benchmarks examples tests
+	$(BIN)/python -m pytest --disable-plugin-autoload -p timeout -p xdist \
+		-n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-engines: $(ENGINES_VENV)/.engines ## Test pools on real Slurm, Kubernetes and Ray (as root, on Debian)
 	$(ENGINES_VENV)/bin/python -m compileall -q src

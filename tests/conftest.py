@@ -1,4 +1,44 @@
+"""What holds for every test. Each worker collects every file, so import torch, pandas and the like inside tests."""
+
+import gc
+import os
+
 import pytest
+
+# The files that take longest. They start first, so that no worker is left with one when the others have finished.
+SLOW = (
+    "guarantees/test_chaos_and_soak.py",
+    "guarantees/test_partitions.py",
+    "dashboard/test_pages.py",
+    "scheduler/test_properties.py",
+    "guarantees/test_lost_objects.py",
+    "guarantees/test_simulation.py",
+    "runtime/test_programs.py",
+    "cluster/test_head_restart.py",
+    "cluster/test_gpu_bookings.py",
+    "examples/test_two_teams.py",
+    "examples/test_ddp.py",
+    "sharing/test_eviction.py",
+    "runtime/test_scheduling.py",
+)
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its other threads spin in each process that imports NumPy
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported now stays to the end, so searching it for cycles, now or later, is wasted."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(config, items):
+    places = {config.rootpath / "tests" / name: place for place, name in enumerate(SLOW)}
+    items.sort(key=lambda item: places.get(item.path, len(SLOW)))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -2,11 +2,9 @@
 
 import re
 
-import pandas as pd
 import pytest
 
 import shoal
-from examples import group_by, parameter_server
 
 
 @pytest.fixture(scope="module")
@@ -17,11 +15,17 @@ def cluster():
 
 
 def test_the_parameter_server_learns(cluster, capsys):
+    from examples import parameter_server
+
     parameter_server.main()
     assert float(re.search(r"600 updates: (.*)%", capsys.readouterr().out)[1]) > 97
 
 
 def test_the_group_by_gives_what_pandas_gives_on_the_whole(cluster, capsys):
+    import pandas as pd
+
+    from examples import group_by
+
     whole = group_by.summarize(pd.concat(map(group_by.load, range(3))))
     pd.testing.assert_frame_equal(group_by.group_by([shoal.put(group_by.load(n)) for n in range(3)]), whole)
     group_by.main(3)

@@ -22,6 +22,7 @@ _HISTORIES = (
 
 def take(thorough=True):
     """Unless it is `thorough`, it counts only the entries of the collections that Shoal's objects keep."""
+    gc.unfreeze()  # or what was frozen would not be listed
     gc.collect()
     layer, seen, entries = gc.get_objects(), set(), Counter()
     ours = {kind for kind in set(map(type, layer)) if str(kind.__module__).startswith("shoal")}

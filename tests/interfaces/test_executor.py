@@ -6,7 +6,6 @@ import threading
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
-import dask
 import numpy as np
 import pytest
 
@@ -208,6 +207,8 @@ def test_it_serves_asyncio_which_can_cancel_through_it(board):
 
 
 def test_it_serves_dask():
+    import dask
+
     squares = [dask.delayed(work.square)(n) for n in range(30)]
     with shoal.Executor() as executor:
         total, pid = dask.compute(dask.delayed(sum)(squares), dask.delayed(os.getpid)(), scheduler=executor)

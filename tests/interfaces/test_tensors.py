@@ -3,16 +3,17 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 import shoal
-from shoal.runtime import tensors
 
 LARGE = 2**19  # floats
 
 
-class Tagged(torch.Tensor):
-    pass
+@pytest.fixture
+def torch():
+    import torch
+
+    return torch
 
 
 def round_trip(value):
@@ -35,14 +36,14 @@ def private_bytes(tensor):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64", "complex128", "bool", "uint16", "float8_e4m3fn"])
 @pytest.mark.parametrize("size", [0, 6, LARGE])
-def test_every_dtype_arrives(dtype, size):
+def test_every_dtype_arrives(torch, dtype, size):
     sent = (torch.arange(size) % 7).to(getattr(torch, dtype))
     got = round_trip(sent)
     assert (got.dtype, got.shape) == (sent.dtype, sent.shape)
     assert got.view(torch.uint8).equal(sent.view(torch.uint8))
 
 
-def test_views_keep_their_values_and_leave_their_storage_behind():
+def test_views_keep_their_values_and_leave_their_storage_behind(torch):
     whole = torch.arange(4096.0 * 6).reshape(4096, 6)
     image = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
     complex_row = torch.complex(whole[1], whole[2])
@@ -54,7 +55,7 @@ def test_views_keep_their_values_and_leave_their_storage_behind():
 
 
 @pytest.mark.parametrize("size", [4, 2**16, LARGE])
-def test_a_reader_that_writes_changes_only_its_own_tensor(size):
+def test_a_reader_that_writes_changes_only_its_own_tensor(torch, size):
     sent = torch.zeros(size)
     ref = shoal.put({"tensor": sent})
     sent += 5
@@ -63,7 +64,7 @@ def test_a_reader_that_writes_changes_only_its_own_tensor(size):
     assert (first.min(), second.max(), shoal.get(ref)["tensor"].max()) == (1, 0, 0)
 
 
-def test_a_large_tensor_is_read_in_place_and_outlives_its_ref():
+def test_a_large_tensor_is_read_in_place_and_outlives_its_ref(torch):
     tensor = round_trip(torch.ones(LARGE))
     assert tensor.sum() == LARGE and private_bytes(tensor) == 0
     tensor[0] = 2
@@ -75,7 +76,9 @@ def test_a_large_tensor_is_read_in_place_and_outlives_its_ref():
     assert tensor.share_memory_().sum() == LARGE + 1
 
 
-def test_gradients_parameters_subclasses_and_other_layouts_survive():
+def test_gradients_parameters_subclasses_and_other_layouts_survive(torch):
+    from tests.interfaces.tagged import Tagged
+
     leaf = round_trip(torch.ones(3, requires_grad=True) * 2)
     leaf.square().sum().backward()
     assert leaf.grad.tolist() == [4, 4, 4]
@@ -91,13 +94,15 @@ def test_gradients_parameters_subclasses_and_other_layouts_survive():
     assert round_trip(torch.ones(2)).resize_(9).shape == (9,)
 
 
-def test_a_tensor_from_a_card_arrives_on_one_if_there_is_any():
+def test_a_tensor_from_a_card_arrives_on_one_if_there_is_any(torch):
+    from shoal.runtime import tensors
+
     buffer, dtype, shape, strides, _, grad = tensors._parts(torch.ones(2, requires_grad=True))
     got = tensors._rebuild(memoryview(bytearray(buffer)), dtype, shape, strides, 7, grad)
     assert got.is_cuda == torch.cuda.is_available() and got.is_leaf and got.tolist() == [1, 1]
 
 
-def test_a_task_trains_its_own_copy_of_a_module():
+def test_a_task_trains_its_own_copy_of_a_module(torch):
     @shoal.remote(num_cpus=2)
     def train(model):
         model(torch.ones(1024)).sum().backward()

@@ -92,7 +92,9 @@ def test_nothing_is_left_of_a_job(node):
 
 def test_all_of_a_stopped_job_gets_its_grace(node, tmp_path):
     inner = f"trap 'echo saving; until [ -e {tmp_path}/go ]; do sleep 0.02; done; echo saved; exit' TERM"
-    lease = node.start("sh", "-c", f'setsid sh -c "{inner}; echo ready; sleep 1000 & wait"; echo wrapper')
+    # The child says when it is ready. Until it has left the shell's code, the shell's trap would swallow its signal.
+    child = "sh -c 'echo ready; exec sleep 1000'"
+    lease = node.start("sh", "-c", f'setsid sh -c "{inner}; {child} & wait"; echo wrapper')
     node.printed(lease)
     node.send(StopAttempt(lease, PREEMPTED, 1000))
     node.printed(lease, 2)

@@ -59,10 +59,9 @@ def board(tmp_path_factory):
 class Programs:
     """Runs Python programs in a folder of their own, each with `shoal` and the test's `board` already defined."""
 
-    def __init__(self, folder, board, root):
+    def __init__(self, folder, temporary, board, root):
         self.folder = folder
-        self.temporary = folder / "temporary"
-        self.temporary.mkdir(mode=0o700)
+        self.temporary = temporary
         self.preamble = f"import shoal\nfrom tests.runtime.support import *\nboard = Board({board.folder!r})\n"
         self.environment = os.environ | dict.fromkeys(("TMPDIR", "XDG_RUNTIME_DIR"), str(self.temporary))
         self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, (str(root), os.environ.get("PYTHONPATH"))))
@@ -113,7 +112,8 @@ class Programs:
 
 
 @pytest.fixture
-def programs(tmp_path, board, pytestconfig):
-    programs = Programs(tmp_path, board, pytestconfig.rootpath)
+def programs(tmp_path, tmp_path_factory, board, pytestconfig):
+    temporary = tmp_path_factory.mktemp("t")  # sockets go there, and their paths may have only 107 bytes
+    programs = Programs(tmp_path, temporary, board, pytestconfig.rootpath)
     yield programs
     programs.end()

@@ -14,10 +14,11 @@ GLANCE_S = 0.2
 
 def eventually(condition):
     """Wait for `condition()` to give something true, and return that."""
-    deadline = time.monotonic() + PATIENCE_S
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"Still false after {PATIENCE_S} s: {condition}"
-        time.sleep(0.003)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE_S, f"Still false after {PATIENCE_S} s: {condition}"
+        time.sleep(min(0.003 + waited / 10, 0.05))  # asking often would take the CPU from what is being waited for
     return result
 
 

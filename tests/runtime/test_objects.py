@@ -13,9 +13,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import psutil
-import pyarrow as pa
 import pytest
 
 import shoal
@@ -143,12 +141,24 @@ def test_arrays_of_every_layout_arrive_intact(array):
     np.testing.assert_array_equal(shoal.get(echo.remote(array)), array, strict=True)
 
 
+def data_frame():
+    import pandas as pd
+
+    return pd.DataFrame({"a": np.arange(MB), "b": 0.5})
+
+
+def arrow_table():
+    import pyarrow as pa
+
+    return pa.table({"a": np.arange(MB)})
+
+
 @pytest.mark.parametrize(
     ("make", "address"),
     [
         (lambda: {"nested": [np.arange(MB)]}, lambda value: value["nested"][0].ctypes.data),
-        (lambda: pd.DataFrame({"a": np.arange(MB), "b": 0.5}), lambda frame: frame["a"].to_numpy().ctypes.data),
-        (lambda: pa.table({"a": np.arange(MB)}), lambda table: table["a"].chunk(0).buffers()[1].address),
+        (data_frame, lambda frame: frame["a"].to_numpy().ctypes.data),
+        (arrow_table, lambda table: table["a"].chunk(0).buffers()[1].address),
     ],
     ids=["numpy", "pandas", "arrow"],
 )
@@ -261,6 +271,8 @@ def test_an_instance_that_comes_back_leaves_its_class_alone():
 
 
 def test_an_arrow_slice_travels_without_the_rest_of_its_table():
+    import pyarrow as pa
+
     numbers = pa.array(np.arange(100_000))
     piece = pa.table({"number": numbers, "text": numbers.cast(pa.string())}).slice(500, 10)
     copy = shoal.get(echo.remote(piece))

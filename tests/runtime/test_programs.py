@@ -5,7 +5,6 @@ import signal
 import textwrap
 
 import pytest
-from jupyter_client.manager import KernelManager
 
 from tests.runtime.support import PATIENCE_S, wait_for_exit
 
@@ -68,6 +67,8 @@ def test_the_repl_can_define_and_redefine(programs):
 
 
 def test_a_jupyter_kernel_runs_prints_awaits_and_is_interrupted(programs, board, tmp_path_factory):
+    from jupyter_client.manager import KernelManager
+
     private = tmp_path_factory.mktemp("jupyter")
     kernel = KernelManager(transport="ipc", ip=str(private / "k"), connection_file=str(private / "kernel.json"))
     kernel.start_kernel(cwd=programs.folder, env=programs.environment | {"IPYTHONDIR": str(private)})

@@ -50,9 +50,18 @@ scale.remote(1, by="a")  # type: ignore
 shoal.get(1)  # type: ignore
 """
 
+# Reading the libraries whose values Shoal can store would take most of the time, and no signature here names them.
+CONFIG = """
+[mypy]
+[mypy-numpy.*,pandas.*,pyarrow.*,torch.*]
+follow_imports = skip
+follow_imports_for_stubs = True
+"""
+
 
 def test_mypy_checks_the_arguments_of_remote_and_knows_what_get_returns(tmp_path, pytestconfig):
     (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "mypy.ini").write_text(CONFIG)
     cache = pytestconfig.cache.mkdir("mypy")
     checked = subprocess.run(
         [sys.executable, "-m", "mypy", "--strict", f"--cache-dir={cache}", "program.py"],
