@@ -3,7 +3,7 @@
 import click
 
 from shoal.cli.asking import ADDRESS, JSON, client, completer
-from shoal.cli.output import amounts, print_json, print_table, say
+from shoal.cli.output import amounts, note, print_json, print_table, say
 
 
 @click.command()
@@ -19,6 +19,8 @@ def apps(as_json: bool) -> None:
     found = client().applications()
     if as_json:
         return print_json(found)
+    if not found:
+        return note("There are no applications of the lease API. `shoal jobs` lists jobs.")
     rows = (
         [
             app.id,

@@ -82,12 +82,25 @@ def _describes_a_node(command: Command) -> Command:
     return with_node
 
 
+def _own_addresses() -> list[str]:
+    import socket
+
+    import psutil
+
+    found = (each for interface in psutil.net_if_addrs().values() for each in interface)
+    return [each.address for each in found if each.family == socket.AF_INET and not each.address.startswith("127.")][:4]
+
+
 def say_join_line(address: str | None, token: str) -> None:
     if address is None:
         return say("No other machine can join. To let them, start it with --listen HOST:PORT.")
     say("To add a machine, run this on it:")
     say()
     say(f"  shoal join {address} --token {token}")
+    host = os.uname().nodename
+    if address.rpartition(":")[0] == host and (numbers := _own_addresses()):  # many networks have no names
+        say()
+        say(f"If it cannot find {host} by that name, write {' or '.join(numbers)} instead.")
 
 
 @click.command()
@@ -116,6 +129,8 @@ def up(
     say(f"{'The cluster' if head else membership.name} is up. Its state and logs are in {home.path}.")
     for text in notes:
         say(text)
+    if head and os.geteuid() and (config or listen):  # which are signs of a team
+        say("Without root it serves only this account, unless the configuration makes that its shared_account.")
     if head:
         say_join_line(head.listen and public_address(head.listen), head.token)
 
