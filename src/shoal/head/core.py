@@ -37,7 +37,7 @@ from shoal.model.messages.cluster import Credentials, ListQueues, ProcessGone, Q
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join, Report
 from shoal.scheduler import Action, AskBack, Changed, Evict, GiveUp, Grant, Lease, Queued, Warn
-from shoal.wire.codec import Router, Sender, decoder, respond, ticket_of
+from shoal.wire.codec import Router, Sender, decoder, respond
 
 _decode_report = decoder(Report)
 _REPEATS = 60.0  # after a restart, a question can come twice for this long: as it is asked, and as it is asked again
@@ -187,20 +187,20 @@ class Head:
         else:
             self._recovery.on_report(node, _decode_report(payload)[1])
 
-    def _take(self, node: bytes, payload: bytes, *, stored: bool = False) -> None:
-        """A `stored` question is passed over: the last head may have refused it, and if not it is asked again."""
+    def _take(self, node: bytes, payload: bytes) -> None:
         if member := self.cluster.members.get(node):
+            if not payload:
+                return self._receipts.note(node)
             _, message = self._from_agents.decode(payload)
             try:
-                if not (stored and isinstance(message, FromProcess) and ticket_of(message.payload)):
-                    self._from_agents.handlers[type(message)](member, message)
+                self._from_agents.handlers[type(message)](member, message)
             finally:
                 if type(message) is not Report:
                     self._receipts.note(node)
 
     def on_report(self, member: Member, report: Report) -> None:
         for payload in self._receipts.resume(member.id, report.first, report.unsaved):
-            self._attempt(partial(self._take, member.id, payload, stored=True))
+            self._attempt(partial(self._take, member.id, payload))
 
     def _attempt(self, event: Callable[[], None]) -> None:
         try:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from shoal.model.messages import Message
-from shoal.model.messages.membership import Holdings, Received, Report
-from shoal.wire.codec import encode
+from shoal.model.messages import FromProcess, Message
+from shoal.model.messages.membership import Holdings, Received, Relay, Report
+from shoal.model.messages.programs import RecentOutput
+from shoal.wire.codec import encode, ticket_of
 from shoal.wire.streams import Outgoing
 
 
@@ -21,7 +22,7 @@ class Uplink:
         if self._write:
             self._write(payload)
         if self._lasting:
-            self._stream.add(payload, on_saved)
+            self._stream.add(b"" if _is_fleeting(message) else payload, on_saved)
         elif on_saved:
             on_saved()
 
@@ -34,3 +35,13 @@ class Uplink:
 
     def on_received(self, message: Received) -> None:
         self._stream.confirm(message.count)
+
+
+def _is_fleeting(message: Message) -> bool:
+    """Whether only its number is kept, because a later head has no use for it. These are also the large ones.
+
+    The last head may have refused a question, and if not it is asked again. `Peers` repeats what was being relayed.
+    """
+    if isinstance(message, FromProcess):
+        return bool(ticket_of(message.payload))
+    return isinstance(message, Relay | RecentOutput)

@@ -56,7 +56,7 @@ class Report(Message):
     """An agent's answer to `Joined`. All that it sends after this, but for heartbeats, goes on with the numbering."""
 
     first: int  # the number of the first of `unsaved`
-    unsaved: list[bytes]
+    unsaved: list[bytes]  # one that is empty only takes up its number
     holdings: Holdings
 
 
