@@ -10,6 +10,7 @@ class Outgoing:
     def __init__(self) -> None:
         self.first = 0  # the number of the first of `unconfirmed`
         self.unconfirmed: deque[bytes] = deque()
+        self.size = 0  # of those, in bytes
         self._callbacks: deque[tuple[int, Callable[[], None]]] = deque()
 
     @property
@@ -18,12 +19,13 @@ class Outgoing:
 
     def add(self, payload: bytes, on_confirmed: Callable[[], None] | None = None) -> None:
         self.unconfirmed.append(payload)
+        self.size += len(payload)
         if on_confirmed:
             self._callbacks.append((self.count, on_confirmed))
 
     def confirm(self, count: int) -> None:
         while self.first < count and self.unconfirmed:
-            self.unconfirmed.popleft()
+            self.size -= len(self.unconfirmed.popleft())
             self.first += 1
         while self._callbacks and self._callbacks[0][0] <= self.first:
             self._callbacks.popleft()[1]()

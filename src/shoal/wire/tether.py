@@ -16,6 +16,7 @@ BEATS = 10  # in `node_timeout`
 _BEAT = encode(Heartbeat())[:-1]  # how each begins
 _decode_beat = decoder(Heartbeat)
 _MAX_UNCONFIRMED = 2**29  # bytes
+_CONFIRM_EVERY = 2**24  # bytes, so that a flood does not reach that limit between two heartbeats
 
 
 class Tether:
@@ -28,7 +29,7 @@ class Tether:
         self.received = 0
         self._missed = 0  # beats: counted, not timed, so that a pause of this end is harmless
         self._stream = Outgoing()
-        self._unconfirmed = 0  # bytes sent since any were confirmed
+        self._owed = 0  # bytes received since the last beat
 
     def attach(self, connection: Connection, on_close: Callable[[], None], received: int = 0) -> None:
         """`received` is the other end's count. An earlier connection is closed, and nobody is told."""
@@ -56,9 +57,9 @@ class Tether:
 
     def forward(self, *payloads: bytes) -> None:
         if self.id:
-            self._stream.unconfirmed += payloads
-            self._unconfirmed += sum(map(len, payloads))
-            if self._unconfirmed > _MAX_UNCONFIRMED:
+            for payload in payloads:
+                self._stream.add(payload)
+            if self._stream.size > _MAX_UNCONFIRMED:
                 self.id, self._stream = b"", Outgoing()
         if self.connection:
             self.connection.forward(*payloads)
@@ -72,12 +73,15 @@ class Tether:
 
     def beat(self) -> None:
         if self.connection:
+            self._owed = 0
             self.connection.send(Heartbeat(self.received))
 
     def _receive(self, payload: bytes) -> None:
         if not payload.startswith(_BEAT):
             self.received += 1
+            self._owed += len(payload)
+            if self.id and self._owed > _CONFIRM_EVERY:
+                self.beat()
             self.on_payload(payload)
-        elif self._stream.unconfirmed and (count := _decode_beat(payload)[1].received) > self._stream.first:
-            self._stream.confirm(count)
-            self._unconfirmed = 0
+        elif self._stream.unconfirmed:
+            self._stream.confirm(_decode_beat(payload)[1].received)
