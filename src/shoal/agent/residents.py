@@ -91,6 +91,7 @@ class Residents:
         self.node_timeout = 0.0
         self.public_host = self.head_host = ""
         self.connection_to: Callable[[bytes], Connection | None] = lambda node: None
+        self.is_clogged: Callable[[bytes], bool] = lambda node: False
 
         self.arenas = Arenas(options.object_store_memory or int(hardware.usable_memory() * _STORE_SHARE))
         self.objects = Objects(post, self.arenas)
@@ -233,6 +234,7 @@ class Residents:
         local.driver = message.driver
         if audience[ids.APP] != app or not self._post.is_local(audience):
             local.log.divert = partial(self._print_elsewhere, audience)
+            local.log.is_clogged = partial(self.is_clogged, audience[ids.NODE])
         if message.driver is None or self._post.is_local(audience):
             local.log.tail = local.log.tail or Tail(app, self._post.head)
         self.leases.open_app(message, local, self.arenas.descriptor(app))

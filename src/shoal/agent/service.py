@@ -172,6 +172,7 @@ class Agent:
         self._bulk = Bulk(self._peers, residents.arenas)
         self._detours = Detours(self._post, self._peers, residents.arenas, self._bulk.pull)
         residents.replicas.pull, residents.connection_to = self._detours.pull, self._peers.connection
+        residents.is_clogged = self._peers.is_clogged
         self._post.on_node_lost += [self._peers.on_node_lost, self._bulk.on_node_lost]
         control, bulk = tcp.listen(bind_host), tcp.listen(bind_host)
         serve(control, self._peers.accept)

@@ -27,6 +27,7 @@ _decode_received = decoder(Received)
 _CONFIRM_DELAY = 0.1  # so that one confirmation serves many messages
 _PATIENCE = 1.0  # with a connection that confirms nothing, before the head relays
 _SILENCES = 15  # as many of those, and the connection is given up
+_CLOGGED = 2**26  # bytes that a node has yet to confirm
 
 
 class _Route:
@@ -214,6 +215,11 @@ class Peers:
 
     def connection(self, node: bytes) -> Connection | None:
         return route.connection if (route := self._routes.get(node)) and not route.relaying else None
+
+    def is_clogged(self, node: bytes) -> bool:
+        """Whether so much waits, with no connection to hold its senders up, that what can be spared is best dropped."""
+        route = self._routes.get(node)
+        return bool(route and route.stream.size > _CLOGGED and not self.connection(node))
 
     def is_out_of_reach(self, node: bytes) -> bool:
         """Whether the head is relaying, and no connection has even been opened."""

@@ -21,6 +21,7 @@ class Log:
         self.connection: Connection | None = None
         # If the program is elsewhere, this sends output there, and gives the connection that it took.
         self.divert: Callable[[Output], Connection | None] | None = None
+        self.is_clogged: Callable[[], bool] = lambda: False  # the way there
         self.tail: Tail | None = None  # on the program's own node, or wherever a detached actor is
         self._skipped = 0
 
@@ -32,20 +33,26 @@ class Log:
         if self.tail:
             self.tail.add(output)
         if self.divert:
-            return self.divert(output)
+            lost = self._cut(output, self.is_clogged(), "its program's node was out of reach")
+            return None if lost else self.divert(output)
         if self.connection:
             self.connection.send(output)
         return self.connection
 
     def relay(self, output: Output) -> None:
         """Output from elsewhere cannot be held up without holding up all else from there, so a flood is cut."""
-        if self.connection and len(self.connection.channel.backlog) > _MAX_BACKLOG:
+        full = self.connection is not None and len(self.connection.channel.backlog) > _MAX_BACKLOG
+        if not self._cut(output, full, "the program read too slowly"):
+            self.write(output)
+
+    def _cut(self, output: Output, full: bool, why: str) -> bool:
+        """Whether it is dropped. The first that gets through again says how much was."""
+        if full:
             self._skipped += len(output.data)
-            return
-        if self._skipped:
-            notice = f"[{self._skipped:,} bytes of output were dropped, because the program read too slowly]\n"
+        elif self._skipped:
+            notice = f"[{self._skipped:,} bytes of output were dropped, because {why}]\n"
             output.data, self._skipped = notice.encode() + output.data, 0
-        self.write(output)
+        return full
 
     def close(self) -> None:
         if self.tail:

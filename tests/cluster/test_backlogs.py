@@ -1,0 +1,92 @@
+"""What services keep for a peer that is away, or that cannot save it, stays small."""
+
+import asyncio
+import os
+from types import SimpleNamespace
+
+from shoal.agent.network.peers import Peers
+from shoal.agent.network.post import Post
+from shoal.agent.network.uplink import Uplink
+from shoal.agent.work.output import Log
+from shoal.head.cluster import Member
+from shoal.head.core import Head
+from shoal.head.durable.journal import Journal
+from shoal.model.config import Config
+from shoal.model.messages import FromProcess
+from shoal.model.messages.cluster import Credentials, Introduce, Output, Printed
+from shoal.model.messages.membership import Holdings, Join, Received, Relay, Report
+from shoal.model.messages.programs import RecentOutput
+from shoal.model.serials import Serials
+from shoal.wire.codec import decoder, encode
+from shoal.wire.tether import Tether
+
+MIB = 2**20
+NODE = b"node-1"
+
+
+def test_a_head_that_saves_nothing_costs_an_agent_no_memory_for_relays_output_and_questions(tmp_path):
+    uplink, written, data = Uplink(), [], bytes(MIB)
+    uplink.open(written.append, Holdings(), lasting=True)
+    uplink.send(Relay(b"node-2", 0, [data]))
+    uplink.send(RecentOutput(b"app", data, MIB))
+    uplink.send(FromProcess(NODE, encode(RecentOutput(b"app", data, MIB), ticket=1)))
+    uplink.send(Introduce("ana", []))
+    assert sum(map(len, written)) > 3 * MIB
+
+    uplink.open(written.append, Holdings(), lasting=True)
+    assert len(written[-1]) < 1000
+    assert len(decoder(Report)(written[-1])[1].unsaved) == 4
+
+    head = Head(Config(), journal=Journal(str(tmp_path / "head.db")))
+    head.start(0)
+    head.step(0)
+    head.on_join(Member(NODE, "gateway", None, None, None, 0), Join("", NODE, None, None, None), 0)
+    head.on_payload(NODE, written[-1], 0)
+    assert head.step(1) + head.step(2) == [(NODE, Received(4))]
+    assert [person.user for person in head.cluster.users.values()] == ["ana"]
+    head.cluster.journal.close()
+
+
+def test_a_flood_between_two_heartbeats_is_confirmed_as_it_arrives():
+    class End:
+        def trust(self, on_payload, on_close):
+            self.receive = on_payload
+
+        def forward(self, *payloads):
+            for payload in payloads:
+                self.other.receive(payload)
+
+        def send(self, message):
+            self.forward(encode(message))
+
+    near, far, data = End(), End(), bytes(MIB)
+    near.other, far.other = far, near
+    sender, receiver = Tether(b"id", print), Tether(b"id", len)
+    sender.attach(near, print)
+    receiver.attach(far, print)
+    for _ in range(600):
+        sender.forward(data)
+    assert (receiver.received, sender.id) == (600, b"id")
+
+
+def test_output_for_a_node_out_of_reach_is_cut_and_says_how_much():
+    async def print_much():
+        post, log, sent = Post(), Log(), []
+        peers = Peers(post, SimpleNamespace(), Credentials(b"", b"", b""), "", Serials())
+
+        def divert(output):
+            sent.append(output.data)
+            post.to_node(NODE, Printed(NODE, output))
+
+        log.divert, log.is_clogged = divert, lambda: peers.is_clogged(NODE)
+        for _ in range(100):
+            log.write(Output(os.getpid(), "", False, bytes(MIB)))
+        kept = len(sent)
+        peers.on_relay(Relay(NODE, 0, [], received=kept))
+        log.write(Output(os.getpid(), "", False, b"after\n"))
+        return kept, sent[-1].decode()
+
+    kept, last = asyncio.run(print_much())
+    assert 0 < kept <= 64
+    assert last.startswith(f"[{(100 - kept) * MIB:,} bytes of output were dropped")
+    assert last.endswith("]\nafter\n")
