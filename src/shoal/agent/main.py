@@ -6,7 +6,7 @@ import itertools
 import os
 import signal
 import socket
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
 import msgspec
@@ -56,9 +56,9 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     async def stay(parted: "asyncio.Future[Shutdown | None]") -> None:
         while not (reason := await parted):
             log("The head is away. Work here goes on.")
-            outcome = None
+            outcome, pauses = None, _pauses()  # which also grow if what answers only hangs up
             while outcome is None:
-                if not (sock := await _reach(membership.head, life)):
+                if not (sock := await _reach(membership.head, life, pauses)):
                     return
                 outcome = await join(sock)
             if isinstance(outcome, Shutdown):
@@ -71,7 +71,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     life.on_signal(linux.STOP_CLUSTER, lambda: leave(Shutdown("This node has been told to stop.")))
     if options.tenure:
         tenure.hold(options.tenure, agent.head, life, leave)
-    sock = await _reach(membership.head, life) if options.patient else reach(membership.head)
+    sock = await _reach(membership.head, life, _pauses()) if options.patient else reach(membership.head)
     if sock is None:
         return b""
     _open_to_nodes(agent, membership, credentials, sock)
@@ -100,9 +100,13 @@ def _open_to_nodes(agent: Agent, membership: Membership, credentials: Credential
         agent.open_to_nodes(credentials, host, "" if everywhere else host, "127.0.0.1" if everywhere else host)
 
 
-async def _reach(head: str, life: Life) -> socket.socket | None:
+def _pauses() -> Iterator[float]:
+    return itertools.chain(_RETRIES, itertools.repeat(_RETRIES[-1]))
+
+
+async def _reach(head: str, life: Life, pauses: Iterator[float]) -> socket.socket | None:
     """Gives None only if the agent is told to stop."""
-    for pause in itertools.chain(_RETRIES, itertools.repeat(_RETRIES[-1])):
+    for pause in pauses:
         if await life.pause(pause):
             break
         with contextlib.suppress(ClusterError):
