@@ -22,8 +22,10 @@ TRANSFER_BYTES = 1_000_000_000
 
 
 class Effort(NamedTuple):
-    seconds: float  # for which a rate is timed, after as long again to warm up
+    seconds: float  # for which a rate is timed
     tasks: int  # for the workloads that measure memory by the task
+    warm_up: float = 0  # seconds, after one call that is not timed either
+    scale: int = 1  # multiplies the sizes in `benchmarks.compare.scale`
 
 
 def expect(results: object, expected: object) -> None:
@@ -40,7 +42,7 @@ def elapsed(work: Callable[[], object]) -> float:
 def rate(effort: Effort, work: Callable[[], object], units: float = 1, gives: object = None) -> float:
     """Units a second, where one call of `work` does `units`. While it warms up, its result must equal `gives`."""
     expect(work(), gives)
-    warm = time.perf_counter() + effort.seconds
+    warm = time.perf_counter() + effort.warm_up
     while time.perf_counter() < warm:
         expect(work(), gives)
 
@@ -65,7 +67,7 @@ def array_rate(effort: Effort, store: Callable[[Any], object]) -> float:
     import numpy as np  # here, to keep it out of the other workloads' memory
 
     array = np.ones(ARRAY_BYTES, np.uint8)
-    times = [elapsed(lambda: store(array)) for _ in range(40 + round(40 * effort.seconds))]
+    times = [elapsed(lambda: store(array)) for _ in range(40 + round(80 * effort.seconds))]
     return ARRAY_BYTES / 1e9 / statistics.median(times[len(times) // 3 :])
 
 

@@ -17,9 +17,9 @@ _OPTIONS: dict[str, dict[str, object]] = {"shoal": {}, "ray": {"enable_task_even
 
 
 @contextmanager
-def session(system: str) -> Iterator[Any]:
+def session(system: str, **settings: object) -> Iterator[Any]:
     ray = importlib.import_module(system)
-    ray.init(**_INIT[system])
+    ray.init(**_INIT[system], **settings)
     try:
         start_workers(ray)
         yield ray
@@ -52,7 +52,7 @@ def in_flight(ray: Any, effort: Effort, echo: Any) -> float:
     return measure.batch_rate(effort, lambda: ray.get([echo.remote(number) for number in BATCH]))
 
 
-def _start_actors(ray: Any, count: int) -> list[Any]:
+def ready_actors(ray: Any, count: int) -> list[Any]:
     actor_class = remote(ray, tasks.Echo)
     actors = [actor_class.remote() for _ in range(count)]
     measure.expect(ray.get([actor.echo.remote(1) for actor in actors]), [1] * count)
@@ -68,12 +68,12 @@ def tasks_in_flight(ray: Any, effort: Effort) -> float:
 
 
 def actor_call(ray: Any, effort: Effort) -> float:
-    [actor] = _start_actors(ray, 1)
+    [actor] = ready_actors(ray, 1)
     return one_at_a_time(ray, effort, actor.echo)
 
 
 def actor_calls_in_flight(ray: Any, effort: Effort) -> float:
-    [actor] = _start_actors(ray, 1)
+    [actor] = ready_actors(ray, 1)
     return in_flight(ray, effort, actor.echo)
 
 
@@ -90,7 +90,7 @@ def many_to_many(ray: Any, effort: Effort) -> float:
         def call(self) -> int:
             return sum(ray.get([self.actors[number % CALLERS].echo.remote(1) for number in SHARE]))
 
-    actors, caller_class = _start_actors(ray, CALLERS), remote(ray, Caller)
+    actors, caller_class = ready_actors(ray, CALLERS), remote(ray, Caller)
     callers = [caller_class.remote(actors) for _ in range(CALLERS)]
     return measure.rate(
         effort, lambda: sum(ray.get([caller.call.remote() for caller in callers])), len(BATCH), gives=len(BATCH)
@@ -153,7 +153,7 @@ def large_put(ray: Any, effort: Effort) -> float:
 
 def start_actors(ray: Any, effort: Effort) -> float:
     held: list[Any] = []  # so that ending them is not timed
-    return measure.elapsed(lambda: held.extend(_start_actors(ray, ACTORS)))
+    return measure.elapsed(lambda: held.extend(ready_actors(ray, ACTORS)))
 
 
 def idle_memory(ray: Any, effort: Effort) -> float:
@@ -161,7 +161,7 @@ def idle_memory(ray: Any, effort: Effort) -> float:
 
 
 def actor_memory(ray: Any, effort: Effort) -> float:
-    return measure.memory_added(lambda: _start_actors(ray, ACTORS)) / ACTORS / 1e6
+    return measure.memory_added(lambda: ready_actors(ray, ACTORS)) / ACTORS / 1e6
 
 
 def mixed(ray: Any, effort: Effort) -> float:

@@ -1,10 +1,12 @@
 """Runs each trial in a fresh process, where only loopback exists, and clears up after it."""
 
 import functools
+import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,10 +19,14 @@ _TIMEOUT_S = 600
 
 
 class TrialError(Exception):
-    """A trial could not run, or gave no figure."""
+    """A trial could not run, or stopped after giving only these figures."""
+
+    def __init__(self, text: str, figures: Sequence[float] = ()) -> None:
+        super().__init__(text)
+        self.figures = figures
 
 
-def run(system: str, workload: str, effort: Effort) -> float:
+def run(system: str, workloads: Sequence[str], effort: Effort) -> list[float]:
     """Measure, and leave nothing running. The caller must have no other child processes."""
     isolation = _isolation()
     if not isolation and system in _LISTEN_ON_TCP:
@@ -29,10 +35,12 @@ def run(system: str, workload: str, effort: Effort) -> float:
             "Allow user namespaces, run as root, or choose --systems shoal pool ideal."
         )
     become_subreaper()
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory(prefix="bench") as folder:
         figure, log = Path(folder, "figure"), Path(folder, "log")
-        arguments = [system, workload, effort.seconds, effort.tasks, figure, bool(isolation)]
-        environment = {"PYTHONPATH": str(Path(__file__).parents[2]), "TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
+        arguments = [system, json.dumps(effort), figure, bool(isolation), *workloads]
+        figure.touch()
+        environment = {"PYTHONPATH": path, "TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
         try:
             with log.open("w") as output:
                 subprocess.run(
@@ -45,10 +53,14 @@ def run(system: str, workload: str, effort: Effort) -> float:
                     check=True,
                 )
         except subprocess.SubprocessError as error:
-            raise TrialError(f"{error}\n{log.read_text(errors='replace')[-3000:]}") from None
+            raise TrialError(f"{error}\n{log.read_text(errors='replace')[-3000:]}", _read(figure)) from None
         finally:
             end_descendants()
-        return float(figure.read_text())
+        return _read(figure)
+
+
+def _read(figures: Path) -> list[float]:
+    return [float(line) for line in figures.read_text().split()]
 
 
 @functools.cache

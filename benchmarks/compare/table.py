@@ -12,6 +12,7 @@ class Workload(NamedTuple):
     unit: str
     factors: Mapping[str, float] = {}  # how many times better than each system Shoal must be
     under: float | None = None  # a bound on Shoal's own figure
+    alone: bool = False  # whether it needs a start of the system to itself: it measures that, or leaves much behind
 
     def advantage(self, medians: Medians, other: str) -> float | None:
         """How many times better Shoal is than another system, if that can be said."""
@@ -31,7 +32,7 @@ class Workload(NamedTuple):
         return met
 
 
-WORKLOADS = (
+_CALLS = (
     Workload("task", "One task at a time", "tasks/s", {"ray": 10, "pool": 2}),
     Workload("tasks_in_flight", "1,000 tasks in flight", "tasks/s", {"ray": 25, "pool": 2}),
     Workload("actor_call", "One actor call at a time", "calls/s", {"ray": 8}),
@@ -39,29 +40,37 @@ WORKLOADS = (
     Workload("async_actor", "1,000 async actor calls in flight", "calls/s", {"ray": 5}),
     Workload("many_to_many", "4 callers to 4 actors", "calls/s", {"ray": 5}),
     Workload("nested", "4 tasks with 250 children each", "tasks/s", {"ray": 5}),
-    Workload("recursion", "Fibonacci by recursion, 10 deep", "tasks/s", {"ray": 5}),
+    Workload("recursion", "Fibonacci by recursion, 10 deep", "tasks/s", {"ray": 5}, alone=True),
     Workload("chain", "A chain of 250 tasks", "tasks/s", {"ray": 5}),
     Workload("small_put", "Small put", "puts/s", {"ray": 5}),
     Workload("small_get", "Small get", "gets/s", {"ray": 5}),
     Workload("wait", "Wait for 1,000 refs, one by one", "refs/s", {"ray": 5}),
     Workload("large_put", "Put of a 100 MB array", "GB/s", {"ray": 1, "ideal": 0.8}),
-    Workload("first_result", "From import to the first result", "s", {"ray": 10}),
-    Workload("start_actors", "Starting 20 actors", "s", {"ray": 20}),
-    Workload("idle_memory", "Idle memory (PSS)", "MB", {"ray": 5}),
-    Workload("actor_memory", "Memory per actor (PSS)", "MB", {"ray": 5}),
     Workload("mixed", "Tasks of 0.1 ms to 2 s", "s", {"ray": 1, "ideal": 1 / 1.1}),
-    Workload("queued_memory", "Memory per queued task", "bytes", under=1000),
+)
+_START = (
+    Workload("first_result", "From import to the first result", "s", {"ray": 10}, alone=True),
+    Workload("start_actors", "Starting 20 actors", "s", {"ray": 20}, alone=True),
+)
+_MEMORY = (
+    Workload("idle_memory", "Idle memory (PSS)", "MB", {"ray": 5}, alone=True),
+    Workload("actor_memory", "Memory per actor (PSS)", "MB", {"ray": 5}, alone=True),
+    Workload("queued_memory", "Memory per queued task", "bytes", under=1000, alone=True),
     # Keeping even one pointer for each result would cost twice this bound.
-    Workload("dropped_memory", "Growth per dropped result", "bytes", under=4),
+    Workload("dropped_memory", "Growth per dropped result", "bytes", under=4, alone=True),
+)
+_NODES = (
     Workload("far_task", "Another node: one task at a time", "tasks/s", {"ray": 5}),
     Workload("far_tasks_in_flight", "Another node: 1,000 tasks in flight", "tasks/s", {"ray": 5}),
     Workload("far_actor_call", "Another node: one actor call at a time", "calls/s", {"ray": 5}),
     Workload("far_actor_calls_in_flight", "Another node: 1,000 actor calls in flight", "calls/s", {"ray": 5}),
-    Workload("transfer_fresh", "1 GB from another node, into fresh pages", "GB/s", {"ideal": 0.7}),
-    Workload("transfer_reused", "1 GB from another node, into used pages", "GB/s", {"ideal": 0.7}),
+    Workload("transfer_fresh", "1 GB from another node, into fresh pages", "GB/s", {"ideal": 0.7}, alone=True),
+    Workload("transfer_reused", "1 GB from another node, into used pages", "GB/s", {"ideal": 0.7}, alone=True),
     Workload("group", "One placement group at a time", "groups/s", {"ray": 5}),
     Workload("groups_in_flight", "100 placement groups at a time", "groups/s", {"ray": 5}),
-    # The interfaces. "pool" is ProcessPoolExecutor in the rows for Executor and map.
+)
+# "pool" is ProcessPoolExecutor in the rows for Executor and map.
+_INTERFACES = (
     Workload("executor_call", "Executor: one call at a time", "calls/s", {"pool": 2}),
     Workload("executor_in_flight", "Executor: 1,000 calls in flight", "calls/s", {"pool": 2}),
     Workload("executor_asyncio", "Executor: 1,000 calls from asyncio", "calls/s", {"pool": 2}),
@@ -89,3 +98,31 @@ WORKLOADS = (
     Workload("tensor_small", "A tensor of 800 bytes each way", "calls/s", {"ray": 2}),
     Workload("tensor_large", "A tensor of 16 MB each way", "calls/s", {"ray": 1}),
 )
+_SCALE = (
+    Workload("argument_1k", "An argument of 1 KB", "MB/s", {"ray": 2}),
+    Workload("argument_200k", "An argument of 200 KB", "MB/s", {"ray": 2}),
+    Workload("argument_5m", "An argument of 5 MB", "MB/s", {"ray": 2}),
+    Workload("argument_100m", "An argument of 100 MB", "MB/s", {"ray": 1}),  # one copy, as in `large_put`
+    Workload("data_frame", "A data frame of 100,000 rows each way", "rows/s", {"ray": 2}),
+    Workload("small_arrays", "10,000 small arrays in one value", "arrays/s", {"ray": 2}),
+    Workload("closure", "A new function with a closure of 1 MB", "MB/s", {"ray": 2}),
+    Workload("refs_in_value", "10,000 refs in one value", "refs/s", {"ray": 2}),
+    Workload("many_arguments", "10,000 refs as arguments", "refs/s", {"ray": 2}),
+    Workload("generator", "A generator of 1,000 items", "items/s", {"ray": 2}),
+    Workload("many_threads", "32 threads, each one task at a time", "tasks/s", {"ray": 2}),
+    Workload("deep_nesting", "Tasks nested 10 deep", "tasks/s", {"ray": 2}),  # last, as it leaves idle workers
+    Workload("many_actors", "Starting 500 actors (Ray: 20)", "actors/s", {"ray": 2}, alone=True),
+    Workload("spilling", "400 MB through a store of 100 MB", "MB/s", {"ray": 2}),
+    Workload("standing_task", "Standing cluster: one task at a time", "tasks/s", {"ray": 10}),
+    Workload("standing_tasks_in_flight", "Standing cluster: 1,000 tasks in flight", "tasks/s", {"ray": 25}),
+    Workload("standing_results", "Standing cluster: 100 results of 200 KB", "tasks/s", {"ray": 2}),
+)
+GROUPS = {
+    "calls": _CALLS,
+    "start": _START,
+    "memory": _MEMORY,
+    "nodes": _NODES,
+    "interfaces": _INTERFACES,
+    "scale": _SCALE,
+}
+WORKLOADS = tuple(workload for group in GROUPS.values() for workload in group)

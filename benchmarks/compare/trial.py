@@ -1,7 +1,9 @@
-"""One workload on one system: the program that `runner` starts. It imports only the system that it measures."""
+"""Workloads on one start of a system: the program that `runner` starts. It imports only that system."""
 
 import fcntl
+import gc
 import importlib
+import json
 import socket
 import struct
 import sys
@@ -10,7 +12,8 @@ from types import ModuleType
 
 from benchmarks.compare.measure import Effort
 
-_RAY_API = ("on_ray_api", "on_ray_cluster", "interfaces.on_ray_util", "interfaces.on_process_pool")
+_RAY_API: tuple[str, ...] = ("on_ray_api", "on_ray_cluster", "interfaces.on_ray_util", "interfaces.on_process_pool")
+_RAY_API += ("scale.on_sizes", "scale.on_spilling", "scale.on_standing")
 SYSTEMS = {
     "shoal": (*_RAY_API, "interfaces.on_executor", "interfaces.on_joblib"),
     "ray": _RAY_API,
@@ -23,26 +26,29 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def supports(system: str, workload: str) -> bool:
-    return _module(system, workload) is not None
+    return module_of(system, workload) is not None
 
 
-def _module(system: str, workload: str) -> ModuleType | None:
+def module_of(system: str, workload: str) -> ModuleType | None:
     modules = (importlib.import_module(f"benchmarks.compare.{name}") for name in SYSTEMS[system])
     return next((module for module in modules if hasattr(module, workload)), None)
 
 
-def _main(system: str, workload: str, seconds: str, tasks: str, figure: str, isolated: str) -> None:
+def _main(system: str, effort: str, figures: str, isolated: str, *names: str) -> None:
+    """All the workloads are of one module. Each figure is written at once, so that a later failure does not lose it."""
     if isolated == "True":
         with socket.socket() as control:  # a new namespace starts with its loopback down
             fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    workloads = _module(system, workload)
+    workloads = module_of(system, names[0])
     assert workloads
-    if workload == "first_result":
-        value = workloads.first_result(system)
-    else:
+    with Path(figures).open("w", buffering=1) as output:
+        if names == ("first_result",):
+            print(workloads.first_result(system), file=output)
+            return
         with workloads.session(system) as session:
-            value = getattr(workloads, workload)(session, Effort(float(seconds), int(tasks)))
-    Path(figure).write_text(repr(value))
+            for name in names:
+                print(getattr(workloads, name)(session, Effort(*json.loads(effort))), file=output)
+                gc.collect()  # so that its actors and values go before the next begins
 
 
 if __name__ == "__main__":

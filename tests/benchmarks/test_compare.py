@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import shoal
-from benchmarks.compare import measure, on_bare_tls, on_ray_cluster, tasks, trial
-from benchmarks.compare.table import WORKLOADS, Workload
+from benchmarks.compare import __main__ as command
+from benchmarks.compare import measure, on_bare_tls, on_ray_cluster, runner, tasks, trial
+from benchmarks.compare.table import GROUPS, WORKLOADS, Workload
 
 
 @pytest.mark.parametrize(
@@ -65,3 +66,21 @@ def test_a_transfer_brings_the_whole_array(system, monkeypatch):
 def test_an_array_with_pieces_out_of_place_gets_no_figure():
     with pytest.raises(AssertionError, match="the workload gave"):
         measure.arrival(lambda: np.roll(tasks.pattern(800_000), 2048), 800_000)
+
+
+def test_starting_and_memory_are_measured_on_a_start_of_their_own():
+    batches = command.batches(WORKLOADS)
+    assert all([workload] in batches for workload in GROUPS["start"] + GROUPS["memory"])
+    assert len(batches) < len(WORKLOADS) / 3
+
+
+def test_a_failure_costs_only_its_own_workload(monkeypatch):
+    def run(system, names, effort):
+        if "actor_call" in names:
+            raise runner.TrialError("It broke.", [1.0] * names.index("actor_call"))
+        return [2.0] * len(names)
+
+    monkeypatch.setattr(runner, "run", run)
+    results, succeeded = command.take_turns(GROUPS["calls"][1:4], ["shoal"], 2, command.QUICK)
+    assert [figures for _, figures in results] == [{"shoal": [1.0, 2.0]}, {}, {"shoal": [2.0, 2.0]}]
+    assert not succeeded
