@@ -86,6 +86,10 @@ def peer_credentials(sock: socket.socket) -> tuple[int, int, int]:
     return layout.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
 
 
+def own_account() -> str:
+    return account(os.geteuid())[0]
+
+
 def account(uid: int) -> tuple[str, list[str]]:
     """An account's name and groups. In a container it may have neither."""
     try:

@@ -14,7 +14,7 @@ SIGNAL = signal.SIGRTMIN + 1
 _HISTORIES = (
     ("shoal.head.programs", "_KEPT"),
     ("shoal.head.custom.lease_api", "_HISTORY"),
-    ("shoal.head.core", "_REPEATS"),
+    ("shoal.head.requests", "_REPEATS"),
     ("shoal.scheduler.shapes", "_KEPT_UNUSED"),
     ("shoal.agent.jobs.book", "_REMEMBERED"),
 )

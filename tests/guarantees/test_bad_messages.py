@@ -52,7 +52,7 @@ def test_nonsense_from_one_user_harms_neither_the_head_nor_another(seed, tmp_pat
     head.on_payload(node, encode(FromProcess(processes[0], encode(Want(Need(Resources.of(1)), "f()", 1)))), 0)
     [lease] = [message.lease for _, message in head.step(0) if isinstance(message, StartLease)]
 
-    nonsense, kinds = Nonsense(seed, [lease, node, processes[0], *processes[1:] * 6]), list(head.requests)
+    nonsense, kinds = Nonsense(seed, [lease, node, processes[0], *processes[1:] * 6]), list(head.requests.kinds)
     for now in range(1, 1500):
         head.on_payload(node, encode(FromProcess(processes[1], nonsense.payload(kinds, now))), now / 1000)
         for _, message in head.step(now / 1000):

@@ -38,7 +38,7 @@ from shoal.wire.service import serve
 async def start(options, life):
     node = NodeOptions(devices=[{"type": "CPU"}, {"type": "GPU"}, {"type": "GPU"}], temp_dir=sys.argv[1].encode())
     agent = Agent("here", node, life.cleanup, shared=True)
-    agent.residents.address = sys.argv[1] + "/agent"
+    agent.residents.entrance.address = sys.argv[1] + "/agent"
     agent.jobs.settle(sys.argv[1], options.parent)
     life.on_signal(linux.STOP_CLUSTER, lambda: (setattr(agent.jobs, "end_with_agent", True), life.over.set()))
     await agent.join(Channel(socket.socket(fileno=0), blocking=False))

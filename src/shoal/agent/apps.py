@@ -23,7 +23,7 @@ class Account(NamedTuple):
 
         An ordinary account's agent is given others' work only if that is the shared account, as which all work runs.
         """
-        if os.geteuid() or user == linux.account(os.geteuid())[0]:
+        if os.geteuid() or user == linux.own_account():
             return None
         try:
             entry = pwd.getpwnam(user)

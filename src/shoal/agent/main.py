@@ -36,9 +36,10 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     again = life.cleanup.enter_context(contextlib.ExitStack())  # runs after all else has been cleaned up
     life.be_alone(home.file("agent.lock"), "An agent")
     agent = Agent(membership.name, membership.node, life.cleanup, shared=not (os.geteuid() or membership.acts_as))
-    agent.residents.address, agent.residents.acts_as = home.agent, membership.acts_as
-    agent.on_joined.append(agent.residents.open_if_shared)
-    agent.residents.succeed(home)
+    entrance = agent.residents.entrance
+    entrance.address, entrance.acts_as = home.agent, membership.acts_as
+    agent.on_joined.append(entrance.open_if_shared)
+    agent.residents.folders.succeed(home)
     agent.jobs.settle(home.path, options.parent)
 
     def join(sock: socket.socket) -> Coroutine[Any, Any, "asyncio.Future[Shutdown | None] | Shutdown | None"]:

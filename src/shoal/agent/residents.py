@@ -3,18 +3,18 @@
 import contextlib
 import itertools
 import os
-import shutil
 import socket
-import tempfile
 from collections.abc import Callable
 from functools import partial
 
 from shoal import linux
 from shoal.agent.apps import LocalApp
+from shoal.agent.entrance import Entrance
+from shoal.agent.folders import Folders
 from shoal.agent.machine import hardware
 from shoal.agent.machine.cards import Cards
 from shoal.agent.network.post import Post
-from shoal.agent.sharing import hand_over, own_account
+from shoal.agent.sharing import hand_over
 from shoal.agent.values.custody import Custody
 from shoal.agent.values.objects import Objects
 from shoal.agent.values.orphans import Orphans
@@ -23,8 +23,6 @@ from shoal.agent.work.leases import Leases
 from shoal.agent.work.memory import Memory
 from shoal.agent.work.recent_output import Tail
 from shoal.model import ids
-from shoal.model.homes import Home
-from shoal.model.messages import Message, Refusal
 from shoal.model.messages.cluster import (
     AppClosed,
     CloseApp,
@@ -41,20 +39,19 @@ from shoal.model.messages.membership import Holdings
 from shoal.model.messages.services import NodeOptions
 from shoal.model.nodes import NodeSpec
 from shoal.model.serials import Serials
-from shoal.model.version import SHOAL_VERSION
 from shoal.store.arenas import Arenas
-from shoal.wire.accounts import groups_of
-from shoal.wire.channel import Channel, listen
-from shoal.wire.codec import answer, decoder, encode
-from shoal.wire.connection import Connection, greeted_by, serve
+from shoal.wire.channel import Channel
+from shoal.wire.codec import answer, encode
+from shoal.wire.connection import Connection
 from shoal.wire.frames import PROCESS_FRAME
 
-_decode_greeting = decoder(Hello, ReadLogs)
 _STORE_SHARE = 0.3  # of the machine's memory, as in Ray
 
 
 class Residents:
     """`shared` is whether other accounts may come. What is pushed on `cleanup` ends all work and removes all files."""
+
+    on_request: Callable[[bytes, bytes], None]  # given a process and what it has said
 
     def __init__(
         self,
@@ -62,7 +59,6 @@ class Residents:
         options: NodeOptions,
         post: Post,
         cards: Cards,
-        on_request: Callable[[bytes, bytes], None],
         cleanup: contextlib.ExitStack,
         *,
         shared: bool,
@@ -70,22 +66,16 @@ class Residents:
         self._spec = spec
         self._post = post
         self.cards = cards
-        self._on_request = on_request
-        self._shared = shared
-        self.folder = self._make_folder(options.temp_dir, cleanup)
-        self.spill_root = self._make_folder(options.spill_dir, cleanup) if options.spill_dir else self.folder
+        self.folders = Folders(options, cleanup, shared=shared)
         self.spared: set[int] = set()  # the keepers of jobs, which outlive their agent
         cleanup.callback(linux.end_descendants, self.spared)
         self.memory = Memory(spec.name)
-        self.address = os.path.join(self.folder, "agent")
-        self.acts_as: str | None = None  # after `shoal login`: who this agent's own account is to the cluster
-        self._lent = False  # whether this is the shared account's agent
         self._serials = itertools.count()
         self._apps: dict[bytes, LocalApp] = {}
         self._users: dict[str, Introduce] = {}
+        self.entrance = Entrance(self.folders, self._apps, self._admit, shared=shared)
 
         # What the agent learns as it joins.
-        self.accounts: tuple[str, ...] | None = ()
         self.revoked = Serials()
         self.bind_host: str | None = None  # where workers listen for other nodes, if there can be any
         self.node_timeout = 0.0
@@ -100,39 +90,6 @@ class Residents:
         self.custody = Custody(post, self.objects, self.replicas, self.orphans)
         self.leases = Leases(self, spec, post)
 
-    def _make_folder(self, parent: bytes | None, cleanup: contextlib.ExitStack) -> str:
-        if parent:
-            os.makedirs(parent, exist_ok=True)
-        within = os.path.abspath(os.fsdecode(parent)) if parent else None
-        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shoal-", dir=within))
-        if self._shared:
-            os.chmod(folder, 0o711)
-        return folder
-
-    def succeed(self, home: Home) -> None:
-        """Remove the folders of the last agent in this home, which if it was killed still hold all that had spilled."""
-        path = home.file("folders.json")
-        for folder in home.load(path, list[bytes]) if os.path.exists(path) else ():
-            with contextlib.suppress(OSError):
-                if os.lstat(folder).st_uid == os.geteuid():  # or else another has since taken the name
-                    shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):  # a full disk must not keep it from adopting its jobs
-            home.save(path, [os.fsencode(self.folder), os.fsencode(self.spill_root)])
-
-    def open_door(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.address)
-        serve(listen(self.address), lambda sock: greeted_by(Channel(sock, blocking=False), self._on_greeting))
-        os.chmod(self.address, 0o666 if self._shared else 0o600)
-
-    def open_if_shared(self) -> None:
-        """An ordinary account's agent lets others in once the head has said that it is the shared account's."""
-        if not (self._shared or self.acts_as or self.accounts in ((), (own_account(),))):
-            self._lent = True
-            for folder in (os.path.dirname(self.address), self.folder, self.spill_root):
-                os.chmod(folder, 0o711)
-            os.chmod(self.address, 0o666)
-
     # Processes
 
     def _new_process(self, app: bytes) -> bytes:
@@ -140,25 +97,18 @@ class Residents:
 
     def welcome(self, app: bytes) -> Welcome:
         folder = os.fsencode(self._apps[app].folder)
-        address, away = os.fsencode(self.address), self._post.head.away
+        address, away = os.fsencode(self.entrance.address), self._post.head.away
         revoked = self.revoked.ranges()
         return Welcome(self._new_process(app), address, folder, self.head_host, revoked, away, self.node_timeout)
 
     def adopt(self, process: bytes, sock: socket.socket) -> None:
         """A worker's holds last until it has exited, since it can read shared memory until then."""
-        receive = partial(self._on_request, process)
+        receive = partial(self.on_request, process)
         self._post.processes[process] = Connection(Channel(sock, blocking=False), receive)
         self._post.processes[process].channel.decoder.limit = PROCESS_FRAME
 
-    def _on_greeting(self, connection: Connection, payload: bytes) -> None:
-        _, greeting = _decode_greeting(payload)
-        sock = connection.channel.sock
-        user, groups = self._identify(linux.peer_credentials(sock)[1], greeting)  # the kernel says who it is
+    def _admit(self, connection: Connection, greeting: Hello | ReadLogs, user: str, groups: list[str]) -> None:
         app = greeting.app or ids.new_app(ids.user_tag(user))
-        if refusal := self._refusal(greeting, user):
-            with contextlib.suppress(OSError):
-                sock.send(encode(refusal))
-            return connection.close()
         if isinstance(greeting, ReadLogs):
             return self._apps[app].log.attach(connection)
         local = self._apps.get(app) or self._add_app(app, user)
@@ -169,31 +119,11 @@ class Residents:
             self._users[user] = Introduce(user, groups)
             self._post.head.send(self._users[user])
         self._post.processes[process] = connection
-        connection.trust(partial(self._on_request, process), partial(self.on_process_gone, process), PROCESS_FRAME)
+        connection.trust(partial(self.on_request, process), partial(self.on_process_gone, process), PROCESS_FRAME)
         try:
-            socket.send_fds(sock, [encode(answer(welcome))], [self.arenas.descriptor(app)])
+            socket.send_fds(connection.channel.sock, [encode(answer(welcome))], [self.arenas.descriptor(app)])
         except OSError:
             connection.close()
-
-    def _identify(self, uid: int, greeting: Hello | ReadLogs) -> tuple[str, list[str]]:
-        if uid == os.geteuid():
-            if self.acts_as:
-                return self.acts_as, []
-            if self._lent and greeting.app in self._apps:  # everyone's work has this uid
-                return self._apps[greeting.app].user, []
-            if self._lent and isinstance(greeting, Hello) and greeting.works_for:
-                return greeting.works_for, groups_of(greeting.works_for)
-        return linux.account(uid)
-
-    def _refusal(self, greeting: Hello | ReadLogs, user: str) -> Message | None:
-        if isinstance(greeting, Hello) and greeting.version != SHOAL_VERSION:
-            text = f"The program has Shoal {greeting.version}, and this machine's agent has {SHOAL_VERSION}."
-            return Refusal("ClusterError", text)
-        if self.accounts is not None and user not in self.accounts:
-            return Refusal("AccessError", f"This node serves only {', '.join(self.accounts) or 'nobody'}, not {user}.")
-        if greeting.app is not None and (greeting.app not in self._apps or self._apps[greeting.app].user != user):
-            return Refusal("AccessError", f"{user} has no such application here.")
-        return None
 
     def on_process_gone(self, process: bytes) -> None:
         self._post.processes[process].finish()
@@ -220,10 +150,10 @@ class Residents:
     # Applications
 
     def _add_app(self, app: bytes, user: str) -> LocalApp:
-        local = self._apps[app] = LocalApp(user, os.path.join(self.spill_root, app.hex()))
+        local = self._apps[app] = LocalApp(user, os.path.join(self.folders.spill, app.hex()))
         os.mkdir(local.folder, 0o700)
         with contextlib.suppress(OSError):  # without the account no worker starts, and its lease says so
-            if not self.acts_as:
+            if not self.entrance.acts_as:
                 hand_over(local.folder, user)
         self.arenas.open(app, os.fsencode(local.folder))
         return local

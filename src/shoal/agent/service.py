@@ -7,17 +7,15 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from shoal import linux
-from shoal.agent.access import is_about
 from shoal.agent.jobs.door import JobsDoor
 from shoal.agent.machine import hardware
 from shoal.agent.machine.cards import Cards
 from shoal.agent.network.contact import Contact
 from shoal.agent.network.post import Post
+from shoal.agent.requests import Requests
 from shoal.agent.residents import Residents
-from shoal.model import ids
 from shoal.model.devices import NodeDevices
-from shoal.model.messages import ForAgent, ForHead, ForProcess, FromProcess, Refusal
+from shoal.model.messages import ForProcess, FromProcess, Refusal
 from shoal.model.messages.actors import ActorOver, Launching
 from shoal.model.messages.cluster import (
     CloseApp,
@@ -31,7 +29,6 @@ from shoal.model.messages.cluster import (
     Printed,
     Revocation,
     Shutdown,
-    Sync,
     Watch,
 )
 from shoal.model.messages.devices import CardsUnavailable, CardsUsed, LocalDevices
@@ -43,7 +40,7 @@ from shoal.model.nodes import NodeSpec
 from shoal.model.resources import Resources
 from shoal.model.version import SHOAL_VERSION
 from shoal.wire.channel import Channel
-from shoal.wire.codec import Router, Sender, decoder, respond
+from shoal.wire.codec import Router, decoder
 from shoal.wire.connection import Connection, serve
 from shoal.wire.tether import BEATS
 
@@ -59,7 +56,7 @@ _JOIN_TIMEOUT = 30.0
 class Agent:
     """`options` of None makes a gateway. What is pushed on `cleanup` ends its work and removes its files.
 
-    `program` is the id of the process that embeds it, if any.
+    `shared` is whether other accounts may use it. `program` is the id of the process that embeds it, if any.
     """
 
     _parted: "asyncio.Future[Shutdown | None]"
@@ -74,7 +71,6 @@ class Agent:
         program: int | None = None,
     ) -> None:
         self._spec = _describe(name, options) if options else None
-        self._shared = shared  # whether other accounts may use it
         self.on_joined: list[Callable[[], None]] = []  # called at each join
         self._joins = 0
         self._born = time.time()
@@ -88,9 +84,7 @@ class Agent:
         spec = self._spec or NodeSpec(name, Resources())
         self._cards = Cards(spec.gpus, lambda reasons: post.head.send(CardsUnavailable(reasons)), program)
         self._cards.on_use = lambda uses: post.head.send(CardsUsed(uses))
-        self.residents = Residents(
-            spec, options or NodeOptions(), post, self._cards, self._on_own_request, cleanup, shared=shared
-        )
+        self.residents = Residents(spec, options or NodeOptions(), post, self._cards, cleanup, shared=shared)
         self.jobs = JobsDoor(spec, post, self.residents, cleanup)
         self._make_routers()
         self.contact = Contact(post, self._from_head.notify)
@@ -100,6 +94,25 @@ class Agent:
         """Who may say what."""
         post, residents = self._post, self.residents
         objects, orphans, leases = residents.objects, residents.orphans, residents.leases
+        requests = Requests(
+            post,
+            {
+                **objects.open_handlers,
+                **orphans.open_handlers,
+                **leases.open_handlers,
+                **leases.commands.open_handlers,
+                **self.jobs.open_handlers,
+            },
+            {
+                LocalDevices: lambda sender, message: self._devices,
+                **objects.handlers,
+                **residents.replicas.handlers,
+                **residents.custody.handlers,
+                **orphans.handlers,
+                **leases.handlers,
+            },
+        )
+        residents.on_request = requests.on_local
         self._from_head = Router(
             {
                 ForProcess: lambda message: post.forward(message.process, message.payload),
@@ -121,7 +134,7 @@ class Agent:
         )
         self._from_peers = Router(
             {
-                FromProcess: lambda message: self._on_request(self._from_afar, message.process, message.payload),
+                FromProcess: requests.on_remote,
                 ForProcess: lambda message: post.forward(message.process, message.payload),
                 Count: lambda message: objects.count(message.holder, message.changes),
                 Launching: objects.on_launching,
@@ -134,29 +147,6 @@ class Agent:
             residents.custody.peer_handlers,
         )
         post.deliver = lambda message: self._from_peers.handlers[type(message)](message)
-        # What a process on any node may ask, and then what only one on this node may.
-        self._from_afar: Router = Router(
-            {Sync: lambda sender, message: None},
-            objects.open_handlers,
-            orphans.open_handlers,
-            leases.open_handlers,
-            leases.commands.open_handlers,
-            self.jobs.open_handlers,
-        )
-        self._from_processes = Router(
-            self._from_afar.handlers,
-            {
-                ForHead: lambda sender, message: post.head.send(FromProcess(sender.process, message.payload)),
-                ForAgent: self._on_for_agent,
-                LocalDevices: lambda sender, message: self._devices,
-                ForProcess: lambda sender, message: post.forward(message.process, message.payload),
-            },
-            objects.handlers,
-            residents.replicas.handlers,
-            residents.custody.handlers,
-            orphans.handlers,
-            leases.handlers,
-        )
 
     # Starting
 
@@ -201,8 +191,7 @@ class Agent:
 
         connection = Connection(head, on_answer, on_close)
         connection.timeout = loop.call_later(_JOIN_TIMEOUT, connection.close)
-        accounts = None if self._shared else (self.residents.acts_as or linux.account(os.geteuid())[0],)
-        tether, node = self.contact.tether, (self.node, self._spec, self._endpoint, accounts)
+        tether, node = self.contact.tether, (self.node, self._spec, self._endpoint, self.residents.entrance.offered())
         past = self._joins > 0, tether.id, tether.received, self._born
         connection.send(Join(SHOAL_VERSION, *node, self.jobs.here(), *past))
         reply = await answered
@@ -211,7 +200,7 @@ class Agent:
     def _on_joined(self, message: Joined) -> None:
         post, residents = self._post, self.residents
         self._joins += 1
-        residents.accounts = message.accounts
+        residents.entrance.accounts = message.accounts
         residents.node_timeout = BEATS * message.heartbeat
         self.jobs.on_joining()
         post.head.open(self.contact.tether.forward, residents.holdings(), lasting=bool(message.heartbeat))
@@ -220,7 +209,7 @@ class Agent:
             if self._spec and message.task is not None:
                 self._devices = NodeDevices(message.task, self.node, self._spec)
             self._cards.watch()
-            residents.open_door()
+            residents.entrance.open()
         else:
             self._restate()
         for callback in self.on_joined:
@@ -253,27 +242,8 @@ class Agent:
         from shoal.agent.health import examine
 
         residents = self.residents
-        folders = [os.path.dirname(residents.address), residents.folder, residents.spill_root]
+        folders = [os.path.dirname(residents.entrance.address), residents.folders.sockets, residents.folders.spill]
         examine(message, folders, residents.head_host, self._post.head.send)
-
-    # Requests
-
-    def _on_own_request(self, process: bytes, payload: bytes) -> None:
-        self._on_request(self._from_processes, process, payload)
-
-    def _on_request(self, router: Router, process: bytes, payload: bytes) -> None:
-        ticket, message = router.decode_or_refuse(payload)
-        if isinstance(message, Refusal):
-            self._post.tell(process, message, ticket)
-        elif is_about(message, process[ids.USER].__eq__):
-            respond(Sender(process, ticket), router.handlers[type(message)], message, self._post.tell)
-        else:
-            self._post.tell(process, Refusal("AccessError", "That belongs to another user."), ticket)
-
-    def _on_for_agent(self, sender: Sender, message: ForAgent) -> None:
-        if message.node in self._post.lost:
-            self._post.tell(sender.process, NodeLost(message.node))
-        self._post.to_node(message.node, FromProcess(sender.process, message.payload))
 
 
 def _describe(name: str, options: NodeOptions) -> NodeSpec:

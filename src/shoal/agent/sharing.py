@@ -14,20 +14,16 @@ _NO_ID = 2**32 - 1
 _VERSION = 2
 
 
-def own_account() -> str:
-    return linux.account(os.geteuid())[0]
-
-
 def marks(user: str) -> Env:
     """For the environment of a user's work. Under the shared account, its programs still speak as that user."""
-    return (("SHOAL_WORKS_FOR", user),) if os.geteuid() and user != own_account() else ()
+    return (("SHOAL_WORKS_FOR", user),) if os.geteuid() and user != linux.own_account() else ()
 
 
 def hand_over(path: str, user: str) -> None:
     """Let a user's own programs, and the processes that run their work, use a folder or a socket."""
     if account := Account.of(user):
         account.give(path)
-    elif user != own_account() and (uid := uid_of(user)) is not None:  # with no account, they run no program here
+    elif user != linux.own_account() and (uid := uid_of(user)) is not None:  # with no account, they run no program here
         _share(path, uid)
 
 

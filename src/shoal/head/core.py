@@ -3,9 +3,8 @@
 An agent is believed about its own node, and about the users that its certificate lets it speak for, and nothing else.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from shoal.head.cluster import Cluster, Member
 from shoal.head.custom.frameworks import Wish
@@ -23,24 +22,23 @@ from shoal.head.programs import Programs
 from shoal.head.reports.meters import Meters
 from shoal.head.reports.overview import Overview
 from shoal.head.reports.trends import Trends
+from shoal.head.requests import Requests
 from shoal.head.work.actors import Actors
 from shoal.head.work.apps import Apps
 from shoal.head.work.deadlocks import Deadlocks
 from shoal.head.work.groups import Groups
 from shoal.head.work.pools import Pools
-from shoal.model import ids
 from shoal.model.config import Config
-from shoal.model.messages import FromProcess, Message, Refusal
+from shoal.model.messages import FromProcess, Message
 from shoal.model.messages.applications import CatchUp
 from shoal.model.messages.attempts import AttemptEnded, Stopping
-from shoal.model.messages.cluster import Credentials, ListQueues, ProcessGone, QueueInfo, Shutdown
+from shoal.model.messages.cluster import Credentials, ProcessGone, Shutdown
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join, Report
 from shoal.scheduler import Action, AskBack, Changed, Evict, GiveUp, Grant, Lease, Queued, Warn
-from shoal.wire.codec import Router, Sender, decoder, respond
+from shoal.wire.codec import Router, decoder
 
 _decode_report = decoder(Report)
-_REPEATS = 60.0  # after a restart, a question can come twice for this long: as it is asked, and as it is asked again
 STALE = Shutdown("The head has given this node up. Its tasks and actors end, and it joins anew.", again=True)
 
 
@@ -53,12 +51,11 @@ class Head:
         self,
         config: Config,
         credentials: Callable[[bytes, int], Credentials | None] = lambda user, node: None,
-        requests: Mapping[Any, Any] | None = None,
         *,
         journal: Journal | None = None,
         owner: str = "",
     ) -> None:
-        """`requests` has handlers for what a person may ask without an application. `owner` is an administrator."""
+        """`owner` is an administrator."""
         self.cluster = cluster = Cluster(config, credentials, journal or Journal(), owner)
         self.on_fault: Callable[[Exception], None] = _raise  # given what a message that was put aside has raised
         self.apps = Apps(cluster)
@@ -73,9 +70,6 @@ class Head:
         self._deadlocks = Deadlocks(cluster, self.pools, self.actors)
         self._receipts = Receipts(cluster)
         self._recovery: Recovery | None = None
-        self._asked: set[Sender] = set()
-        self._asked_until = 0.0
-        self._requests = {ListQueues: self._on_list_queues, **(requests or {})}
         self.parts: list[Part] = []
         self.add(
             self.applications,
@@ -97,15 +91,13 @@ class Head:
     def add(self, *parts: Part) -> None:
         """Before `start`."""
         self.parts += parts
-        self._open_to_all = {**self._requests, **{k: v for part in self.parts for k, v in part.open_handlers.items()}}
-        self._from_processes = Router(
-            self._open_to_all, self._deadlocks.handlers, *(part.handlers for part in self.parts)
-        )
-        self.requests = self._from_processes.handlers.keys()  # the kinds of message that a process may send
+        open_handlers = {kind: handler for part in self.parts for kind, handler in part.open_handlers.items()}
+        handlers = [self._deadlocks.handlers, *(part.handlers for part in self.parts)]
+        self.requests = Requests(self.cluster, open_handlers, *handlers)
         self._from_agents = Router(
             {
                 Report: self.on_report,
-                FromProcess: self._on_from_process,
+                FromProcess: self.requests.on_request,
                 ProcessGone: self._on_process_gone,
                 LeaseStarted: self.on_lease_started,
                 LeaseEnded: self._on_lease_ended,
@@ -211,7 +203,7 @@ class Head:
     def _recover(self, recovery: Recovery) -> None:
         cluster = self.cluster
         self._recovery, cluster.recovering = None, False
-        self._asked_until = cluster.now + _REPEATS * bool(cluster.journal.path)
+        self.requests.on_recovered()
         cluster.outbox += [(node, STALE) for node in recovery.finish()]
         for part in self.parts:
             part.on_recovered()
@@ -272,35 +264,7 @@ class Head:
         deadlines += [part.deadline() for part in self.parts]
         return min([deadline for deadline in deadlines if deadline is not None], default=None)
 
-    # Messages
-
-    def _is_repeated(self, sender: Sender) -> bool:
-        if self.cluster.now >= self._asked_until:
-            self._asked.clear()
-        elif sender in self._asked:
-            return True
-        elif sender.ticket:
-            self._asked.add(sender)
-        return False
-
-    def _on_from_process(self, member: Member, message: FromProcess) -> None:
-        process, cluster = message.process, self.cluster
-        if process[ids.NODE] != member.id:
-            return
-        ticket, request = self._from_processes.decode_or_refuse(message.payload)
-        if self._is_repeated(Sender(process, ticket)):
-            return
-        if isinstance(request, Refusal):
-            refusal = request
-        elif not cluster.speaks_for(member, process):
-            refusal = Refusal("AccessError", f"The node {member.name} may not speak for this account.")
-        elif process[ids.APP] not in cluster.apps and type(request) not in self._open_to_all:
-            refusal = Refusal("ClusterError", "This application has ended, or the head has no record of it.")
-        else:
-            member.processes.add(process)
-            return respond(Sender(process, ticket), self._from_processes.handlers[type(request)], request, cluster.tell)
-        if ticket or refusal.error == "ClusterError":  # with no ticket, that ends the session, which would else hang
-            cluster.tell(process, refusal, ticket)
+    # From agents
 
     def _on_process_gone(self, member: Member, message: ProcessGone) -> None:
         if message.process in member.processes:
@@ -319,9 +283,3 @@ class Head:
         self.cluster.on_unbooked_ended(member, message.lease)
         if lease := self._lease_on(member, message.lease):
             self.cluster.end(lease, message)
-
-    def _on_list_queues(self, sender: Sender, message: ListQueues) -> list[QueueInfo]:
-        return [
-            QueueInfo(use.name, use.leaf, use.used, use.guarantee, use.maximum, use.applications, use.waiting)
-            for use in self.cluster.scheduler.usage(message.partition)
-        ]

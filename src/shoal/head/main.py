@@ -41,7 +41,7 @@ def _listen(address: str, last: str) -> socket.socket:
 
 
 async def start(options: HeadOptions, life: Life) -> HeadStarted:
-    home, owner = Home(options.home), linux.account(os.geteuid())[0]
+    home, owner = Home(options.home), linux.own_account()
     home.make()
     life.be_alone(home.file("head.lock"), "A head")
     journal = life.cleanup.enter_context(contextlib.closing(Journal(home.file("head.db"))))

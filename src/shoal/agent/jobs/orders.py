@@ -30,7 +30,7 @@ class Orders:
 
     def marks(self, lease: int) -> dict[str, str]:
         """Variables that no other attempt on this machine has."""
-        return {"SHOAL_JOB_LEASE": str(lease), "SHOAL_ADDRESS": self._residents.address}
+        return {"SHOAL_JOB_LEASE": str(lease), "SHOAL_ADDRESS": self._residents.entrance.address}
 
     def make(
         self, job: OpenJob, attempt: StartAttempt, account: Account | None, log: str | None, snapshot: str | None
@@ -63,7 +63,7 @@ class Orders:
 
     def _inherited(self, job: OpenJob, folder: bytes, replaced: Iterable[str]) -> bytes:
         ours = {
-            "SHOAL_ADDRESS": self._residents.address,
+            "SHOAL_ADDRESS": self._residents.entrance.address,
             "SHOAL_NODE": self._spec.name,
             **dict(sharing.marks(job.user)),
         }

@@ -71,7 +71,7 @@ class Jobs:
         self._attempts: dict[int, _Attempt] = {}
         self._accounts: dict[int, Account | None] = {}  # by job
         self._unpacked: dict[int, Snapshot] = {}  # by job
-        folder = home or residents.folder
+        folder = home or residents.folders.sockets
         self._records = Records(os.path.join(folder, "attempts"))
         self._logs = Logs(os.path.join(folder, "logs"), post, self._attempts, log_tail(spec))
         self._snapshots = Snapshots(home and os.path.join(home, "snapshots"))

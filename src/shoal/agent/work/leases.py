@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from shoal.agent.apps import LocalApp
+from shoal.agent.folders import Folders
 from shoal.agent.machine.binding import Binding
 from shoal.agent.machine.cards import Cards
 from shoal.agent.network.post import Post
@@ -51,7 +52,7 @@ _GENTLE_STOP = 30.0  # from asking an actor to exit to killing it
 
 
 class Host(Protocol):
-    folder: str
+    folders: Folders
     bind_host: str | None
     public_host: str
     orphans: Orphans
@@ -128,7 +129,7 @@ class Leases:
         id, need, actor = welcome.process, lease.need, lease.actor
         host = self._host
         path, hosts = (
-            os.path.join(host.folder, id.hex()),
+            os.path.join(host.folders.sockets, id.hex()),
             (host.bind_host, host.public_host) if host.bind_host else None,
         )
         worker, sock = workers.fork(id, path, hosts, need.env, actor.title if actor else "", kept=kept)

@@ -7,6 +7,7 @@ from shoal.head.cluster import Cluster, Member
 from shoal.head.jobs.records import Job
 from shoal.head.part import Part
 from shoal.model.jobs import job_id
+from shoal.model.messages.cluster import ListQueues, QueueInfo
 from shoal.model.messages.devices import CardsUsed, CardUse
 from shoal.model.messages.status import (
     CardHolder,
@@ -19,6 +20,7 @@ from shoal.model.messages.status import (
 )
 from shoal.model.resources import UNIT, Resources
 from shoal.scheduler import Lease
+from shoal.wire.codec import Sender
 
 _UNKNOWN = CardUse()
 
@@ -27,8 +29,14 @@ class Overview(Part):
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._uses: dict[bytes, dict[int, CardUse]] = {}  # by node, and then by place
-        self.open_handlers = {GetStatus: lambda sender, message: self.snapshot()}
+        self.open_handlers = {GetStatus: lambda sender, message: self.snapshot(), ListQueues: self._on_list_queues}
         self.agent_handlers = {CardsUsed: self._on_used}
+
+    def _on_list_queues(self, sender: Sender, message: ListQueues) -> list[QueueInfo]:
+        return [
+            QueueInfo(use.name, use.leaf, use.used, use.guarantee, use.maximum, use.applications, use.waiting)
+            for use in self._cluster.scheduler.usage(message.partition)
+        ]
 
     def _on_used(self, member: Member, message: CardsUsed) -> None:
         self._uses[member.id] = message.uses

@@ -1,0 +1,82 @@
+"""The socket at which processes reach their agent: who may open it, who each is, and who is turned away."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+
+from shoal import linux
+from shoal.agent.apps import LocalApp
+from shoal.agent.folders import Folders
+from shoal.model.messages import Refusal
+from shoal.model.messages.cluster import Hello, ReadLogs
+from shoal.model.version import SHOAL_VERSION
+from shoal.wire.accounts import groups_of
+from shoal.wire.channel import Channel, listen
+from shoal.wire.codec import decoder, encode
+from shoal.wire.connection import Connection, greeted_by, serve
+
+Admit = Callable[[Connection, Hello | ReadLogs, str, list[str]], None]  # also given the user and their groups
+
+_decode_greeting = decoder(Hello, ReadLogs)
+
+
+class Entrance:
+    """`shared` is whether other accounts may come."""
+
+    def __init__(self, folders: Folders, apps: Mapping[bytes, LocalApp], admit: Admit, *, shared: bool) -> None:
+        self._folders = folders
+        self._apps = apps
+        self._admit = admit
+        self._shared = shared
+        self._lent = False  # whether this is the shared account's agent
+        self.address = os.path.join(folders.sockets, "agent")
+        self.acts_as: str | None = None  # after `shoal login`: who this agent's own account is to the cluster
+        self.accounts: tuple[str, ...] | None = ()  # those that the head lets it serve; None for any
+
+    def offered(self) -> tuple[str, ...] | None:
+        """The accounts that it is able to serve."""
+        return None if self._shared else (self.acts_as or linux.own_account(),)
+
+    def open(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.address)
+        serve(listen(self.address), lambda sock: greeted_by(Channel(sock, blocking=False), self._on_greeting))
+        os.chmod(self.address, 0o666 if self._shared else 0o600)
+
+    def open_if_shared(self) -> None:
+        """An ordinary account's agent lets others in once the head has said that it is the shared account's."""
+        if not (self._shared or self.acts_as or self.accounts in ((), (linux.own_account(),))):
+            self._lent = True
+            for folder in (os.path.dirname(self.address), self._folders.sockets, self._folders.spill):
+                os.chmod(folder, 0o711)
+            os.chmod(self.address, 0o666)
+
+    def _on_greeting(self, connection: Connection, payload: bytes) -> None:
+        _, greeting = _decode_greeting(payload)
+        sock = connection.channel.sock
+        user, groups = self._identify(linux.peer_credentials(sock)[1], greeting)  # the kernel says who it is
+        if refusal := self._refusal(greeting, user):
+            with contextlib.suppress(OSError):
+                sock.send(encode(refusal))
+            return connection.close()
+        self._admit(connection, greeting, user, groups)
+
+    def _identify(self, uid: int, greeting: Hello | ReadLogs) -> tuple[str, list[str]]:
+        if uid == os.geteuid():
+            if self.acts_as:
+                return self.acts_as, []
+            if self._lent and greeting.app and greeting.app in self._apps:  # everyone's work has this uid
+                return self._apps[greeting.app].user, []
+            if self._lent and isinstance(greeting, Hello) and greeting.works_for:
+                return greeting.works_for, groups_of(greeting.works_for)
+        return linux.account(uid)
+
+    def _refusal(self, greeting: Hello | ReadLogs, user: str) -> Refusal | None:
+        if isinstance(greeting, Hello) and greeting.version != SHOAL_VERSION:
+            text = f"The program has Shoal {greeting.version}, and this machine's agent has {SHOAL_VERSION}."
+            return Refusal("ClusterError", text)
+        if self.accounts is not None and user not in self.accounts:
+            return Refusal("AccessError", f"This node serves only {', '.join(self.accounts) or 'nobody'}, not {user}.")
+        if greeting.app is not None and (greeting.app not in self._apps or self._apps[greeting.app].user != user):
+            return Refusal("AccessError", f"{user} has no such application here.")
+        return None

@@ -1,0 +1,48 @@
+"""Passes what processes say to the agent's parts, to the head or to another node, if its sender may say it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shoal.agent.access import is_about
+from shoal.agent.network.post import Post
+from shoal.model import ids
+from shoal.model.messages import ForAgent, ForHead, ForProcess, FromProcess, Refusal
+from shoal.model.messages.cluster import NodeLost, Sync
+from shoal.wire.codec import Router, Sender, respond
+
+
+class Requests:
+    """A process on any node may use `open_handlers`, and only one on this node `handlers`."""
+
+    def __init__(self, post: Post, open_handlers: Mapping[Any, Any], handlers: Mapping[Any, Any]) -> None:
+        self._post = post
+        self._from_afar = Router({Sync: lambda sender, message: None}, open_handlers)
+        self._from_here = Router(
+            self._from_afar.handlers,
+            {
+                ForHead: lambda sender, message: post.head.send(FromProcess(sender.process, message.payload)),
+                ForAgent: self._on_for_agent,
+                ForProcess: lambda sender, message: post.forward(message.process, message.payload),
+            },
+            handlers,
+        )
+
+    def on_local(self, process: bytes, payload: bytes) -> None:
+        self._on_request(self._from_here, process, payload)
+
+    def on_remote(self, message: FromProcess) -> None:
+        self._on_request(self._from_afar, message.process, message.payload)
+
+    def _on_request(self, router: Router, process: bytes, payload: bytes) -> None:
+        ticket, message = router.decode_or_refuse(payload)
+        if isinstance(message, Refusal):
+            self._post.tell(process, message, ticket)
+        elif is_about(message, process[ids.USER].__eq__):
+            respond(Sender(process, ticket), router.handlers[type(message)], message, self._post.tell)
+        else:
+            self._post.tell(process, Refusal("AccessError", "That belongs to another user."), ticket)
+
+    def _on_for_agent(self, sender: Sender, message: ForAgent) -> None:
+        if message.node in self._post.lost:
+            self._post.tell(sender.process, NodeLost(message.node))
+        self._post.to_node(message.node, FromProcess(sender.process, message.payload))
