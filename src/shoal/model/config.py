@@ -190,7 +190,10 @@ class Config(Struct, frozen=True, dict=True):
                 return queue
         if own or len(allowed) == 1:
             return (own or allowed)[0]
-        raise AdmissionError(f"{user!r} has no default queue. Choose from {_names(allowed)}.")
+        raise AdmissionError(
+            f"{user!r} has no default queue. Choose from {_names(allowed)}. "
+            "Name one with --queue or shoal.init(queue=...), or configure a queue called 'default'."
+        )
 
     def queue_for(self, name: str | None, user: str, groups: Collection[str] = ()) -> Queue:
         """The leaf that takes a new application, once access and state are checked. Raises `AdmissionError`."""
