@@ -41,6 +41,7 @@ class Member:
     unbooked: set[int] = field(default_factory=set)  # leases that run there and are not in the scheduler
     drained: bool = False  # it has no lease, and all that is needed of its objects has a copy elsewhere
     unavailable: dict[int, str] = field(default_factory=dict)  # why, by card
+    head_host: str = ""  # the address of the head's machine that it reached, unless that is a loopback one
 
 
 class App(Struct):

@@ -97,6 +97,7 @@ class HeadService:
             self._lose(earlier)
         spec = spec and replace(spec, name=name, accounts=accounts)
         member = Member(join.node, name, spec, accounts, join.endpoint, peer.serial if peer else 0)
+        member.head_host = _own_host(connection.channel.sock)
         self._head.on_join(member, join, self.now())
         lasting = self._interval and join.endpoint and connection.channel.sock.family != socket.AF_UNIX
         tether = Tether(os.urandom(8) if lasting else b"", partial(self._on_payload, join.node))
@@ -242,6 +243,11 @@ class HeadService:
     def _on_timer(self) -> None:
         self._timer = None
         self._step()
+
+
+def _own_host(sock: socket.socket) -> str:
+    host = "" if sock.family == socket.AF_UNIX else sock.getsockname()[0].removeprefix("::ffff:")
+    return "" if host.startswith("127.") or host == "::1" else host
 
 
 def _refuse(connection: Connection, refusal: Shutdown) -> None:

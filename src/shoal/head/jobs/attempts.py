@@ -77,7 +77,7 @@ class Attempts:
         leases = in_rank_order(leases, cluster.nodes) if len(leases) > 1 else leases
         attempt = Attempt(element.queued, cluster.now, [self._rank(lease) for lease in leases])
         if job.options.rendezvous:
-            attempt.meeting = meeting_place(cluster.nodes[leases[0].node], leases[0].id, self._meetings)
+            attempt.meeting = meeting_place([cluster.nodes[it.node] for it in leases], leases[0].id, self._meetings)
         element.attempts.append(attempt)
         element.state = JobState.RUNNING
         job.running[element.index] = element

@@ -25,9 +25,10 @@ def in_rank_order(leases: list[Lease], nodes: Mapping[str, Member]) -> list[Leas
     return sorted(leases, key=place)
 
 
-def meeting_place(first: Member, lease: int, taken: Container[tuple[str, int] | None]) -> tuple[str, int]:
+def meeting_place(ranks: list[Member], lease: int, taken: Container[tuple[str, int] | None]) -> tuple[str, int]:
     """Successive attempts get different ports, so none finds its port still closing. An empty host is the head's."""
-    host = first.endpoint.host if first.endpoint else ""
+    host = ranks[0].endpoint.host if ranks[0].endpoint else ""
+    host = host or next((member.head_host for member in ranks if member.head_host), "")  # the same for all ranks
     places = ((host, PORTS[(lease + step) % len(PORTS)]) for step in range(len(PORTS)))
     return next((place for place in places if place not in taken), (host, PORTS[0]))
 
