@@ -21,7 +21,7 @@ from shoal.model.messages.services import AgentOptions, Membership
 from shoal.wire import tcp, tls
 from shoal.wire.enrolment import reach
 from shoal.wire.interpreter import own_command
-from shoal.wire.service import STOP_SIGNALS, Life, log, serve_as_child
+from shoal.wire.service import STOP_SIGNALS, Life, keep_log_short, log, serve_as_child
 
 _RETRIES = 0.05, 0.1, 0.2, 0.4, 0.8  # the pauses between attempts to reach the head; the last repeats
 _AFTER_REFUSAL = 5.0
@@ -35,6 +35,7 @@ async def start(options: AgentOptions, life: Life) -> bytes:
     membership, credentials = home.load(home.membership, Membership), home.load(home.credentials, Credentials)
     again = life.cleanup.enter_context(contextlib.ExitStack())  # runs after all else has been cleaned up
     life.be_alone(home.file("agent.lock"), "An agent")
+    keep_log_short(home.file("agent.log"))
     agent = Agent(membership.name, membership.node, life.cleanup, shared=not (os.geteuid() or membership.acts_as))
     entrance = agent.residents.entrance
     entrance.address, entrance.acts_as = home.agent, membership.acts_as

@@ -24,7 +24,7 @@ from shoal.wire import tcp
 from shoal.wire.accounts import groups_of
 from shoal.wire.channel import listen
 from shoal.wire.connection import serve
-from shoal.wire.service import Life, log, serve_as_child
+from shoal.wire.service import Life, keep_log_short, log, serve_as_child
 
 
 def _listen(address: str, last: str) -> socket.socket:
@@ -44,6 +44,7 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
     home, owner = Home(options.home), linux.own_account()
     home.make()
     life.be_alone(home.file("head.lock"), "A head")
+    keep_log_short(home.file("head.log"))
     journal = life.cleanup.enter_context(contextlib.closing(Journal(home.file("head.db"))))
     registry = Registry(journal)
 

@@ -22,6 +22,8 @@ from shoal.wire.codec import answer, encode
 Options = TypeVar("Options", bound=ServiceOptions)
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+MAX_LOG = 2**24  # bytes
+_LOG_CHECK = 10.0
 
 
 class Life:
@@ -101,3 +103,14 @@ def serve_as_child(title: str, start: Start[Options], kind: type[Options]) -> No
 
 def log(text: str) -> None:
     print(time.strftime("%Y-%m-%d %H:%M:%S"), printable(text), file=sys.stderr)
+
+
+def keep_log_short(path: str) -> None:
+    """From now on, whenever standard error is this file and it has grown long, it becomes `path`.1 and begins anew."""
+    asyncio.get_running_loop().call_later(_LOG_CHECK, keep_log_short, path)
+    with contextlib.suppress(OSError):
+        if (found := os.fstat(2)).st_size > MAX_LOG and os.path.samestat(found, os.stat(path)):
+            with open(f"{path}.new", "ab") as fresh:  # first, since a full disk may refuse it
+                os.replace(path, f"{path}.1")
+                os.replace(fresh.name, path)
+                os.dup2(fresh.fileno(), 2)
