@@ -54,7 +54,8 @@ class Cluster:
             self._home, self._config = Home(os.path.join(self._folder, "head")), config
             self.head, self._started = services.start_head(self._home, config, "127.0.0.1:0", os.getpid())
             cleanup.callback(lambda: self.head.stop())
-            self._cleanup = cleanup
+            self._running: list[Node] = []  # the gateway too
+            cleanup.callback(self._stop_agents)
             self.address = self._start("gateway", None).address
             self._cleanup = cleanup.pop_all()
 
@@ -64,8 +65,14 @@ class Cluster:
         services.enrol(home, Membership(head=self._started.listen, name=name, node=options), self._started.token)
         service, id = services.start_agent(home, os.getpid())
         node = Node(name, id.hex(), home.agent, service)
-        self._cleanup.callback(lambda: node.service.stop(linux.STOP_CLUSTER))
+        self._running.append(node)
         return node
+
+    def _stop_agents(self) -> None:
+        for node in self._running:  # together
+            node.service.process.send_signal(linux.STOP_CLUSTER)
+        while self._running:
+            self._running.pop().service.process.wait()
 
     def add_node(
         self,
@@ -116,6 +123,7 @@ class Cluster:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         node.service.process.wait()
+        self._running.remove(node)
         with visit(self.address) as session:
             while any(
                 info.id.hex() == node.node_id and info.state != "away"
@@ -143,8 +151,6 @@ class Cluster:
         node.node_id = id.hex()
 
     def shutdown(self) -> None:
-        for node in self.nodes:  # together, and then one by one
-            node.service.process.send_signal(linux.STOP_CLUSTER)
         self.nodes.clear()
         self._cleanup.close()
 
