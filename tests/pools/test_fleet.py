@@ -16,6 +16,7 @@ from shoal.client.jobs import JobClient
 from shoal.client.queries import ClusterClient
 from shoal.client.visit import visit
 from shoal.exceptions import AccessError
+from shoal.head.scaling.farewell import give_back_without_head
 from shoal.model.jobs import JobState
 from shoal.model.messages.cluster import ListNodes, NodeInfo
 from shoal.model.messages.pools import ListPools, PoolInfo
@@ -112,6 +113,21 @@ def test_a_start_that_a_crash_cut_short_is_found_again_and_its_ticket_is_good_on
         with pytest.raises(AccessError, match="has been used"):
             enrol(ticket.head, token, name)
         assert len(site.jobs()) == 1
+
+
+def test_what_a_crashed_head_has_left_is_given_back_once_its_engine_answers(site):
+    with Cluster(site.folder / "shoal.toml") as cluster:
+        site.ticket()
+        cluster.kill_head()
+        squeue = site.folder / "squeue"
+        working, broken = squeue.read_text(), "#!/bin/sh\necho Unable to contact slurm controller >&2; exit 1"
+        squeue.write_text(broken)
+        [left] = give_back_without_head(cluster._home)
+        assert left == "Pool p may still have nodes: Unable to contact slurm controller." and site.jobs()
+        squeue.write_text(working)
+        assert give_back_without_head(cluster._home) == [] == site.jobs()
+        squeue.write_text(broken)  # it is not asked again
+        assert give_back_without_head(cluster._home) == []
 
 
 def test_a_node_acts_only_for_those_whose_work_it_has_and_leaves_nothing_behind(site):

@@ -1,7 +1,6 @@
 """The head's part that runs the autoscaler: it keeps its nodes on disk, gives them tickets and calls their engines."""
 
 import asyncio
-import contextlib
 import hashlib
 import hmac
 import math
@@ -19,6 +18,7 @@ from shoal.head.jobs import Jobs
 from shoal.head.part import Part
 from shoal.head.scaling.autoscaler import Autoscaler
 from shoal.head.scaling.autoscaler_state import Call, Expel, PoolState, SetDraining, Standing
+from shoal.head.scaling.farewell import IN_USE, engines_in_use, give_back
 from shoal.head.scaling.fleet_engines import Engine
 from shoal.model.errors import AccessError, ConfigError
 from shoal.model.messages.cluster import Credentials
@@ -54,7 +54,8 @@ class Fleet(Part):
         self._owner = owner
         self._address = listen and tcp.public_address(listen)
         self._pin = fingerprint(registry.authority.certificate)
-        self._engines: dict[str, Engine] = {}
+        self._engines = engines_in_use(journal)
+        self._in_use = set(self._engines)
         self._calls: set[asyncio.Task[None]] = set()
         self._config = cluster.scheduler.config
         self.open_handlers = {ListPools: self._on_list}
@@ -135,14 +136,17 @@ class Fleet(Part):
                     expelled[name] = reason
                     if ended:
                         self._jobs.on_node_ended(name)
-                case Call():
+                case Call(pool):
+                    self._note_use(pool.name)
                     self._cluster.when_saved(partial(self._begin, action, self._issue_tickets(action)))
             self._gate.service.step_soon()
         if expelled:
             self._expel(expelled)
         for name in pools:
             if name not in autoscaler.pools:
-                self._journal.forget("pool", name.encode())
+                self._in_use.discard(name)
+                for kind in "pool", IN_USE:
+                    self._journal.forget(kind, name.encode())
                 if engine := self._engines.pop(name, None):
                     engine.close()
 
@@ -174,6 +178,16 @@ class Fleet(Part):
     def _engine(self, pool: str) -> Engine:
         return self._engines.get(pool) or self._engines.setdefault(pool, Engine(self._pin.hex()[:8]))
 
+    def _note_use(self, pool: str) -> None:
+        """The record is on the disk before the engine hears of a node, and until a listing has shown none."""
+        state, key = self._autoscaler.pools[pool], pool.encode()
+        if state.machines and pool not in self._in_use:
+            self._in_use.add(pool)
+            self._journal.save(IN_USE, key, partial(str, self._engine(pool).cluster))
+        elif state.reached and not state.machines and pool in self._in_use:
+            self._in_use.remove(pool)
+            self._journal.forget(IN_USE, key)
+
     def _begin(self, call: Call, tickets: list[Ticket]) -> None:
         task = asyncio.create_task(self._call(call, tickets))
         self._calls.add(task)
@@ -186,35 +200,14 @@ class Fleet(Part):
             report = await self._engine(call.pool.name).run(call.pool, Round(call.stop, tickets))
         before = pool.refusal
         self._autoscaler.on_report(call, report, self._gate.service.now())
+        self._note_use(call.pool.name)
         if pool.refusal not in (before, ""):
             log(f"Pool {call.pool.name}: {pool.refusal}")
         self._gate.service.step_soon()
 
     async def give_all_back(self) -> list[str]:
-        """Call this once the agents have been told to stop. Gives what may be left, for the next head to find."""
-        left = {name: list(pool.machines) for name, pool in self._autoscaler.pools.items()}
-        for name, record in self._records.items():  # a head that is still recovering has not adopted them yet
-            left[record.pool] += [name] * (name not in self._autoscaler.pool_of)
-        why: dict[str, str] = {}
-
-        async def empty(pool: NodePool) -> None:
-            while left[pool.name]:
-                await asyncio.sleep(0.5)  # the first time, for the agents to end by themselves
-                report = await self._engine(pool.name).run(pool, Round(left[pool.name], []))
-                why[pool.name] = report.refusal
-                if report.nodes is not None:
-                    left[pool.name] = [
-                        name for name, seen in report.nodes.items() if seen.state in ("queued", "running")
-                    ]
-
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL):
-                await asyncio.gather(*(empty(pool.config) for pool in self._autoscaler.pools.values()))
-        return [
-            f"Pool {pool} may still have {len(names):,} of its nodes: {why.get(pool) or 'its engine is slow'}."
-            for pool, names in left.items()
-            if names
-        ]
+        """Call this once the agents have been told to stop. Says what may be left."""
+        return await give_back(self._journal, {pool: self._engine(pool) for pool in self._in_use}, _FAREWELL)
 
     def _on_list(self, sender: Sender, message: ListPools) -> list[PoolInfo]:
         return [_describe(pool, self._cluster.now) for pool in self._autoscaler.pools.values()]

@@ -20,7 +20,7 @@ _MAX_REPORT = 2**26
 class Engine:
     def __init__(self, cluster: str) -> None:
         """`cluster` tells this cluster's nodes from those of others in the engine's listings."""
-        self._cluster = cluster
+        self.cluster = cluster
         self._process: asyncio.subprocess.Process | None = None
         self._pool: NodePool | None = None
         self._turn = asyncio.Lock()
@@ -35,20 +35,27 @@ class Engine:
             except (OSError, ValueError):
                 report = Report(None, f"the provider for {pool.provider} ended; the head's log may say why")
             if report.nodes is None:
-                self.close()  # the next round connects afresh
+                await self.end()  # the next round connects afresh
             return report
 
     async def _exchange(self, pool: NodePool, round: Round) -> Report:
         greeting = b""
         if self._process is None or pool != self._pool:
             self.close()
-            self._pool, greeting = pool, msgspec.json.encode((self._cluster, pool)) + b"\n"
+            self._pool, greeting = pool, msgspec.json.encode((self.cluster, pool)) + b"\n"
             self._process = await asyncio.create_subprocess_exec(
                 *own_command("shoal.providers.host"), stdin=subprocess.PIPE, stdout=subprocess.PIPE, limit=_MAX_REPORT
             )
         assert self._process.stdin and self._process.stdout
         self._process.stdin.write(greeting + msgspec.json.encode(round) + b"\n")
         return msgspec.json.decode(await self._process.stdout.readline(), type=Report)
+
+    async def end(self) -> None:
+        process = self._process
+        self.close()
+        if process:
+            with contextlib.suppress(TimeoutError):  # a child of its own may hold its pipes open
+                await asyncio.wait_for(process.wait(), 1)
 
     def close(self) -> None:
         process, self._process = self._process, None
