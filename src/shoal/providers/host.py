@@ -55,7 +55,9 @@ def run(provider: Provider, round: Round) -> Report:
 
 
 def _brief(text: str) -> str:
-    return " ".join(text.split())[:_MAX_WORDS].encode(errors="replace").decode()
+    """The middle is dropped: Ray quotes whole tracebacks, whose reason comes last."""
+    text, half = " ".join(text.split()), _MAX_WORDS // 2
+    return (text if len(text) <= _MAX_WORDS else f"{text[:half]} ... {text[-half:]}").encode(errors="replace").decode()
 
 
 def _words(error: Exception) -> str:
