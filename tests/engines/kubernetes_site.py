@@ -108,7 +108,7 @@ class Kubelet(threading.Thread):
         self._site, self._environ = site, environ
         self._client = client
         self._api = client.CoreV1Api(config.new_client_from_config(str(site.admin)))
-        self._kill_at = {}
+        self._told_at = {}
         self._done = threading.Event()
 
     def __enter__(self):
@@ -137,10 +137,10 @@ class Kubelet(threading.Thread):
         if pod.metadata.deletion_timestamp:
             if process is None or process.poll() is not None:
                 self._api.delete_namespaced_pod(name, "shoal", grace_period_seconds=0)
-            elif name not in self._kill_at:
-                self._kill_at[name] = time.monotonic() + pod.metadata.deletion_grace_period_seconds
+            elif name not in self._told_at:
+                self._told_at[name] = time.monotonic()
                 process.terminate()
-            elif time.monotonic() > self._kill_at[name]:
+            elif time.monotonic() > self._told_at[name] + pod.metadata.deletion_grace_period_seconds:
                 self.kill(name)
         elif process is None and not self.paused:
             self._launch(pod)

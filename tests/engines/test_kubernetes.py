@@ -109,6 +109,18 @@ def test_pods_are_listed_in_pages_and_again_when_a_page_has_expired(engine, monk
     assert provider.nodes() == {}
 
 
+def test_an_init_container_that_is_stuck_is_quoted_and_counts_against_the_start_timeout():
+    from shoal.providers.kubernetes import sighting
+
+    status = {
+        "phase": "Pending",
+        "initContainerStatuses": [{"name": "fetch", "state": {"waiting": {"reason": "ImagePullBackOff"}}}],
+        "containerStatuses": [{"name": "agent", "state": {"waiting": {"reason": "PodInitializing"}}}],
+    }
+    seen = sighting({"metadata": {"name": "p"}, "spec": {"containers": [{"name": "agent"}]}, "status": status})
+    assert (seen.state, seen.note) == ("running", "ImagePullBackOff")
+
+
 def test_the_heads_pod_is_admitted_and_its_commands_and_probes_work(engine, tmp_path):
     pod = json.loads(until(lambda: engine.site.kubectl("get", "pod", "shoal-0", "--output=json", check=False)))["spec"]
     assert engine.site.get("persistentvolumeclaim", "state-shoal-0")

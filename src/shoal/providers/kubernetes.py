@@ -25,6 +25,7 @@ _library: Any = kubernetes  # it is only partly typed
 
 PAGE = 500
 _TIMEOUT = 30
+_GRACE = 5  # for a pod that we stop, which has nothing left to drain. With 0, no kubelet would confirm its end.
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 # Why a container waits when nothing is wrong. Any other reason starts the clock of `start_timeout`.
 _ON_ITS_WAY = "ContainerCreating", "PodInitializing"
@@ -90,7 +91,7 @@ class KubernetesProvider:
     def stop(self, names: list[str]) -> None:
         for name in names:
             try:
-                self._call("DELETE", f"pods/{self._prefix}{name}")
+                self._call("DELETE", f"pods/{self._prefix}{name}", gracePeriodSeconds=_GRACE)
             except ApiError as error:
                 if error.status != HTTPStatus.NOT_FOUND:
                     raise
@@ -161,8 +162,10 @@ def sighting(pod: Object) -> Sighting:
         return Sighting("ended", _words(status) or _words(state.get("terminated", {})), handle)
     if "deletionTimestamp" in pod["metadata"]:
         return Sighting("ending", "", handle)
-    if (waiting := state.get("waiting")) and waiting.get("reason") not in _ON_ITS_WAY:
-        return Sighting("running", _words(waiting), handle)
+    # While an init container is stuck, the agent's own says only PodInitializing.
+    for each in *(each.get("state", {}) for each in status.get("initContainerStatuses", ())), state:
+        if (waiting := each.get("waiting")) and waiting.get("reason") not in _ON_ITS_WAY:
+            return Sighting("running", _words(waiting), handle)
     if status.get("phase", "Pending") == "Pending":
         unmet = [each for each in status.get("conditions", ()) if each["type"] == "PodScheduled"]
         return Sighting("queued", _words(waiting or next(iter(unmet), {})) or "Pending", handle)
