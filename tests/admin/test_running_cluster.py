@@ -98,7 +98,7 @@ def test_draining_checks_every_name_first_and_lets_work_go_on(client, command):
     assert command("drain", "gpu-a")[1] == "gpu-a is draining, with work in 1 lease.\n"
     assert command("drain", "cpu-b", "--wait")[0] == 0
     assert [node.state for node in client.nodes()] == ["draining", "drained"]
-    assert [(node.state, node.leases) for node in client.status().nodes] == [("draining", 1), ("draining", 0)]
+    assert [(node.state, node.leases) for node in client.status().nodes] == [("draining", 1), ("drained", 0)]
     assert "Draining: gpu-a, cpu-b." in [finding.text for finding in client.doctor()]
     command("resume", "gpu-a", "cpu-b")
     assert [node.state for node in client.nodes()] == ["up", "up"]

@@ -107,8 +107,8 @@ def test_a_node_counts_while_it_drains_or_is_away_and_not_once_it_is_removed(mac
                 print(type(error).__name__)
         """).strip()
 
-    first.shoal("drain", "two")
-    assert (first.states()["two"], fate(0.3)) == ("draining", "GetTimeoutError")
+    first.shoal("drain", "two", "--wait")
+    assert (first.states()["two"], fate(0.3)) == ("drained", "GetTimeoutError")
     first.shoal("resume", "two")
     assert fate(20) == "ran"
     second.shoal("down")

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Literal, Self, TypeVar
+from typing import Self, TypeVar
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from shoal.client.session import Session
 from shoal.client.visit import PATIENCE, visit
 from shoal.model.messages import Message
 from shoal.model.messages.applications import ApplicationReport, KillApplication, ListApplications
-from shoal.model.messages.cluster import ListNodes, NodeInfo
+from shoal.model.messages.cluster import ListNodes, NodeInfo, NodeState
 from shoal.model.messages.health import Examine, Finding
 from shoal.model.messages.services import (
     ApplyConfig,
@@ -38,7 +38,7 @@ class NodeReport(Struct, frozen=True):
     rack: str
     partition: str
     labels: dict[str, str]
-    state: Literal["up", "draining", "drained", "away"]
+    state: NodeState
     resources: dict[str, float]
     available: dict[str, float]
 

@@ -14,7 +14,7 @@ from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.errors import InfeasibleError
 from shoal.model.messages import ForProcess, Message
-from shoal.model.messages.cluster import Credentials, Endpoint, Introduce, OpenApp, Program
+from shoal.model.messages.cluster import Credentials, Endpoint, Introduce, NodeState, OpenApp, Program
 from shoal.model.messages.leases import ActorLaunch, Ending, LeaseEnded, LeaseStarted, Need, StartLease
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Placement
@@ -154,6 +154,11 @@ class Cluster:
     def may_act_for(self, member: Member, user: str) -> bool:
         guests = self.guests.get(member.name)
         return (member.accounts is None or user in member.accounts) and (guests is None or user in guests)
+
+    def state(self, member: Member) -> NodeState:
+        if member.id not in self.members:
+            return "away"
+        return "drained" if member.drained else "draining" if member.draining else "up"
 
     def is_on_a_pool(self, sender: Sender) -> bool:
         member = self.members.get(sender.process[ids.NODE])

@@ -159,6 +159,5 @@ class Members(Part):
             free = self._scheduler.available(name, *lender) + leaving.get(name, Resources()) if up else Resources()
             free = replace(free, cpus=min(free.cpus, member.spec.resources.cpus))  # what leaves may have been sublet
             host = member.endpoint.host if member.endpoint else ""
-            state = "away" if not up else "drained" if member.drained else "draining" if member.draining else "up"
-            nodes.append(NodeInfo(member.id, self._indexes[name], member.spec, state, host, free))  # type: ignore[arg-type]
+            nodes.append(NodeInfo(member.id, self._indexes[name], member.spec, cluster.state(member), host, free))
         return nodes

@@ -112,7 +112,7 @@ class Overview(Part):
         return NodeStatus(
             member.name,
             member.id.hex(),
-            "away" if not here else "draining" if member.draining else "up",
+            cluster.state(member),
             spec.rack,
             spec.partition,
             spec.labels,

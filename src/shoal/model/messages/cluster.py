@@ -11,6 +11,8 @@ from shoal.model.serials import Ranges
 
 Env = tuple[tuple[str, str], ...]
 
+NodeState = Literal["up", "draining", "drained", "away"]
+
 
 class Credentials(Struct, frozen=True):
     """All PEM."""
@@ -122,7 +124,7 @@ class NodeInfo(Struct):
     id: bytes  # new each time that its agent starts
     index: int  # kept for its name
     spec: NodeSpec
-    state: Literal["up", "draining", "drained", "away"]
+    state: NodeState
     host: str
     available: Resources
 

@@ -1,10 +1,9 @@
 """One picture of the whole cluster. Amounts are under the names that `cluster_resources` uses."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from shoal.model.messages import Message
+from shoal.model.messages.cluster import NodeState
 from shoal.model.messages.devices import BUSY_PERCENT
 
 
@@ -63,7 +62,7 @@ class GpuCounts(Struct):
 class NodeStatus(Struct, frozen=True):
     name: str
     id: str
-    state: Literal["up", "draining", "away"]
+    state: NodeState
     rack: str
     partition: str
     labels: dict[str, str]
