@@ -43,8 +43,8 @@ def offer(ticket: Ticket, folder: str) -> NodeOptions:
     )
 
 
-def _credentials(ticket: Ticket) -> Credentials:
-    """The head may be restarting."""
+def _credentials(ticket: Ticket, parents: list[int]) -> Credentials:
+    """The head may be restarting. `parents` become readable when the engine has stopped this node."""
     deadline = time.monotonic() + ticket.head_timeout
     while True:
         try:
@@ -53,13 +53,14 @@ def _credentials(ticket: Ticket) -> Credentials:
             if time.monotonic() + _RETRY > deadline:
                 raise
             print(error, file=sys.stderr, flush=True)
-        time.sleep(_RETRY)
+        if select.select(parents, [], [], _RETRY)[0]:
+            sys.exit(0)
 
 
-def _run(ticket: Ticket, folder: str, parent: int | None) -> int:
+def _run(ticket: Ticket, folder: str, parents: list[int]) -> int:
     os.chmod(folder, 0o700 if os.geteuid() else 0o711)  # as any home
     home = Home(folder)
-    home.save(home.credentials, _credentials(ticket))
+    home.save(home.credentials, _credentials(ticket, parents))
     home.save(home.membership, Membership(head=ticket.head, name=ticket.spec.name, node=offer(ticket, folder)))
     tenure = Tenure(ticket.head_timeout, time.monotonic())
     options = AgentOptions(os.fsencode(folder), tenure, parent=os.getpid(), patient=True)
@@ -72,7 +73,7 @@ def _run(ticket: Ticket, folder: str, parent: int | None) -> int:
 
     signal.signal(signal.SIGTERM, drain)
     try:
-        select.select([linux.open_process(pid) for pid in (agent.process.pid, parent) if pid], [], [])
+        select.select([linux.open_process(agent.process.pid), *parents], [], [])
     finally:
         code = agent.stop(linux.STOP_CLUSTER)
     return code
@@ -86,7 +87,7 @@ def main() -> int | str:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shoal-node-", ignore_cleanup_errors=True))
         cleanup.callback(linux.end_descendants)  # jobs outlive an agent, for the next to adopt; here none will come
         try:
-            return _run(ticket, folder, int(sys.argv[1]) if sys.argv[1:] else None)
+            return _run(ticket, folder, [linux.open_process(int(pid)) for pid in sys.argv[1:]])
         except ShoalError as error:
             return str(error)
 
