@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from shoal.head.cluster import AppRequest, Member, Placed
 from shoal.head.custom.frameworks import Wish
-from shoal.head.work.actors import Actor
+from shoal.head.work.actor_state import Actor
 from shoal.head.work.pools import Pool, lost_with
 from shoal.model import ids
 from shoal.model.errors import InfeasibleError

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import astuple
 
 from shoal.head.cluster import App
-from shoal.head.work.actors import Actor
+from shoal.head.work.actor_state import Actor
 from shoal.model.messages.attempts import LogChunk
 from shoal.model.messages.programs import (
     KEPT_OUTPUT,

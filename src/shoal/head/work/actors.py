@@ -1,13 +1,11 @@
 """Keeps actors alive, from an opaque launch record and a restart policy."""
 
-from dataclasses import dataclass, field
-
-from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal.head.allowances import check_names
-from shoal.head.cluster import AppRequest, Cluster, Member, Placed
+from shoal.head.cluster import Cluster, Member, Placed
 from shoal.head.part import Part
+from shoal.head.work.actor_state import Actor, ActorRecord
 from shoal.head.work.apps import Apps
 from shoal.model import ids
 from shoal.model.errors import InfeasibleError, NameTakenError, ShoalError
@@ -29,48 +27,6 @@ from shoal.wire.codec import LATER, Sender, answer, respond
 
 _UNKNOWN = Ending(Cause.FINISHED, "has ended")
 _UNUSED = Ending(Cause.FINISHED, "ended with its last handle")
-
-
-@dataclass(eq=False)
-class Actor(AppRequest):
-    """Also the id of its request."""
-
-    spec: CreateActor
-    restarts_left: int  # negative for no limit
-    lease: Lease | None = None
-    up: ActorUp | None = None
-    down: ActorDown | None = None  # the end of its last life
-    stop: StopLease | None = None  # what its present lease has been sent
-    doomed: bool = False  # its present life is its last
-    unused: bool = False
-    watchers: set[bytes] = field(default_factory=set)
-    killers: list[Sender] = field(default_factory=list)  # who wait for its lease to end
-
-    @property
-    def id(self) -> bytes:
-        return self.spec.launch.actor
-
-    @property
-    def app(self) -> bytes:
-        return self.id[ids.APP]
-
-    @property
-    def death(self) -> ActorDown | None:
-        """Set once it will never run again."""
-        return self.down if self.down and self.down.final else None
-
-
-class _Record(Struct):
-    """What changes in an actor. Its `CreateActor`, which can be large, is journaled apart."""
-
-    restarts: int
-    restarts_left: int
-    lease: Placed | None
-    down: ActorDown | None
-    stop: StopLease | None
-    doomed: bool
-    unused: bool
-    ready: bool
 
 
 def _name_key(process: bytes, namespace: str, name: str | None) -> tuple[bytes, str, str | None]:
@@ -99,10 +55,10 @@ class Actors(Part):
         cluster.owners[Actor] = self
 
     def _save(self, actor: Actor) -> None:
-        def record() -> _Record:
+        def record() -> ActorRecord:
             placed, ready = Placed.of(actor.lease) if actor.lease else None, actor not in self._unready
             restarts = actor.spec.launch.restarts, actor.restarts_left
-            return _Record(*restarts, placed, actor.down, actor.stop, actor.doomed, actor.unused, ready)
+            return ActorRecord(*restarts, placed, actor.down, actor.stop, actor.doomed, actor.unused, ready)
 
         self._cluster.journal.save("actor life", actor.id, record)
 
@@ -114,7 +70,7 @@ class Actors(Part):
     def restore(self) -> list[tuple[Lease, InGroup | None]]:
         """Gives the leases that the journal knows of, for the scheduler to adopt. `ask_again` follows that."""
         cluster, leases = self._cluster, []
-        lives = cluster.journal.load("actor life", _Record)
+        lives = cluster.journal.load("actor life", ActorRecord)
         for id, spec in cluster.journal.load("actor", CreateActor).items():
             life = lives[id]
             if life.down and life.down.final:
