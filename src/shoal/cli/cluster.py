@@ -193,6 +193,7 @@ def down(yes: bool) -> None:
       shoal drain gpu-03 --wait && shoal down
     """
     from shoal.client import machine, services
+    from shoal.head.scaling.farewell import give_back_without_head
     from shoal.model.homes import own_home
 
     home = own_home()
@@ -204,9 +205,8 @@ def down(yes: bool) -> None:
     if not yes and sys.stdin.isatty() and (leases := machine.work_at_stake(home)):
         confirm(f"This ends the work in {counted(leases, 'lease')}; `shoal restart` would keep jobs. Stop?", yes)
     stopped = services.stop(home)
-    if "head" in stopped and os.path.exists(home.left_behind):
-        left = " ".join(home.load(home.left_behind, list[str]))
-        raise ClusterError(f"The cluster has stopped. {left} They end by themselves once they miss their head.")
+    if left := give_back_without_head(home):
+        raise ClusterError(f"The services here have stopped. {' '.join(left)} Run `shoal down` again to stop those.")
     if stopped:
         return say("The cluster has stopped." if "head" in stopped else "This node has stopped.")
     note(f"Nothing is running in {home.path}.")
