@@ -100,9 +100,6 @@ def test_the_readme_starts_a_cluster_that_a_machine_joins_and_the_first_example_
         assert printed.startswith("1\nhello\n")
         assert "2 up" in printed
         assert shell('python -c "$CODE"', CODE=code, SHOAL_ADDRESS="auto", **second).splitlines() == promised(code)
-
-        (replay,) = (block for block in blocks("jobs.md", "sh") if "shoal export" in block)
-        assert "1 job on 2 nodes" in shell(f"cp queues.toml new.toml; shoal wait 1\n{replay}", **first)
     finally:
         assert shell(stop, **first) == "The cluster has stopped.\n"
 

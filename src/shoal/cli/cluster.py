@@ -172,7 +172,7 @@ def restart() -> None:
 
     \b
     Example:
-      pip install --upgrade shoal && shoal restart
+      git pull && pip install . && shoal restart
     """
     from shoal.client import machine
     from shoal.model.homes import own_home
