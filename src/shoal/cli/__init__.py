@@ -4,6 +4,8 @@ Only the module of the command that is run is loaded. Help and completion load t
 Shoal inside its commands. It uses Click because Typer loads pydantic for each command, which takes over 100 ms.
 """
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -101,6 +103,7 @@ def app() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python searches all that was loaded for cycles as it exits
     sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 (it is None after `>&-`)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may hold letters that the locale lacks
