@@ -30,6 +30,8 @@ def _subjects(message: Message) -> Iterable[bytes]:
             return holder, *(object for object, _ in changes)
         case Declare(objects) | DeclareSpares(objects) | Fetch(objects) | Recover(objects) | Survey(objects):
             return objects
+        case Allocate(objects):
+            return objects
         case Inquire(id, objects):
             return id, *objects
         case Findings(id, _, keepsakes) | Bequeath(id, keepsakes):
@@ -40,7 +42,7 @@ def _subjects(message: Message) -> Iterable[bytes]:
             return id, *pins
         case Entrust(call, _, pins, results, _, worker):
             return call, *pins, *results, worker or call
-        case Claim(id) | Allocate(id) | Localize(id) | Pull(id) | Watch(id) | Gone(id) | Printed(id):
+        case Claim(id) | Localize(id) | Pull(id) | Watch(id) | Gone(id) | Printed(id):
             return (id,)
         case ForProcess(id) | FromProcess(id) | WantPiece(id) | Piece(id):
             return (id,)

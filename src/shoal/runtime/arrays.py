@@ -22,7 +22,8 @@ def reduce(array: Any, *, writable: bool) -> Any:
 def rebuild(buffer: Any, char: str, shape: tuple[int, ...]) -> Any:
     import numpy
 
-    return numpy.frombuffer(buffer, char).reshape(shape)
+    flat = numpy.frombuffer(buffer, char)
+    return flat if len(shape) == 1 else flat.reshape(shape)
 
 
 class _Blank(tuple[str, tuple[int, ...]]):

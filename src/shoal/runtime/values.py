@@ -16,7 +16,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FunctionType, MethodDescriptorType, NoneType, SimpleNamespace
 from typing import Any
 
@@ -24,12 +24,12 @@ import cloudpickle
 
 from shoal.client.session import Session
 from shoal.model import ids
-from shoal.model.messages.objects import Allocate
 from shoal.runtime import arrays, current, tensors
 from shoal.runtime.failures import Failure, revive
 from shoal.runtime.objects import Objects, Ref
 from shoal.runtime.places import STORED
 from shoal.runtime.refs import ObjectRef
+from shoal.runtime.stock import Stock
 from shoal.runtime.transfers import Transfers
 from shoal.runtime.writable import Writable
 from shoal.store.views import Views, blob_size
@@ -119,7 +119,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table  # cloudpickle's is a `ChainMap`, which costs a microsecond for each object
 
     def __init__(self) -> None:
-        self.ordinary: dict[type, Coder | None] = {}  # kinds in this value that need nothing special
+        self.ordinary: dict[type, Coder | None] = {}  # kinds in this value that need no second look
         self.pieces: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
         self.refs: list[Ref] = []
@@ -144,7 +144,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind in coders:
             return _restore, (kind, coders[kind], coders[kind][0](value))
         if kind is _array_kind():
-            return arrays.reduce(value, writable=self.private)
+            if not self.reducer:
+                self.ordinary[kind] = self._reduce_array
+            return self._reduce_array(value)
         if kind is CodeType:
             # cloudpickle would drop the file's name, and with it the source lines of remote tracebacks.
             return marshal.loads, (marshal.dumps(value),)
@@ -163,6 +165,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         reduced = cloudpickle.Pickler.reducer_override(self, value)
         return _reduce_class(value, reduced) if issubclass(kind, type) else reduced
+
+    def _reduce_array(self, array: Any) -> Any:
+        return arrays.reduce(array, writable=self.private)
 
     def reset(self) -> None:
         self.clear_memo()
@@ -184,8 +189,7 @@ class Values:
     """Never call these inside `reactor.run`: they run users' code, and may wait for the agent."""
 
     def __init__(self, session: Session, objects: Objects, views: Views) -> None:
-        self._session = session
-        self._objects = objects
+        self._stock = Stock(session, objects)
         self.views = views
         self._picklers: list[_Pickler] = []
         self.transfers = Transfers(session, objects)
@@ -201,7 +205,7 @@ class Values:
             header = arrays.header(value.dtype.char, value.shape)
             if value.nbytes < large or inline:
                 return header, [value.tobytes()] if private else (value.tobytes(),), (), None
-            return self._store([[header], [pickle.PickleBuffer(value).raw()]], (), private)
+            return self._store([header], [pickle.PickleBuffer(value).raw()], (), private)
         try:
             pickler = self._picklers.pop()
         except IndexError:
@@ -215,18 +219,16 @@ class Values:
         if length + sum(map(len, buffers)) < large or inline:
             encoded: Any = b"".join(pieces), (list if private else tuple)(map(bytes, buffers)), refs, None
         else:
-            encoded = self._store([pieces, *([buffer] for buffer in buffers)], refs, private)
+            encoded = self._store(pieces, buffers, refs, private)
         pickler.reset()
         if length < 4096:  # a pickler's memo never shrinks, and a large one is slow to clear
             self._picklers.append(pickler)
         return encoded
 
-    def _store(self, parts: list[list[Any]], refs: tuple[Ref, ...], private: bool) -> tuple[Any, ...]:
-        sizes = tuple(sum(map(len, pieces)) for pieces in parts)
-        self._objects.sweep()  # what has just been dropped is the best place to write
-        blob = self._objects.new_shared()
-        offset: int | None = self._session.ask(Allocate(blob.binary(), blob_size(sizes)), int | None)  # type: ignore[arg-type]
-        self.views.write(blob.binary(), offset, parts)
+    def _store(self, pieces: list[Any], buffers: Sequence[memoryview], refs: tuple[Ref, ...], private: bool) -> Any:
+        sizes = (sum(map(len, pieces)), *map(len, buffers))
+        blob, offset = self._stock.take(blob_size(sizes))
+        self.views.write(blob.binary(), offset, pieces, buffers)
         return b"", [] if private else (), (*refs, blob), (offset, sizes, "", STORED)
 
     def decode(self, encoded: Any) -> Any:

@@ -4,7 +4,8 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 from shoal import linux
@@ -13,21 +14,23 @@ from shoal.model.errors import OutOfDiskError
 from shoal.store.arenas import is_disk_full, spill_path
 from shoal.store.copying import copy
 
+_Bytes = bytes | memoryview
+
 _ALIGNMENT = 64
 _WORTH_MAPPING = 2**20  # less is copied sooner, and a process may have only 65,530 mappings
 
 
-def _starts(sizes: Sequence[int]) -> Iterator[int]:
+def _starts(sizes: Sequence[int]) -> list[int]:
     """Where each part of a blob begins, and then where the blob ends."""
-    start = 0
-    for size in sizes:
-        yield start
-        start += -(-size // _ALIGNMENT) * _ALIGNMENT
-    yield start
+    return [0, *accumulate([-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes])]
 
 
 def blob_size(sizes: Sequence[int]) -> int:
-    return max(_starts(sizes))
+    return _starts(sizes)[-1]
+
+
+def _parts(whole: memoryview, sizes: Sequence[int]) -> list[memoryview]:
+    return [whole[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)]
 
 
 class Views:
@@ -40,23 +43,24 @@ class Views:
         # What exports each blob's buffer. It lives as long as any array or view that was made from it.
         self._live: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 
-    def write(self, blob: bytes, offset: int | None, parts: Sequence[Sequence[bytes | memoryview]]) -> None:
-        """Lay out parts, each given in pieces."""
-        sizes = [sum(map(len, pieces)) for pieces in parts]
+    def write(self, blob: bytes, offset: int | None, pieces: Sequence[_Bytes], rest: Sequence[_Bytes]) -> None:
+        """Lay out parts, of which the first is given in pieces."""
+        lengths = list(map(len, pieces))
+        sizes = [sum(lengths), *map(len, rest)]
+        starts = [*accumulate(lengths[:-1], initial=0), *_starts(sizes)[1:]]
+        placed = zip(starts, chain(pieces, rest), strict=False)
         if offset is None:
-            return self._spill(blob, sizes, parts)
-        for start, pieces in zip(_starts(sizes), parts, strict=False):
-            start += offset
-            for piece in pieces:
-                copy(self._writable[start : start + len(piece)], piece)
-                start += len(piece)
+            return self._spill(blob, sizes, placed)
+        whole = self._writable[offset:]
+        for start, piece in placed:
+            copy(whole[start : start + len(piece)], piece)
 
-    def _spill(self, blob: bytes, sizes: list[int], parts: Sequence[Sequence[bytes | memoryview]]) -> None:
+    def _spill(self, blob: bytes, sizes: list[int], placed: Iterable[tuple[int, _Bytes]]) -> None:
         try:
             with open(spill_path(self._spill_dir, blob), "xb") as file:
-                for start, pieces in zip(_starts(sizes), parts, strict=False):
+                for start, piece in placed:
                     file.seek(start)
-                    file.writelines(pieces)
+                    file.write(piece)
                 file.truncate(blob_size(sizes))
         except OSError as error:
             if not is_disk_full(error):
@@ -78,14 +82,14 @@ class Views:
             exporter = (ctypes.c_ubyte * size).from_address(mapping.address + (offset or 0))
             vars(exporter).update(mapping=mapping, keep=keep)
             self._live[blob] = exporter
-        whole = memoryview(exporter).cast("B").toreadonly()
-        return [whole[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)]
+        return _parts(memoryview(exporter).cast("B").toreadonly(), sizes)
 
     def read_private(self, blob: bytes, offset: int | None, sizes: Sequence[int], keep: object) -> list[memoryview]:
         """Like `read`, but the parts can be written to, and no other reader sees that."""
-        shared, size = self.read(blob, offset, sizes, keep), blob_size(sizes)
-        if size < _WORTH_MAPPING:
-            return [memoryview(bytearray(part)) for part in shared]
+        if (size := blob_size(sizes)) < _WORTH_MAPPING:
+            parts = self.read(blob, offset, sizes, keep) if offset is None else _parts(self._writable[offset:], sizes)
+            return [memoryview(bytearray(part)) for part in parts]
+        shared = self.read(blob, offset, sizes, keep)
         lead = (offset or 0) % mmap.PAGESIZE
         if offset is None:
             with open(spill_path(self._spill_dir, blob), "rb") as file:
@@ -94,8 +98,7 @@ class Views:
             mapping = linux.PrivateMapping(self._arena, lead + size, offset - lead)
         exporter = (ctypes.c_ubyte * size).from_address(mapping.address + lead)
         vars(exporter).update(mapping=mapping, keep=shared)  # pages that were never written to are still the blob's
-        whole = memoryview(exporter).cast("B")
-        return [whole[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)]
+        return _parts(memoryview(exporter).cast("B"), sizes)
 
     def kept(self) -> list[Any]:
         """The `keep` of every blob that something can still see."""

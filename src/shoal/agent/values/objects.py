@@ -117,11 +117,13 @@ class Objects:
             self._spares.remove(object)
             self._post.tell(object[ids.PROCESS], SpareWanted(object))
 
-    def _on_allocate(self, sender: Sender, message: Allocate) -> int | None:
-        if message.object[ids.PROCESS] != sender.process or not self._arenas.is_open(sender.process[ids.APP]):
+    def _on_allocate(self, sender: Sender, message: Allocate) -> list[int | None]:
+        process = sender.process
+        if any(id[ids.PROCESS] != process for id in message.objects) or not self._arenas.is_open(process[ids.APP]):
             raise ClusterError("This application has ended.")
-        self.ledger.declare(message.object, sender.process)
-        return self._arenas.allocate(message.object, message.size)
+        for object in message.objects:
+            self.ledger.declare(object, process)
+        return [self._arenas.allocate(object, message.size) for object in message.objects]
 
     def _on_declare_actor(self, sender: Sender, message: DeclareActor) -> None:
         self.ledger.declare(message.object, sender.process)

@@ -41,9 +41,9 @@ class Claim(Message):
 
 
 class Allocate(Message):
-    """Declare an object that stands for a range of bytes. The answer is its offset in the arena, or None for disk."""
+    """Declare objects that each stand for a range of bytes. The answer is their offsets, with None for disk."""
 
-    object: bytes
+    objects: list[bytes]
     size: int
 
 
