@@ -70,9 +70,8 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
     head.add(fleet := Fleet(head, gate, registry, owner, address))
     registry.remember({**settings, "listen": address or ""})
     service = gate.service = HeadService(head, config.scheduler.node_timeout, log)
-    for stale in home.head, home.left_behind:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(stale)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(home.head)
     for listener in (*listeners, listen(home.head)):
         serve(listener, gate.accept)
     life.cleanup.callback(os.unlink, home.head)
@@ -83,7 +82,6 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
         await service.hear_last_words()
         if left := await fleet.give_all_back():
             log(" ".join(left))
-            home.save(home.left_behind, left)
         life.over.set()
 
     life.on_signal(linux.STOP_CLUSTER, lambda: life.run(stop_cluster()))

@@ -15,7 +15,6 @@ class Home:
         self.path = os.path.abspath(os.fsdecode(path))
         self.agent = self.file("agent")  # sockets
         self.head = self.file("head")
-        self.left_behind = self.file("left-behind.json")  # the pools that a head could not empty as it stopped
         self.membership = self.file("node.json")
         self.credentials = self.file("credentials.json")
         self.cluster = self.file("cluster.json")
