@@ -205,10 +205,11 @@ class _Attempt:
         self._stopping = True
 
     def _signal_all(self, *signums: int) -> None:
-        """Each process gets each once. Signalling the command's group as one also catches a child just being forked."""
-        targets = linux.descendants(os.getpid())
-        if self._exit.code is None:  # so the group's id is still its own
-            targets = [-self._pid, *(pid for pid in targets if _group_of(pid) != self._pid)]
+        """Each process gets each once. Signalling a group as one also catches a child just being forked."""
+        # The command has a session of its own, so the groups of its descendants hold nobody else.
+        groups = [self._pid] if self._exit.code is None else []  # so the group's id is still its own
+        groups += map(_group_of, linux.descendants(os.getpid()))
+        targets = [-group for group in dict.fromkeys(groups) if group > 1 and group != os.getpgrp()]
         for signum in signums:
             for target in targets:
                 _send(target, signum)
