@@ -13,4 +13,5 @@ def count(*values: object) -> int:
 
 
 def numbers(count: int) -> Iterator[int]:
-    yield from range(count)
+    for number in range(count):  # noqa: UP028 - Ray calls `send`, which a range's iterator lacks
+        yield number
