@@ -12,7 +12,7 @@ import psutil
 
 SIGNAL = signal.SIGRTMIN + 1
 _HISTORIES = (
-    ("shoal.head.programs", "_KEPT"),
+    ("shoal.head.programs.part", "_KEPT"),
     ("shoal.head.custom.lease_api", "_HISTORY"),
     ("shoal.head.requests", "_REPEATS"),
     ("shoal.scheduler.shapes", "_KEPT_UNUSED"),

@@ -2,7 +2,9 @@ import asyncio
 import concurrent.futures as cf
 import os
 import signal
+import sys
 import threading
+import traceback
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
@@ -12,7 +14,7 @@ import pytest
 import shoal
 from tests.guarantees.faults import Unloadable
 from tests.interfaces import work
-from tests.runtime.support import GLANCE_S, PATIENCE_S, is_running, wait_for_exit
+from tests.runtime.support import GLANCE_S, PATIENCE_S, eventually, is_running, wait_for_exit
 
 
 @pytest.fixture(params=[{}, {"initializer": int}], ids=["tasks", "own processes"])
@@ -105,9 +107,14 @@ def test_a_waiting_call_can_be_cancelled_and_a_running_one_cannot(make, board):
 def test_a_wait_that_was_interrupted_loses_nothing(make, board):
     future = make().submit(board.hold)
     board.wait("task")
+
+    def interrupt(thread):
+        eventually(lambda: "result" in [call.name for call in traceback.extract_stack(sys._current_frames()[thread])])
+        signal.pthread_kill(thread, signal.SIGUSR1)
+
     before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    threading.Timer(0.01, interrupt, (threading.get_ident(),)).start()
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.01, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
         future.result()
     signal.signal(signal.SIGUSR1, before)
     board.release()

@@ -15,7 +15,7 @@ from tests.runtime.support import eventually
 
 
 def test_an_agent_that_the_head_gave_up_adopts_its_jobs_in_its_next_life(tmp_path):
-    (config := tmp_path / "config.toml").write_text('[scheduler]\nnode_timeout = "1s"\n')
+    (config := tmp_path / "config.toml").write_text('[scheduler]\nnode_timeout = "3s"\n')
     os.mkfifo(gate := tmp_path / "gate")
     with Cluster(config) as cluster, visit(cluster.address) as session, shoal.JobClient(cluster.address) as jobs:
 
