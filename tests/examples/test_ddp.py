@@ -16,6 +16,7 @@ def test_a_gang_that_is_preempted_resumes_to_the_same_weights(pytestconfig, tmp_
     """The demonstration submits examples/ddp_train.py."""
     (tmp_path / "sitecustomize.py").write_text(NO_COLLECTING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # torch leaves a folder there
     command = [sys.executable, "examples/ddp_preempted.py"]
     demo = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
 

@@ -1,15 +1,18 @@
 """The search finds what scikit-learn finds on one core."""
 
+from importlib.util import module_from_spec, spec_from_file_location
+
 import pytest
 
 import shoal
 
 
-@pytest.fixture
-def model_search():
-    from examples import model_search
-
-    return model_search
+@pytest.fixture(scope="module")
+def model_search(pytestconfig):
+    """As a script that workers cannot import. Otherwise each leaderboard would load scikit-learn."""
+    spec = spec_from_file_location("script", pytestconfig.rootpath / "examples/model_search.py")
+    spec.loader.exec_module(script := module_from_spec(spec))
+    return script
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -151,6 +152,8 @@ class Lab:
 
     def __enter__(self):
         with contextlib.ExitStack() as self._cleanup:
+            # A gateway that is killed leaves its temporary folder behind.
+            self._cleanup.enter_context(mock.patch.dict(os.environ, TMPDIR=str(self.folder)))
             self.router = self._cleanup.enter_context(contextlib.closing(Network()))
             self.router.ip(f"route add blackhole {BEHIND_NAT}")
             with self.router.inside():
