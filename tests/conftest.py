@@ -18,6 +18,9 @@ SLOW = (
     "cluster/test_gpu_bookings.py",
     "examples/test_two_teams.py",
     "examples/test_ddp.py",
+    "examples/test_model_search.py",
+    "examples/test_docs.py",
+    "cluster/test_commands.py",
     "sharing/test_eviction.py",
     "runtime/test_scheduling.py",
 )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from shoal.head.core import Head
 from shoal.head.jobs.rejoin import Rejoin
+from tests.guarantees.simulation.judge import Judge
 from tests.guarantees.simulation.run import RARE_STATES, simulate
 
 SEEDS = range(100)
@@ -59,6 +60,7 @@ def leave_adopted_jobs_off_the_books(patch):
 )
 def test_a_planted_fault_is_caught(plant, verdict, monkeypatch):
     plant(monkeypatch)
+    monkeypatch.setattr(Judge, "_check_head", lambda self: None)  # half of the time, and no verdict here is from it
     with pytest.raises(AssertionError, match=verdict):
         for seed in range(1000):
             simulate(seed)
