@@ -77,6 +77,7 @@ _INTERFACES = (
     Workload("executor_tiny_arrays", "Executor: 1,000 arrays of 8 numbers", "calls/s", {"pool": 2}),
     Workload("executor_burst_20k", "Executor: bursts of 16 arrays of 20 KB", "calls/s", {"pool": 1}),
     Workload("executor_burst_200k", "Executor: bursts of 16 arrays of 200 KB", "calls/s", {"pool": 1}),
+    Workload("executor_burst_uneven", "Executor: bursts of 16 arrays of 100 to 300 KB", "calls/s", {"pool": 1}),
     Workload("executor_objects", "Executor: lists of 30,000 dates", "calls/s", {"pool": 1}),
     Workload("executor_large", "Executor: 16 MB each way", "calls/s", {"pool": 1}),
     Workload("executor_large_written", "Executor: 16 MB, all overwritten", "calls/s", {"pool": 1}),

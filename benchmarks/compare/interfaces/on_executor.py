@@ -81,6 +81,17 @@ def executor_burst_200k(on: Session, effort: Effort) -> float:
     return _echo_rate(on, effort, work.ones(200_000), 16)
 
 
+def executor_burst_uneven(on: Session, effort: Effort) -> float:
+    """No two arrays in a burst are of one size."""
+    arrays = [work.ones(100_000 + number * 77_777 % 200_000) for number in range(16)]
+
+    def run() -> list[int]:
+        echoes: Iterable[Any] = on.executor.map(tasks.echo, arrays)
+        return [len(each) for each in echoes]
+
+    return measure.rate(effort, run, len(arrays), gives=[len(array) for array in arrays])
+
+
 def executor_objects(on: Session, effort: Effort) -> float:
     return _echo_rate(on, effort, [date.fromordinal(700_000 + day) for day in range(30_000)], 8)
 

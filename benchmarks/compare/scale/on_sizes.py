@@ -61,14 +61,20 @@ def closure(ray: Any, effort: Effort) -> float:
     return measure.rate(effort, run, table.nbytes / 1e6, gives=len(table))
 
 
+def _refs(ray: Any, effort: Effort) -> Any:
+    """As one task's results, since as many puts would take Ray longer than the workload does."""
+    count = 10_000 * effort.scale
+    return remote(ray, lambda: [1] * count).options(num_returns=count).remote()
+
+
 def refs_in_value(ray: Any, effort: Effort) -> float:
-    refs = [ray.put(1) for _ in range(10_000 * effort.scale)]
+    refs = _refs(ray, effort)
     total = remote(ray, lambda refs: sum(ray.get(refs)))
     return measure.rate(effort, lambda: ray.get(total.remote(refs)), len(refs), gives=len(refs))
 
 
 def many_arguments(ray: Any, effort: Effort) -> float:
-    refs, count = [ray.put(1) for _ in range(10_000 * effort.scale)], remote(ray, work.count)
+    refs, count = _refs(ray, effort), remote(ray, work.count)
     return measure.rate(effort, lambda: ray.get(count.remote(*refs)), len(refs), gives=len(refs))
 
 

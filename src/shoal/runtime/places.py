@@ -42,4 +42,5 @@ def latest(encoded: Any) -> Any:
 def name_of(encoded: Any) -> str:
     """For the start of a sentence."""
     _, sizes, title, _ = encoded[3]
-    return f"The result of {title}() ({sum(sizes):,} bytes)" if title else f"A value of {sum(sizes):,} bytes"
+    size = sum(sizes[:-1])  # the last part is padding
+    return f"The result of {title}() ({size:,} bytes)" if title else f"A value of {size:,} bytes"

@@ -227,8 +227,10 @@ class Values:
 
     def _store(self, pieces: list[Any], buffers: Sequence[memoryview], refs: tuple[Ref, ...], private: bool) -> Any:
         sizes = (sum(map(len, pieces)), *map(len, buffers))
-        blob, offset = self._stock.take(blob_size(sizes))
-        self.views.write(blob.binary(), offset, pieces, buffers)
+        blob, offset, room = self._stock.take(needed := blob_size(sizes))
+        padding = bytes(room - needed)  # a blob's size is that of its parts, and a pickle ignores a buffer too many
+        sizes += (len(padding),)
+        self.views.write(blob.binary(), offset, pieces, [*buffers, padding])
         return b"", [] if private else (), (*refs, blob), (offset, sizes, "", STORED)
 
     def decode(self, encoded: Any) -> Any:
