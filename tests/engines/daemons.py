@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-PATIENCE = float(os.environ.get("SHOAL_TEST_PATIENCE", 60))
+PATIENCE = float(os.environ.get("SHOAL_TEST_PATIENCE", 240))  # a guard against hangs, far from any real wait
 
 
 def until(condition, seconds=PATIENCE):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import pwd
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,7 @@ import tomlkit
 
 from shoal.client import services
 from shoal.model.homes import Home
-from tests.engines.daemons import until
+from tests.engines.daemons import PATIENCE, until
 
 # Where an account with no privilege can reach the code and the interpreter, wherever the checkout is.
 PUBLIC = Path("/run/shoal-tests")
@@ -36,7 +37,7 @@ class Head:
         self.folder = folder
         self.pool = POOL | pool
         self.home = Home(folder / "home")
-        self._user = user
+        self._account = {"user": user, "group": pwd.getpwnam(user).pw_gid, "extra_groups": []} if user else {}
         self._environ = environ | {"SHOAL_HOME": self.home.path, "HOME": str(folder), "TMPDIR": str(NODE_FOLDERS)}
         self._environ["PYTHONPATH"] = f"{PUBLIC}/src:{PUBLIC}"
 
@@ -45,15 +46,15 @@ class Head:
             [PYTHON, *map(str, arguments)],
             env=self._environ,
             cwd=self.folder,
-            user=self._user,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            **self._account,
         )
 
     def finish(self, process):
-        output, errors = process.communicate(timeout=100)
+        output, errors = process.communicate(timeout=PATIENCE)
         assert not process.returncode, errors
         return output
 
@@ -64,7 +65,9 @@ class Head:
         return json.loads(self.shoal(*arguments, "--json"))
 
     def _write(self, changes):
-        (path := self.folder / "shoal.toml").write_text(tomlkit.dumps({"pool": [self.pool | changes]}))
+        # Only the engine is to end a node, however slow a busy machine makes it.
+        document = {"scheduler": {"node_timeout": 60}, "pool": [self.pool | changes]}
+        (path := self.folder / "shoal.toml").write_text(tomlkit.dumps(document))
         return path
 
     def up(self, **changes):
@@ -111,13 +114,13 @@ def publish():
 @contextlib.contextmanager
 def head_for(engine):
     publish()
-    with tempfile.TemporaryDirectory(prefix="head-") as folder:
+    with tempfile.TemporaryDirectory(prefix="head-", dir=PUBLIC) as folder:
         if engine.user:
             shutil.chown(folder, engine.user)
         head = Head(Path(folder), engine.pool, engine.environ, engine.user)
         try:
             yield head
         finally:
-            head.start("-m", "shoal", "down").communicate()
-            with contextlib.suppress(OSError):
-                print(Path(head.home.file("head.log")).read_text())
+            print(*head.start("-m", "shoal", "down").communicate())
+            for log in Path(folder).rglob("*.log"):
+                print(log.name, log.read_text(errors="replace")[-5000:], sep="\n")

@@ -18,7 +18,7 @@ SEARCH = """
 import json, time, numpy, shoal
 from examples.model_search import MODELS, search
 
-print(json.dumps(search(MODELS[::3])))
+print(json.dumps(search(MODELS)))
 
 kept = shoal.remote(max_retries=0)(lambda: numpy.arange(100_000)).remote()
 shoal.wait([kept], fetch_local=False)
@@ -54,9 +54,7 @@ def ranking_without_shoal():
 
     from examples.model_search import FOLDS, MODELS
 
-    return {
-        repr(model): cross_val_score(model, *load_digits(return_X_y=True), cv=FOLDS).mean() for model in MODELS[::3]
-    }
+    return {repr(model): cross_val_score(model, *load_digits(return_X_y=True), cv=FOLDS).mean() for model in MODELS}
 
 
 def node_processes():
@@ -101,7 +99,7 @@ class Scenarios:
         job, node = head.held("job")
         ticket = json.loads(node_processes()[0].environ()["SHOAL_TICKET"])
         assert node in engine.listings() and ticket["token"].partition(".")[2] not in engine.listings()
-        assert not re.search(ticket["token"], " ".join(" ".join(each.cmdline()) for each in node_processes()))
+        assert not re.search(ticket["token"], " ".join(" ".join(each.info["cmdline"]) for each in node_processes()))
         head.crash()
         head.shoal("up")
         until(lambda: list(head.nodes("up")) == [node])
@@ -109,3 +107,11 @@ class Scenarios:
         assert engine.living() == [node]
         head.shoal("down")
         assert not engine.living()
+
+    def test_down_leaves_none_after_a_crash_of_the_head(self, head, engine):
+        head.up(min=1)
+        head.held("job")
+        head.crash()
+        head.shoal("down")
+        assert not engine.living()
+        until(lambda: not node_processes())

@@ -28,7 +28,9 @@ SchedulerType=sched/builtin
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 SlurmdParameters=config_overrides
 MaxArraySize=100001
-KillWait=5
+KillWait=20
+MessageTimeout=100
+BatchStartTimeout=100
 GresTypes=gpu
 NodeName=n[1-{nodes}] NodeHostname=localhost Port=[17001-{last_port}] CPUs={cpus} RealMemory=64000 Gres=gpu:2
 PartitionName=main Nodes=ALL Default=YES State=UP
@@ -65,7 +67,7 @@ def slurm(nodes=2, cpus=16):
         for number in range(1, nodes + 1):
             start("/usr/sbin/slurmd", "-D", "-N", f"n{number}")
         try:
-            until(all_idle, 30)
+            until(all_idle)
         except TimeoutError:
             raise RuntimeError((folder / "daemons.log").read_text()) from None
         yield env

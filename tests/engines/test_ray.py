@@ -45,6 +45,8 @@ def engine(tmp_path_factory):
         patch.setenv("RAY_enable_worker_prestart", "0")
         patch.setenv("RAY_prestart_worker_first_driver", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # so it takes loopback, and probes for no other address
+        patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")  # with it, what Ray forks for a ray:// client often aborts
+        patch.setenv("RAY_raylet_start_wait_time_s", "200")
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         patch.setenv("HOME", str(folder := tmp_path_factory.mktemp("ray")))
@@ -66,7 +68,7 @@ def engine(tmp_path_factory):
 class TestRay(Scenarios):
     def test_a_node_holds_rays_resources_and_one_that_waits_is_demand_for_rays_autoscaler(self, head, engine):
         head.up(max=3, ray={"address": "ray://127.0.0.1:10001"})
-        job = head.submit("echo $CUDA_VISIBLE_DEVICES >> cards; sleep 99", "--gpus", "1", "--array", "0-2")
+        job = head.submit("echo $CUDA_VISIBLE_DEVICES >> cards; sleep 1h", "--gpus", "1", "--array", "0-2")
         until(lambda: len(head.nodes("up")) == 2 and head.nodes("queued"))
         until(lambda: (cards := head.folder / "cards").exists() and sorted(cards.read_text().split()) == ["0", "1"])
         until(lambda: not {"CPU", "GPU"} & engine.ray.available_resources().keys())

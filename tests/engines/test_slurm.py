@@ -21,18 +21,18 @@ class Slurm:
     def run(self, *command):
         return subprocess.run(command, env=self._environ, capture_output=True, text=True, check=True).stdout
 
-    def _jobs(self):
+    def jobs(self):
         listing = self.run("squeue", "--all", "--noheader", "--states=PD,R", "--format=%j %A")
         return dict(re.findall(r"shoal-\w+-(\S+) (\d+)", listing))
 
     def living(self):
-        return list(self._jobs())
+        return list(self.jobs())
 
     def listings(self):
         return self.run("squeue", "--all", "--format=%all") + self.run("scontrol", "--all", "--details", "show", "job")
 
     def kill(self, node):
-        self.run("scancel", self._jobs()[node])
+        self.run("scancel", self.jobs()[node])
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +44,9 @@ def engine():
 class TestSlurm(Scenarios):
     def test_an_agent_has_only_what_slurm_gave_it_and_settings_stay_text(self, head, engine):
         text = "a b; touch pwned $(touch pwned) 'x"
-        blocker = engine.run("sbatch", "--parsable", "-w", "n1", "--gres=gpu:1", "-o", "/dev/null", "--wrap=sleep 99")
+        blocker = engine.run("sbatch", "--parsable", "-w", "n1", "--gres=gpu:1", "-o", "/dev/null", "--wrap=sleep 1h")
         settings = {"account": "lab", "options": ["--nodelist=n1", f"--comment={text}"], "setup": "umask 077"}
-        head.up(slurm=settings, idle_timeout=60)
+        head.up(slurm=settings, idle_timeout=600)
         output = head.shoal("run", "--gpus", "1", "--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES; id -un")
         assert output == "1\nnobody\n"
         assert head.json("nodes")[0]["resources"] == {"CPU": 2, "GPU": 1, "memory": 2**29}
@@ -71,8 +71,10 @@ class TestSlurm(Scenarios):
         assert not engine.living()
 
     def test_a_node_drains_before_its_wall_time_ends(self, head, engine):
-        head.up(slurm={"time": "1m"}, drain_time=50, idle_timeout=60)
+        head.up(slurm={"time": "1h"}, drain_time=599)
         job, node = head.held("job")
+        assert list(head.nodes("up")) == [node]
+        engine.run("scontrol", "update", f"JobId={engine.jobs()[node]}", "TimeLimit=10")  # as if 50 minutes had passed
         until(lambda: head.nodes("draining"))
         assert head.json("show", head.held("later")[0])["attempts"][0]["ranks"][0]["node"] != node
         assert head.release("job", job) == 1
@@ -80,7 +82,7 @@ class TestSlurm(Scenarios):
         assert "TIMEOUT" not in engine.run("squeue", "--states=all", "--format=%T")
 
     def test_an_agent_whose_head_is_gone_gives_its_machine_back(self, head, engine):
-        head.up(head_timeout=2)
+        head.up(head_timeout=10)
         _, node = head.held("job")
         head.crash()
         until(lambda: not engine.living())
