@@ -39,7 +39,7 @@ _CALLS = (
     Workload("actor_calls_in_flight", "1,000 actor calls in flight", "calls/s", {"ray": 20}),
     Workload("async_actor", "1,000 async actor calls in flight", "calls/s", {"ray": 5}),
     Workload("many_to_many", "4 callers to 4 actors", "calls/s", {"ray": 5}),
-    Workload("nested", "4 tasks with 250 children each", "tasks/s", {"ray": 5}),
+    Workload("nested", "4 tasks with 250 children each", "tasks/s", {"ray": 5}, alone=True),
     Workload("recursion", "Fibonacci by recursion, 10 deep", "tasks/s", {"ray": 5}, alone=True),
     Workload("chain", "A chain of 250 tasks", "tasks/s", {"ray": 5}),
     Workload("small_put", "Small put", "puts/s", {"ray": 5}),
@@ -111,7 +111,7 @@ _SCALE = (
     Workload("many_arguments", "10,000 refs as arguments", "refs/s", {"ray": 2}),
     Workload("generator", "A generator of 1,000 items", "items/s", {"ray": 2}),
     Workload("many_threads", "32 threads, each one task at a time", "tasks/s", {"ray": 2}),
-    Workload("deep_nesting", "Tasks nested 10 deep", "tasks/s", {"ray": 2}),  # last, as it leaves idle workers
+    Workload("deep_nesting", "Tasks nested 10 deep", "tasks/s", {"ray": 2}, alone=True),
     Workload("many_actors", "Starting 500 actors (Ray: 20)", "actors/s", {"ray": 2}, alone=True),
     Workload("spilling", "400 MB through a store of 100 MB", "MB/s", {"ray": 2}),
     Workload("standing_task", "Standing cluster: one task at a time", "tasks/s", {"ray": 10}),
