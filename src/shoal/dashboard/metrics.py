@@ -70,7 +70,8 @@ def _of_queues(status: ClusterStatus) -> Iterator[Metric]:
 
 def _of_nodes(nodes: list[NodeStatus]) -> Iterator[Metric]:
     states = Counter(node.state for node in nodes)
-    yield _gauge("nodes", "Nodes by state.", "state", (((name,), states[name]) for name in ("up", "draining", "away")))
+    names = "up", "draining", "drained", "away"
+    yield _gauge("nodes", "Nodes by state.", "state", (((name,), states[name]) for name in names))
     up = (((n.name, n.rack, n.partition), n.state != "away") for n in nodes)
     yield _gauge("node_up", "Whether a node is connected.", "node rack partition", up)
     for field, name, help in ("resources", "capacity", "What a node has."), ("used", "used", "What its leases hold."):

@@ -47,7 +47,7 @@ export const nodes = () => ({
       : noNodes();
     return [
       heading("Nodes", h("span.note", counted(rows.length, "node"))),
-      h("div.filters", tabs("State", "state", params, [["", "All"], ["up", "Up"], ["draining", "Draining"], ["away", "Away"]]),
+      h("div.filters", tabs("State", "state", params, [["", "All"], ["up", "Up"], ["draining", "Draining"], ["drained", "Drained"], ["away", "Away"]]),
         search("Name, rack or model", "name", params)),
       h("div.panel", rows.length ? pagedTable(columns, rows, (node) => node.name, params, orderOf(params, "name", "up")) : nothing),
     ];
@@ -56,6 +56,7 @@ export const nodes = () => ({
 
 const STATES = {
   draining: "It finishes what it has, and takes nothing new.",
+  drained: "It has no work, and takes none until it is resumed.",
   away: "Its agent is not connected. Its jobs may still be running.",
 };
 

@@ -51,7 +51,7 @@ function figures({ status, running, waiting }) {
     figure("CPUs held", share(used.CPU, resources.CPU), `Memory: ${size(used.memory ?? 0)} of ${size(resources.memory ?? 0)}`),
     figure("Jobs running", number(running), waiting ? h("a", { href: link("jobs", null, { state: "waiting" }) }, `${number(waiting)} waiting`) : "None waiting"),
     figure("Nodes up", share(nodes.length - count("away"), nodes.length),
-      notes(count("away") && `${number(count("away"))} away`, count("draining") && `${number(count("draining"))} draining`) || "All taking work"));
+      notes(...["away", "draining", "drained"].map((name) => count(name) && `${number(count(name))} ${name}`)) || "All taking work"));
 }
 
 function floor(status, params, colours) {
