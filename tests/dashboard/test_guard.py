@@ -32,7 +32,7 @@ def test_a_link_works_once_and_gives_no_cookie(api, link):
 
 
 def test_without_a_key_nothing_is_read_or_done(api, link, jobs):
-    id = jobs.submit(["sleep", "60"])
+    id = jobs.submit(["sleep", "600"])
     for secret in (b"Bearer wrong", b"", b"Bearer \xff", f"Bearer {link.partition('=')[2]}".encode()):
         headers = {b"Authorization": secret}
         assert {api.get(path, headers=headers).status_code for path in DATA.split()} == {401}

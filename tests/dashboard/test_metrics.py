@@ -29,9 +29,9 @@ def test_they_follow_use_waits_and_preemptions(cluster, jobs):
         return value(after, name, **labels) - value(before, name, **labels)
 
     before = scrape()
-    borrowers = [jobs.submit(["sleep", "60"], name="private-name", queue="vision", num_gpus=2) for _ in range(2)]
+    borrowers = [jobs.submit(["sleep", "600"], name="private-name", queue="vision", num_gpus=2) for _ in range(2)]
     eventually(lambda: all(jobs.show(id).state == "running" for id in borrowers))
-    owed = jobs.submit(["sleep", "60"], queue="default", num_gpus=2)
+    owed = jobs.submit(["sleep", "600"], queue="default", num_gpus=2)
     eventually(lambda: jobs.show(owed).state == "running")
     after = scrape()
     assert value(after, "shoal_head_up") == value(after, "shoal_nodes", state="up") == 1

@@ -104,8 +104,8 @@ def test_tiles_follow_the_work_and_lead_to_it(page, jobs):
     go(page, "")
     expect(page.locator(".node .tile.free")).to_have_count(4)
     expect(page.get_by_text("All is free")).to_be_visible()
-    id = jobs.submit(["sleep", "60"], name="detector", queue="vision", num_gpus=3)
-    jobs.submit(["sleep", "60"], name="notebook", num_gpus=0.5)
+    id = jobs.submit(["sleep", "600"], name="detector", queue="vision", num_gpus=3)
+    jobs.submit(["sleep", "600"], name="notebook", num_gpus=0.5)
     expect(page.locator(".node .tile.held.q0")).to_have_text(["Vdetector"] * 3)
     expect(page.locator(".node .tile.part.q1")).to_have_text("Dnotebook")
     expect(page.locator(".queues li").first).to_contain_text("1 borrowed3 GPUs")
@@ -124,7 +124,7 @@ def test_tiles_follow_the_work_and_lead_to_it(page, jobs):
 
 
 def test_jobs_are_filtered_sorted_and_paged_without_losing_what_is_typed(page, jobs):
-    first = jobs.submit(["sleep", "60"], name="blocker")
+    first = jobs.submit(["sleep", "600"], name="blocker")
     for number in range(55):
         jobs.submit(["true"], name=f"listed-{number:02}", after=first)
     names = page.locator("td.wide")
@@ -178,7 +178,7 @@ def test_a_job_shows_its_attempts_and_why_it_waits_and_is_cancelled_by_keyboard(
     page.get_by_label("Attempt").select_option(label="Attempt 1 on gpu-01")
     expect(page.locator(".log")).to_have_text("try 1")
 
-    running = jobs.submit(["sleep", "60"])
+    running = jobs.submit(["sleep", "600"])
     array = jobs.submit(["true"], array="0-99", after=running)
     go(page, f"jobs/{array}")
     expect(page.locator(".why")).to_have_text(f"It waits for job {running} to succeed.")
@@ -195,9 +195,9 @@ def test_a_job_shows_its_attempts_and_why_it_waits_and_is_cancelled_by_keyboard(
 
 
 def test_times_follow_the_servers_clock_and_a_wait_begins_again_after_a_preemption(page, jobs):
-    id = jobs.submit(["sleep", "60"], queue="vision", num_gpus=4)
+    id = jobs.submit(["sleep", "600"], queue="vision", num_gpus=4)
     eventually(lambda: jobs.show(id).state == "running")
-    jobs.submit(["sleep", "60"], num_gpus=2)
+    jobs.submit(["sleep", "600"], num_gpus=2)
     eventually(lambda: jobs.show(id).state == "waiting")
     page.evaluate("() => { window.trueNow = Date.now; Date.now = () => trueNow() + 86400e3; }")
     try:
@@ -211,7 +211,7 @@ def test_times_follow_the_servers_clock_and_a_wait_begins_again_after_a_preempti
 
 
 def test_a_node_that_does_not_answer_holds_up_only_the_log(page, cluster, jobs):
-    id = jobs.submit(["sh", "-c", "echo hello; sleep 60"])
+    id = jobs.submit(["sh", "-c", "echo hello; sleep 600"])
     eventually(lambda: jobs.show(id).state == "running")
     os.kill(cluster.nodes[0].pid, signal.SIGSTOP)
     try:
@@ -273,7 +273,7 @@ def test_a_jobs_page_shows_the_calls_of_its_own_programs_alone(page, jobs):
 
 
 def test_every_page_fits_a_phone_in_either_theme(page, jobs):
-    id = jobs.submit(["sh", "-c", f"echo {'w' * 300}; sleep 60"], name="w" * 200, num_gpus=1)
+    id = jobs.submit(["sh", "-c", f"echo {'w' * 300}; sleep 600"], name="w" * 200, num_gpus=1)
     page.set_viewport_size({"width": 360, "height": 700})
     marks = {"": ".node", "jobs": "td", f"jobs/{id}": ".log", "programs": ".filters", "nodes": "td .tile"}
     for path, mark in {**marks, "nodes/gpu-01": ".matrix", "usage": ".subject", "nodes/%": ".empty"}.items():

@@ -107,8 +107,8 @@ def test_calls_are_counted_by_function_and_state_and_again_for_a_new_head(cluste
         time.sleep(0.05)
         response = api.get("programs")
         if response.status_code == 200:
-            [id] = [each["id"] for each in response.json() if not each["ended"]] or [None]
-            return id and list(api.get(f"programs/{id}").json().get("functions", {}).values())
+            ids = [each["id"] for each in response.json() if not each["ended"]]  # an earlier test's may linger
+            return len(ids) == 1 and list(api.get(f"programs/{ids[0]}").json().get("functions", {}).values())
 
     shoal.init(cluster.address)
     shoal.wait([work.remote("pass"), work.remote("fail")], num_returns=2)
