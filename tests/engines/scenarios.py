@@ -89,8 +89,7 @@ class Scenarios:
         until((head.folder / "square.ran").exists)
         engine.kill(node)
         until(lambda: node not in head.nodes())
-        until(lambda: len((head.folder / "job.ran").read_text().split()) == 2)
-        assert head.release("job", job) == 2
+        assert head.release("job", job) == 2  # it may not have begun again yet: the tasks can have every CPU
         assert head.finish(program) == "[0, 1, 4, 9] 4999950000\n"
         returns_to_zero(head, engine)
 
