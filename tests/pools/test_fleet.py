@@ -130,6 +130,22 @@ def test_what_a_crashed_head_has_left_is_given_back_once_its_engine_answers(site
         assert give_back_without_head(cluster._home) == []
 
 
+def test_a_job_is_not_lost_when_the_engine_reports_its_nodes_end_before_the_connection_closes(site):
+    with Cluster(site.folder / "shoal.toml") as cluster, JobClient(cluster.address) as jobs:
+        name, ran, go = site.ticket().spec.name, site.folder / "ran", site.folder / "go"
+        with site.running():
+            job = jobs.submit(["sh", "-c", f"touch {ran}; until [ -e {go} ]; do sleep 0.1; done"])
+            eventually(lambda: ran.exists() and nodes(cluster)[name] == "up")
+            squeue = site.folder / "squeue"
+            (new := site.folder / "new squeue").write_text(squeue.read_text().replace("PENDING", "NODE_FAIL"))
+            new.chmod(0o755)
+            new.replace(squeue)
+            eventually(lambda: nodes(cluster).get(name) != "up")
+            assert nodes(cluster)[name] == "draining"
+            go.touch()
+            assert jobs.wait(job).state is JobState.SUCCEEDED
+
+
 def test_a_node_acts_only_for_those_whose_work_it_has_and_leaves_nothing_behind(site):
     with (
         Cluster(site.folder / "shoal.toml") as cluster,

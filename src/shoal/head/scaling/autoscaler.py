@@ -108,10 +108,12 @@ class Autoscaler:
     def _on_sighting(self, pool: PoolState, machine: Machine, sighting: Sighting | None, now: float) -> str:
         """Gives the reason, if it failed to start."""
         standing = self._standing(machine.name)
-        if sighting is None and standing and standing[0] != "away" and machine.phase is not Phase.STOPPING:
-            machine.doomed = True  # the pool now points elsewhere; the agent ends by itself once it is expelled
-            return ""
         if sighting is None or sighting.state == "ended":
+            if standing and standing[0] != "away" and machine.phase is not Phase.STOPPING:
+                # The engine has been quicker than the connection's end, or the pool now points elsewhere. Expelled
+                # now, it would take its jobs with it as lost; so it drains, until it is away or empty.
+                machine.doomed = True
+                return ""
             failed = machine.phase in COMING and not standing and not (machine.adopted and sighting is None)
             self._stop(pool, machine, "Its engine has ended it.", now, ended=True)
             del pool.machines[machine.name], self.pool_of[machine.name]
