@@ -73,7 +73,7 @@ class TestSlurm(Scenarios):
     def test_a_node_drains_before_its_wall_time_ends(self, head, engine):
         head.up(slurm={"time": "1h"}, drain_time=599)
         job, node = head.held("job")
-        assert list(head.nodes("up")) == [node]
+        until(lambda: list(head.nodes("up")) == [node])
         engine.run("scontrol", "update", f"JobId={engine.jobs()[node]}", "TimeLimit=10")  # as if 50 minutes had passed
         until(lambda: head.nodes("draining"))
         assert head.json("show", head.held("later")[0])["attempts"][0]["ranks"][0]["node"] != node
