@@ -44,7 +44,6 @@ class Soak:
         cleanup.enter_context(mock.patch.object(launch, "own_command", self._counted(launch.own_command)))
         self._cluster = cluster = cleanup.enter_context(Cluster(config))
         self._nodes = {name: self._add(name) for name in "ab"}
-        self._passing = None
         shoal.init(self._nodes["a"].address, logging_level="error")
         self._actor = work.on("b", work.Box).remote()
         code = f"from tests.guarantees.soak_work import be_applications; be_applications{cluster.address, thorough}"
@@ -83,11 +82,7 @@ class Soak:
             self._come_and_go()
 
     def _come_and_go(self):
-        if node := self._passing:  # the `Cluster` would keep each new `Node`, in the process that is being counted
-            self._cluster.restart_agent(node)
-            self._cluster.nodes.append(node)
-        else:
-            node = self._passing = self._add("passing")
+        node = self._add("passing")
         values = [work.on("passing").remote(bytes, work.STORE) for _ in range(2)]
         assert shoal.get([work.on("b").remote(len, value) for value in values]) == [work.STORE] * 2
         shoal.get(work.on("passing", work.Box).remote().swap.remote([shoal.put(bytes(200_000))]))

@@ -13,7 +13,7 @@ from shoal.head.jobs.rejoin import Rejoin
 from tests.guarantees.simulation.judge import Judge
 from tests.guarantees.simulation.run import RARE_STATES, simulate
 
-SEEDS = range(100)
+SEEDS = *range(100), 7264  # in the last, a program ends while the start of its actor is lost with the head
 
 
 def test_no_invariant_breaks_all_work_ends_and_the_rare_states_are_reached():

@@ -158,7 +158,9 @@ class Recovery:
         slots = {slot.lease: slot for held in holdings.values() for slot in held.slots}
         for lease in list(cluster.rooms.leases.values()):
             if isinstance(lease.request.id, AppRequest) and cluster.nodes[lease.node].id in holdings:
-                if isinstance(lease.request.id, Actor):
+                if lease.request.id.app not in cluster.apps and not (lease.id in known or lease.id in slots):
+                    cluster.end(lease, LeaseEnded(lease.id, _UNOWNED, used=False))
+                elif isinstance(lease.request.id, Actor):
                     head.actors.resume(lease, known=lease.id in known)
                 elif isinstance(lease.request.id, Wish):
                     head.applications.holdings.resume(lease, slots.get(lease.id))
