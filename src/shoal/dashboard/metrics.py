@@ -69,7 +69,7 @@ def _of_queues(status: ClusterStatus) -> Iterator[Metric]:
 
 
 def _of_nodes(nodes: list[NodeStatus]) -> Iterator[Metric]:
-    states = Counter(node.state for node in nodes)
+    states: Counter[str] = Counter(node.state for node in nodes)
     names = "up", "draining", "drained", "away"
     yield _gauge("nodes", "Nodes by state.", "state", (((name,), states[name]) for name in names))
     up = (((n.name, n.rack, n.partition), n.state != "away") for n in nodes)
