@@ -135,11 +135,16 @@ class Reclaimer:
     def _serve_fairness(self, partition: Partition, seat: Seat, now: float) -> None:
         alone = seat.used == partition.root.used
         for lane in seat.lanes.values():
+            soon = math.inf  # the best priority of those whose turn is about to come, which no worse one may pass
             for place in lane:
                 entry: Entry = place[-1]
                 self._budget.spend(2)
+                if entry.demand.request.priority > soon:
+                    break
                 if alone and (starves := starves_at(entry.demand, TURN)) > now:
                     self._retry_at = min(self._retry_at, starves)
+                    if starves < math.inf:
+                        soon = entry.demand.request.priority
                     continue
                 claimed = True
                 while claimed and self._wants(entry, Right.FAIRNESS):
