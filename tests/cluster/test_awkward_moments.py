@@ -1,6 +1,5 @@
 """Processes and nodes that stall or go at the worst time."""
 
-import contextlib
 import os
 import signal
 import time
@@ -13,18 +12,9 @@ import shoal
 from shoal.exceptions import ObjectLostError
 from shoal.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tests.cluster.work import Keeper, here, on, run
-from tests.runtime.support import PATIENCE_S, eventually, wait_for_exit
+from tests.runtime.support import PATIENCE_S, eventually, paused, wait_for_exit
 
 A, B = ({"name": name, "resources": {name: 100}} for name in "ab")
-
-
-@contextlib.contextmanager
-def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_the_first_message_between_two_nodes_can_be_large(fresh):

@@ -1,10 +1,8 @@
 """Values that lay on a node that is lost or drained. Each test loses a node of its own, from one shared cluster."""
 
 import asyncio
-import contextlib
 import gc
 import os
-import signal
 
 import pytest
 
@@ -16,7 +14,7 @@ from shoal.runtime import current, lineage
 from shoal.testing import Cluster
 from tests.cluster.work import Keeper, on, run
 from tests.guarantees.losses import SIZE, Asynchronous, add, count, first, large, make, near, place_of_copy
-from tests.runtime.support import GLANCE_S, PATIENCE_S, eventually, wait_for_exit
+from tests.runtime.support import GLANCE_S, PATIENCE_S, eventually, paused, wait_for_exit
 
 BUDGET = 20 * SIZE
 
@@ -70,15 +68,6 @@ def drain(cluster, node):
 
 def state(node):
     return next(each["State"] for each in shoal.nodes() if each["NodeID"] == node.node_id)
-
-
-@contextlib.contextmanager
-def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_a_lost_value_is_rebuilt_recursively_and_each_task_runs_once_more(cluster, doomed, board):

@@ -3,7 +3,9 @@
 Workers import this module, so it imports nothing slow.
 """
 
+import contextlib
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -68,3 +70,12 @@ class Board:
     def close(self):
         """Release everything that still waits."""
         self.post("closed")
+
+
+@contextlib.contextmanager
+def paused(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
