@@ -121,7 +121,7 @@ class Machine(Network):
             command = f"tc qdisc add dev wire root tbf rate {rate} burst 16k latency 200ms"
             subprocess.run(command.split(), check=True)
 
-    def reset_connections(self):
+    def reset_connections(self, to=None):
         """End each TCP connection of its service, as a firewall that forgets them would. Gives how many there were."""
         pid, count = self.service.process.pid, 0
         with open(os.pidfd_open(pid)) as process:
@@ -134,7 +134,11 @@ class Machine(Network):
                     os.close(copy)
                     continue
                 with sock, contextlib.suppress(OSError):
-                    if sock.family == socket.AF_INET and sock.getpeername():
+                    if (
+                        sock.family == socket.AF_INET
+                        and (peer := sock.getpeername()[0])
+                        and (not to or peer == to.host)
+                    ):
                         # Connecting to no address drops what is buffered, and sends a reset.
                         count += not _libc.connect(copy, bytes(16), 16)
         return count

@@ -185,6 +185,19 @@ def test_resets_of_the_heads_connections_lose_and_repeat_nothing(lab, board):
         assert lab.log(lab.head).count("is away") == before
 
 
+def test_a_reset_of_the_heads_probe_is_not_taken_for_the_agents_death(lab):
+    with program(lab.a):
+        actor = counter("b")
+        assert get(actor.add.remote()) == 1
+        lab.b.send(signal.SIGSTOP)  # so that it does not connect again, which would end the probing
+        try:
+            for _ in ("the agent's connection", "the probe", "the next probe"):
+                eventually(lambda: lab.head.reset_connections(to=lab.b))
+        finally:
+            lab.b.send(signal.SIGCONT)
+        assert get([task(where, "b").remote(), actor.add.remote()]) == [lab.b.name, 2]
+
+
 def test_a_stopped_head_is_reported_as_away_and_loses_no_node(lab):
     with program(lab.a):
         actor = counter("b")

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _decode_join = decoder(Join)
 _decode_version = decoder(JoinVersion)
 _ANSWER_EVERY = 3  # beats
+_PROBE_PAUSE = 0.1
 _LAST_WORDS = 8.0  # well over the grace that jobs get when their node stops
 
 
@@ -166,23 +167,31 @@ class HeadService:
 
     def _on_close(self, agent: _Agent) -> None:
         """It has `node_timeout` to connect again, unless its own machine says that it is dead."""
-        from shoal.wire import tcp
-
         endpoint = agent.member.endpoint
         if not (agent.tether.id and endpoint):
             self._lose(agent)
         elif endpoint.host == agent.host:  # or else it is behind NAT, and that address may be anyone's
+            self._probe(agent)
+
+    def _probe(self, agent: _Agent) -> None:
+        from shoal.wire import tcp
+
+        member = agent.member
+        assert member.endpoint
+        if self._agents.get(member.id) is agent and not (agent.tether.connection or agent.probe):
             with contextlib.suppress(OSError):
-                agent.probe = tcp.dial(endpoint.host, endpoint.port)
+                agent.probe = tcp.dial(member.endpoint.host, member.endpoint.port)
                 self._loop.add_reader(agent.probe, self._on_probe, agent)
 
     def _on_probe(self, agent: _Agent) -> None:
-        """A living agent waits in silence for a greeting."""
+        """Only a refusal proves a death. A dying agent ends the probe, but so can a firewall or a living one."""
         assert agent.probe
         error = agent.probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         self._stop_probing(agent)
-        if error in (0, errno.ECONNREFUSED, errno.ECONNRESET):
+        if error == errno.ECONNREFUSED:
             self._lose(agent)
+        else:
+            self._loop.call_later(_PROBE_PAUSE, self._probe, agent)
 
     def _stop_probing(self, agent: _Agent) -> None:
         if agent.probe:
