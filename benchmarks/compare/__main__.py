@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-s", "--systems", nargs="+", choices=systems, default=systems)
     parser.add_argument("-r", "--rounds", type=int, help="trials of each workload on each system (default: 3)")
     parser.add_argument("-q", "--quick", action="store_true", help="one round of short trials, for a rough look")
-    parser.add_argument("--scale", type=int, default=1, help="multiply the sizes in the group `scale`")
+    parser.add_argument("--scale", type=int, default=1, help="multiply the size of each workload that has one")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every trial's figure to this file")
     arguments = parser.parse_args()
     if arguments.rounds is None:

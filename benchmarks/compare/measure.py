@@ -2,12 +2,15 @@
 
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -16,16 +19,26 @@ CORES = len(os.sched_getaffinity(0))
 BATCH = range(1000)
 ACTORS = 20
 CALLERS = 4  # callers, and actors that they call; also the parents of nested tasks
-SHARE = range(len(BATCH) // CALLERS)  # one caller's part of a batch
 ARRAY_BYTES = 100_000_000
 TRANSFER_BYTES = 1_000_000_000
+GROWTH = 10
 
 
 class Effort(NamedTuple):
     seconds: float  # for which a rate is timed
     tasks: int  # for the workloads that measure memory by the task
     warm_up: float = 0  # seconds, after one call that is not timed either
-    scale: int = 1  # multiplies the sizes in `benchmarks.compare.scale`
+    scale: int = 1  # multiplies the size of each workload that has one
+    grow: bool = False  # whether each workload gives the figures of `growth`, and not one
+
+    @property
+    def batch(self) -> range:
+        return range(len(BATCH) * self.scale)
+
+    @property
+    def share(self) -> range:
+        """One caller's part of a batch."""
+        return range(len(self.batch) // CALLERS)
 
 
 def expect(results: object, expected: object) -> None:
@@ -53,9 +66,10 @@ def rate(effort: Effort, work: Callable[[], object], units: float = 1, gives: ob
     return calls * units / spent
 
 
-def batch_rate(effort: Effort, work: Callable[[], Iterable[int]]) -> float:
+def batch_rate(effort: Effort, work: Callable[[range], Iterable[int]]) -> float:
     """The rate of work that echoes every number of a batch."""
-    return rate(effort, lambda: sum(work()), len(BATCH), gives=sum(BATCH))
+    batch = effort.batch
+    return rate(effort, lambda: sum(work(batch)), len(batch), gives=sum(batch))
 
 
 def array_rate(effort: Effort, store: Callable[[Any], object]) -> float:
@@ -144,3 +158,24 @@ def growth_per_task(effort: Effort, run_batch: Callable[[], object]) -> float:
 
     run(max(effort.tasks // 10, 5 * len(BATCH)))
     return memory_added(lambda: run(effort.tasks)) / effort.tasks
+
+
+def _memory_in_use() -> int:
+    """By the whole machine, which counts shared pages once, and unlike PSS is quick enough to ask for often."""
+    return 1024 * sum(map(int, re.findall(rb"(?m)^(?:AnonPages|Shmem): +(\d+)", Path("/proc/meminfo").read_bytes())))
+
+
+def growth(effort: Effort, workload: Callable[[Effort], float]) -> list[float]:
+    """A workload's rate and the most bytes that it has added, and then the same at `GROWTH` times its size."""
+    samples, over = [_memory_in_use()], threading.Event()
+
+    def sample() -> None:
+        while not over.wait(0.02):
+            samples.append(_memory_in_use())
+
+    threading.Thread(target=sample, daemon=True).start()
+    figures = []
+    for scale in 1, GROWTH:
+        figures += [workload(effort._replace(scale=scale)), max(*samples, _memory_in_use()) - samples[0]]
+    over.set()
+    return figures

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from benchmarks.compare import measure, tasks
-from benchmarks.compare.measure import ACTORS, BATCH, CALLERS, CORES, SHARE, Effort
+from benchmarks.compare.measure import ACTORS, BATCH, CALLERS, CORES, Effort
 
 os.environ["DASK_DISTRIBUTED__ADMIN__EVENT_LOOP"] = "uvloop"
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
@@ -41,7 +41,7 @@ def _results(futures: list[Any]) -> list[int]:
 
 def _calls_in_flight(client: Any, effort: Effort, actor_class: type) -> float:
     [actor] = _start_actors(client, 1, actor_class)
-    return measure.batch_rate(effort, lambda: _results([actor.echo(number) for number in BATCH]))
+    return measure.batch_rate(effort, lambda batch: _results([actor.echo(number) for number in batch]))
 
 
 def task(client: Any, effort: Effort) -> float:
@@ -49,7 +49,7 @@ def task(client: Any, effort: Effort) -> float:
 
 
 def tasks_in_flight(client: Any, effort: Effort) -> float:
-    return measure.batch_rate(effort, lambda: client.gather(client.map(tasks.echo, BATCH, pure=False)))
+    return measure.batch_rate(effort, lambda batch: client.gather(client.map(tasks.echo, batch, pure=False)))
 
 
 def actor_call(client: Any, effort: Effort) -> float:
@@ -66,55 +66,57 @@ def async_actor(client: Any, effort: Effort) -> float:
 
 
 def many_to_many(client: Any, effort: Effort) -> float:
+    share, calls = effort.share, len(effort.batch)
+
     def call(actors: list[Any]) -> int:
-        return sum(_results([actors[number % CALLERS].echo(1) for number in SHARE]))
+        return sum(_results([actors[number % CALLERS].echo(1) for number in share]))
 
     everyone = [_start_actors(client, CALLERS)] * CALLERS
-    return measure.rate(
-        effort, lambda: sum(client.gather(client.map(call, everyone, pure=False))), len(BATCH), gives=len(BATCH)
-    )
+    return measure.rate(effort, lambda: sum(client.gather(client.map(call, everyone, pure=False))), calls, gives=calls)
 
 
 def nested(client: Any, effort: Effort) -> float:
+    share, calls = effort.share, len(effort.batch)
+
     def parent(_: int) -> int:
         from distributed import worker_client
 
         with worker_client() as inner:
-            return sum(inner.gather(inner.map(tasks.echo, [1] * len(SHARE), pure=False)))
+            return sum(inner.gather(inner.map(tasks.echo, [1] * len(share), pure=False)))
 
     return measure.rate(
-        effort, lambda: sum(client.gather(client.map(parent, range(CALLERS), pure=False))), len(BATCH), gives=len(BATCH)
+        effort, lambda: sum(client.gather(client.map(parent, range(CALLERS), pure=False))), calls, gives=calls
     )
 
 
 def chain(client: Any, effort: Effort) -> float:
     def run() -> Any:
         last: Any = 0
-        for _ in SHARE:
+        for _ in effort.share:
             last = client.submit(tasks.increment, last, pure=False)
         return last.result()
 
-    return measure.rate(effort, run, len(SHARE), gives=len(SHARE))
+    return measure.rate(effort, run, len(effort.share), gives=len(effort.share))
 
 
 def small_put(client: Any, effort: Effort) -> float:
     def run() -> None:
-        for number in SHARE:
+        for number in effort.share:
             client.scatter(number, hash=False)
 
-    return measure.rate(effort, run, len(SHARE))
+    return measure.rate(effort, run, len(effort.share))
 
 
 def small_get(client: Any, effort: Effort) -> float:
-    futures = client.scatter(list(BATCH), hash=False)
-    return measure.batch_rate(effort, lambda: [client.gather(future, direct=True) for future in futures])
+    futures = client.scatter(list(effort.batch), hash=False)
+    return measure.batch_rate(effort, lambda _: [client.gather(future, direct=True) for future in futures])
 
 
 def wait(client: Any, effort: Effort) -> float:
     from distributed import as_completed
 
-    def as_they_finish() -> Iterator[int]:
-        return (result for _, result in as_completed(client.map(tasks.echo, BATCH, pure=False), with_results=True))
+    def as_they_finish(batch: range) -> Iterator[int]:
+        return (result for _, result in as_completed(client.map(tasks.echo, batch, pure=False), with_results=True))
 
     return measure.batch_rate(effort, as_they_finish)
 

@@ -37,11 +37,11 @@ def task(pool: Pool, effort: Effort) -> float:
 
 
 def tasks_in_flight(pool: Pool, effort: Effort) -> float:
-    return measure.batch_rate(effort, lambda: _apply_all(pool, tasks.echo, BATCH))
+    return measure.batch_rate(effort, lambda batch: _apply_all(pool, tasks.echo, batch))
 
 
 def wait(pool: Pool, effort: Effort) -> float:
-    return measure.batch_rate(effort, lambda: pool.imap_unordered(tasks.echo, BATCH))
+    return measure.batch_rate(effort, lambda batch: pool.imap_unordered(tasks.echo, batch))
 
 
 def idle_memory(pool: Pool, effort: Effort) -> float:

@@ -1,12 +1,13 @@
 """The workloads for Shoal and for Ray, which run the same code."""
 
 import importlib
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from benchmarks.compare import measure, tasks
-from benchmarks.compare.measure import ACTORS, BATCH, CALLERS, CORES, SHARE, Effort
+from benchmarks.compare.measure import ACTORS, BATCH, CALLERS, CORES, Effort
 
 # Shoal runs with its defaults. Ray is spared the dashboard and the task events that feed it.
 _INIT: dict[str, dict[str, object]] = {
@@ -49,7 +50,7 @@ def one_at_a_time(ray: Any, effort: Effort, echo: Any) -> float:
 
 
 def in_flight(ray: Any, effort: Effort, echo: Any) -> float:
-    return measure.batch_rate(effort, lambda: ray.get([echo.remote(number) for number in BATCH]))
+    return measure.batch_rate(effort, lambda batch: ray.get([echo.remote(number) for number in batch]))
 
 
 def ready_actors(ray: Any, count: int) -> list[Any]:
@@ -82,32 +83,37 @@ def async_actor(ray: Any, effort: Effort) -> float:
     return in_flight(ray, effort, actor.echo)
 
 
+def _shared_rate(ray: Any, effort: Effort, callers: list[Any]) -> float:
+    """The rate of a batch, of which each caller makes its share of the calls."""
+    calls = len(effort.batch)
+    return measure.rate(effort, lambda: sum(ray.get([each.remote(effort.share) for each in callers])), calls, calls)
+
+
 def many_to_many(ray: Any, effort: Effort) -> float:
     class Caller:
         def __init__(self, actors: list[Any]) -> None:
             self.actors = actors
 
-        def call(self) -> int:
-            return sum(ray.get([self.actors[number % CALLERS].echo.remote(1) for number in SHARE]))
+        def call(self, share: range) -> int:
+            return sum(ray.get([self.actors[number % CALLERS].echo.remote(1) for number in share]))
 
     actors, caller_class = ready_actors(ray, CALLERS), remote(ray, Caller)
     callers = [caller_class.remote(actors) for _ in range(CALLERS)]
-    return measure.rate(
-        effort, lambda: sum(ray.get([caller.call.remote() for caller in callers])), len(BATCH), gives=len(BATCH)
-    )
+    return _shared_rate(ray, effort, [caller.call for caller in callers])
 
 
 def nested(ray: Any, effort: Effort) -> float:
     child = remote(ray, tasks.echo)
-    parent = remote(ray, lambda: sum(ray.get([child.remote(1) for _ in SHARE])))
-    return measure.rate(
-        effort, lambda: sum(ray.get([parent.remote() for _ in range(CALLERS)])), len(BATCH), gives=len(BATCH)
-    )
+    parent = remote(ray, lambda share: sum(ray.get([child.remote(1) for _ in share])))
+    return _shared_rate(ray, effort, [parent] * CALLERS)
 
 
 def recursion(ray: Any, effort: Effort) -> float:
     fib: Any = remote(ray, lambda n: n if n < 2 else sum(ray.get([fib.remote(n - 1), fib.remote(n - 2)])))
-    return measure.rate(effort, lambda: ray.get(fib.remote(10)), 177, gives=55)
+    golden = (1 + 5**0.5) / 2  # the ratio of each level's calls to the last one's
+    depth = 10 + round(math.log(effort.scale, golden))
+    result, following = (round(golden**n / 5**0.5) for n in (depth, depth + 1))
+    return measure.rate(effort, lambda: ray.get(fib.remote(depth)), 2 * following - 1, gives=result)
 
 
 def chain(ray: Any, effort: Effort) -> float:
@@ -115,31 +121,33 @@ def chain(ray: Any, effort: Effort) -> float:
 
     def run() -> Any:
         last = 0
-        for _ in SHARE:
+        for _ in effort.share:
             last = increment.remote(last)
         return ray.get(last)
 
-    return measure.rate(effort, run, len(SHARE), gives=len(SHARE))
+    return measure.rate(effort, run, len(effort.share), gives=len(effort.share))
 
 
 def small_put(ray: Any, effort: Effort) -> float:
+    share = effort.share
+
     def run() -> None:
-        for number in SHARE:
+        for number in share:
             ray.put(number)
 
-    return measure.rate(effort, run, len(SHARE))
+    return measure.rate(effort, run, len(effort.share))
 
 
 def small_get(ray: Any, effort: Effort) -> float:
-    refs = [ray.put(number) for number in BATCH]
-    return measure.batch_rate(effort, lambda: map(ray.get, refs))
+    refs = [ray.put(number) for number in effort.batch]
+    return measure.batch_rate(effort, lambda _: map(ray.get, refs))
 
 
 def wait(ray: Any, effort: Effort) -> float:
     echo = remote(ray, tasks.echo)
 
-    def as_they_finish() -> Iterator[int]:
-        pending = [echo.remote(number) for number in BATCH]
+    def as_they_finish(batch: range) -> Iterator[int]:
+        pending = [echo.remote(number) for number in batch]
         while pending:
             [ready], pending = ray.wait(pending)
             yield ray.get(ready)

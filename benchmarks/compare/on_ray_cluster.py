@@ -100,4 +100,4 @@ def group(ray: Any, effort: Effort) -> float:
 
 
 def groups_in_flight(ray: Any, effort: Effort) -> float:
-    return _groups_rate(ray, effort, _GROUPS)
+    return _groups_rate(ray, effort, _GROUPS * effort.scale)

@@ -91,11 +91,11 @@ _INTERFACES = (
     Workload("actor_pool_large", "ActorPool: 16 MB each way", "calls/s", {"ray": 1}),
     Workload("queue_small", "Queue: put and get", "calls/s", {"ray": 2}),
     Workload("queue_large", "Queue: put and get of 16 MB", "calls/s", {"ray": 1}),
-    Workload("pool_apply", "Pool: one apply at a time", "calls/s", {"ray": 2}),
-    Workload("pool_in_flight", "Pool: 1,000 of apply_async", "calls/s", {"ray": 2}),
-    Workload("pool_imap", "Pool: imap of 1,000", "calls/s", {"ray": 2}),
-    Workload("pool_map", "Pool: map of 1,000", "calls/s", {"ray": 2}),
-    Workload("pool_large", "Pool: 16 MB each way", "calls/s", {"ray": 1}),
+    Workload("pool_apply", "Pool: one apply at a time", "calls/s", {"ray": 2, "pool": 2}),
+    Workload("pool_in_flight", "Pool: 1,000 of apply_async", "calls/s", {"ray": 2, "pool": 2}),
+    Workload("pool_imap", "Pool: imap of 1,000", "calls/s", {"ray": 2, "pool": 2}),
+    Workload("pool_map", "Pool: map of 1,000", "calls/s", {"ray": 2, "pool": 2}),
+    Workload("pool_large", "Pool: 16 MB each way", "calls/s", {"ray": 1, "pool": 1}),
     Workload("tensor_small", "A tensor of 800 bytes each way", "calls/s", {"ray": 2}),
     Workload("tensor_large", "A tensor of 16 MB each way", "calls/s", {"ray": 1}),
 )
@@ -104,6 +104,7 @@ _SCALE = (
     Workload("argument_200k", "An argument of 200 KB", "MB/s", {"ray": 2}),
     Workload("argument_5m", "An argument of 5 MB", "MB/s", {"ray": 2}),
     Workload("argument_100m", "An argument of 100 MB", "MB/s", {"ray": 1}),  # one copy, as in `large_put`
+    Workload("argument_1g", "An argument of 1 GB", "MB/s", {"ray": 1}, alone=True),
     Workload("data_frame", "A data frame of 100,000 rows each way", "rows/s", {"ray": 2}),
     Workload("small_arrays", "10,000 small arrays in one value", "arrays/s", {"ray": 2}),
     Workload("closure", "A new function with a closure of 1 MB", "MB/s", {"ray": 2}),
@@ -127,3 +128,9 @@ GROUPS = {
     "scale": _SCALE,
 }
 WORKLOADS = tuple(workload for group in GROUPS.values() for workload in group)
+
+# Those that `Effort.scale` leaves alone. Most are one call at a time, and have a row of many calls beside them.
+_FIXED = {"task", "actor_call", "large_put", "mixed", "far_task", "far_actor_call", "transfer_fresh", "transfer_reused"}
+_FIXED |= {"group", "executor_call", "joblib_few", "queue_small", "pool_apply", "tensor_small", "argument_1g"}
+_FIXED |= {"small_put", "standing_task", *(workload.name for workload in _START + _MEMORY)}
+SIZED = tuple(workload for workload in WORKLOADS if workload.name not in _FIXED)

@@ -7,9 +7,11 @@ import json
 import socket
 import struct
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
+from benchmarks.compare import measure
 from benchmarks.compare.measure import Effort
 
 _RAY_API: tuple[str, ...] = ("on_ray_api", "on_ray_cluster", "interfaces.on_ray_util", "interfaces.on_process_pool")
@@ -34,12 +36,12 @@ def module_of(system: str, workload: str) -> ModuleType | None:
     return next((module for module in modules if hasattr(module, workload)), None)
 
 
-def _main(system: str, effort: str, figures: str, isolated: str, *names: str) -> None:
+def _main(system: str, encoded: str, figures: str, isolated: str, *names: str) -> None:
     """All the workloads are of one module. Each figure is written at once, so that a later failure does not lose it."""
     if isolated == "True":
         with socket.socket() as control:  # a new namespace starts with its loopback down
             fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    workloads = module_of(system, names[0])
+    workloads, effort = module_of(system, names[0]), Effort(*json.loads(encoded))
     assert workloads
     with Path(figures).open("w", buffering=1) as output:
         if names == ("first_result",):
@@ -47,7 +49,8 @@ def _main(system: str, effort: str, figures: str, isolated: str, *names: str) ->
             return
         with workloads.session(system) as session:
             for name in names:
-                print(getattr(workloads, name)(session, Effort(*json.loads(effort))), file=output)
+                run = partial(getattr(workloads, name), session)
+                print(*measure.growth(effort, run) if effort.grow else [run(effort)], file=output)
                 gc.collect()  # so that its actors and values go before the next begins
 
 

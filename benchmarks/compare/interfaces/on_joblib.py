@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.compare import measure, tasks
 from benchmarks.compare.interfaces import work
 from benchmarks.compare.interfaces.on_executor import Map, large_rate
-from benchmarks.compare.measure import BATCH, CORES, Effort
+from benchmarks.compare.measure import CORES, Effort
 
 
 @contextmanager
@@ -33,11 +33,11 @@ def joblib_few(map: Map, effort: Effort) -> float:
 
 
 def joblib_many(map: Map, effort: Effort) -> float:
-    return measure.batch_rate(effort, lambda: map(tasks.echo, BATCH))
+    return measure.batch_rate(effort, lambda batch: map(tasks.echo, batch))
 
 
 def joblib_shared(map: Map, effort: Effort) -> float:
-    arrays = [work.large_array()] * 4 * work.LARGE_CALLS
+    arrays = [work.large_array(1)] * 4 * work.LARGE_CALLS * effort.scale
     return measure.rate(effort, lambda: map(work.total, arrays), len(arrays), gives=[len(each) for each in arrays])
 
 

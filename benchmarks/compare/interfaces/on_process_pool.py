@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.compare import measure, on_pool, on_ray_api, tasks
 from benchmarks.compare.interfaces.on_executor import large_rate
-from benchmarks.compare.measure import BATCH, CORES, Effort
+from benchmarks.compare.measure import CORES, Effort
 
 
 @contextmanager
@@ -26,11 +26,11 @@ pool_in_flight = on_pool.tasks_in_flight
 
 
 def pool_imap(pool: Any, effort: Effort) -> float:
-    return measure.batch_rate(effort, lambda: pool.imap(tasks.echo, BATCH))
+    return measure.batch_rate(effort, lambda batch: pool.imap(tasks.echo, batch))
 
 
 def pool_map(pool: Any, effort: Effort) -> float:
-    return measure.batch_rate(effort, lambda: pool.map(tasks.echo, BATCH))
+    return measure.batch_rate(effort, lambda batch: pool.map(tasks.echo, batch))
 
 
 def pool_large(pool: Any, effort: Effort) -> float:

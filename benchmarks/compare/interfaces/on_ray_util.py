@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.compare import measure, on_ray_api, tasks
 from benchmarks.compare.interfaces import work
 from benchmarks.compare.interfaces.on_executor import large_rate
-from benchmarks.compare.measure import BATCH, CORES, Effort
+from benchmarks.compare.measure import CORES, Effort
 from benchmarks.compare.on_ray_api import _OPTIONS, remote
 
 
@@ -24,7 +24,7 @@ def _actor_pool(api: Any, cls: type) -> Any:
 
 def actor_pool_small(api: Any, effort: Effort) -> float:
     pool = _actor_pool(api, tasks.Echo)
-    return measure.batch_rate(effort, lambda: pool.map(lambda actor, number: actor.echo.remote(number), BATCH))
+    return measure.batch_rate(effort, lambda batch: pool.map(lambda actor, number: actor.echo.remote(number), batch))
 
 
 def actor_pool_large(api: Any, effort: Effort) -> float:
@@ -42,7 +42,7 @@ def queue_small(api: Any, effort: Effort) -> float:
 
 
 def queue_large(api: Any, effort: Effort) -> float:
-    return _queue_rate(api, effort, work.large_array())
+    return effort.scale * _queue_rate(api, effort, work.large_array(effort.scale))
 
 
 def _tensor_rate(api: Any, effort: Effort, size: int) -> float:
@@ -58,4 +58,4 @@ def tensor_small(api: Any, effort: Effort) -> float:
 
 
 def tensor_large(api: Any, effort: Effort) -> float:
-    return _tensor_rate(api, effort, work.LARGE_BYTES // 8)
+    return effort.scale * _tensor_rate(api, effort, effort.scale * work.LARGE_BYTES // 8)

@@ -1,5 +1,6 @@
 """The large inputs, and what is done with them."""
 
+from datetime import date
 from typing import Any
 
 LARGE_BYTES = 16_000_000
@@ -12,8 +13,12 @@ def ones(size: int) -> Any:
     return np.ones(size // 8)
 
 
-def large_array() -> Any:
-    return ones(LARGE_BYTES)
+def large_array(scale: int) -> Any:
+    return ones(LARGE_BYTES * scale)
+
+
+def dates() -> list[date]:
+    return [date.fromordinal(700_000 + day) for day in range(30_000)]
 
 
 def total(array: Any) -> int:

@@ -1,4 +1,4 @@
-"""Large values, many refs and many callers. Figures are by the unit of work, so they should hold with `--scale`."""
+"""Large values, many refs and many callers."""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -35,6 +35,10 @@ def argument_5m(ray: Any, effort: Effort) -> float:
 
 def argument_100m(ray: Any, effort: Effort) -> float:
     return _argument_rate(ray, effort, 100_000_000)
+
+
+def argument_1g(ray: Any, effort: Effort) -> float:
+    return _argument_rate(ray, effort._replace(scale=1), 1_000_000_000)
 
 
 def data_frame(ray: Any, effort: Effort) -> float:
@@ -100,7 +104,7 @@ def many_threads(ray: Any, effort: Effort) -> float:
 
 
 def many_actors(ray: Any, effort: Effort) -> float:
-    """Ray would need 25 GB for 500, so it starts as many as in `start_actors`. This is never scaled."""
-    count = 500 if ray.__name__ == "shoal" else measure.ACTORS
+    """Ray would need 25 GB for 500, so it starts as many as in `start_actors`. Growth is measured up to 500."""
+    count = 50 * effort.scale if effort.grow else 500 if ray.__name__ == "shoal" else measure.ACTORS
     held: list[Any] = []  # so that ending them is not timed
     return count / measure.elapsed(lambda: held.extend(on_ray_api.ready_actors(ray, count)))
