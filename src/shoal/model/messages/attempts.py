@@ -1,6 +1,7 @@
 """Between the agents that run jobs, and the head and foreground jobs' clients.
 
-An attempt of a job has one lease on each of its nodes, and the lease's id names that part of it everywhere.
+An attempt of a job has one lease on each of its nodes, and the lease's id names that part of it everywhere. Brief
+elements of an array go in a batch, and take turns in the lease of the first. The others have ids that no lease has.
 """
 
 from typing import Literal
@@ -8,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from shoal.model.messages import Message
-from shoal.model.messages.leases import Ending
+from shoal.model.messages.leases import Cause, Ending
 from shoal.model.nodes import NodeSpec
 from shoal.model.pools import POOL_LABEL
 from shoal.model.resources import Resources
@@ -49,6 +50,10 @@ class CloseJob(Message):
     job: int
 
 
+BATCH_TIME = 0.1  # after which a node hands back the attempts of a batch that have not started
+NEVER_STARTED = Ending(Cause.CARD_TAKEN, "never started")
+
+
 class StartAttempt(Message):
     lease: int
     job: int
@@ -57,6 +62,8 @@ class StartAttempt(Message):
     variables: dict[str, str]  # the job's id, its attempt, its rank and the like
     rank: int = 0  # only rank 0 of a foreground job gets its input
     memory_limit: int = 0  # the bytes that it asked for, if any
+    home: int | None = None  # the lease that it runs in, unless that has its own id
+    followers: list[tuple[int, dict[str, str]]] = []  # the id and variables of the rest of its batch, in order
 
 
 class StopAttempt(Message):
@@ -110,6 +117,12 @@ class AttemptEnded(Message):
     cpu_time: float
     log_size: int
     log_tail: bytes  # the last `log_tail` bytes. If that is all, the node keeps no log, and the head serves it
+
+
+class BatchEnded(Message):
+    """Those that will never start, and then in order those that have ended. One more may still be running."""
+
+    reports: list[AttemptEnded]
 
 
 class Stopping(Message):
