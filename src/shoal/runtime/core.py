@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from shoal.client.devices import DeviceResolver
 from shoal.client.session import Session, greet
@@ -25,7 +25,7 @@ from shoal.runtime.lineage import Lineage
 from shoal.runtime.lines import Line, Lines
 from shoal.runtime.objects import Objects
 from shoal.runtime.pool import Pool
-from shoal.runtime.pools import Pools
+from shoal.runtime.pools import Pools, Role
 from shoal.runtime.progress import Reporter
 from shoal.runtime.targets import ActorKey, Scope
 from shoal.runtime.values import Values
@@ -35,12 +35,6 @@ from shoal.wire.channel import Channel
 if TYPE_CHECKING:
     from shoal.runtime.executor import Executor
     from shoal.runtime.tracing import Collector
-
-Role = Literal["program", "actor", "tasks"]
-
-# How long an idle lease is kept if the head does not ask for it.
-# It never asks for a child's lease on behalf of a parent, so a task keeps one only from one child to the next.
-_LINGER: dict[Role, float] = {"program": 1.0, "actor": 0.02, "tasks": 0.001}
 
 
 class Runtime:
@@ -59,7 +53,7 @@ class Runtime:
         os.close(arena)
         self.calls = Calls(session, self.objects, self.values)
         self.calls.open_route = self._open_route
-        self.pools = Pools(self.calls, _LINGER[role])
+        self.pools = Pools(self.calls, role)
         self._lines = Lines(self.calls)
         self.progress = Reporter(self.calls, self.pools)
         self.blocking = Blocking(self.calls, self.pools)

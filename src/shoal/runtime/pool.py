@@ -50,6 +50,9 @@ _MAX_WINDOW = 1024
 _AHEAD_BYTES = 2**18  # more would still be on its way when the worker's silence was taken for a slow task
 _BATCH = 64
 _WORTH_MOVING = 0.002  # a queue shorter than this is done before it could be taken back
+# A task's few children are often done in one lease before a second would pay. In a recursion this leaves spare CPUs to
+# the oldest parents, which have the most work to give.
+_FEW, _PATIENCE = 4, 0.003
 _FRUITLESS_LIMIT = 10  # workers in a row that die before they start a task
 _ERRORS = {Cause.PREEMPTED: PreemptedError, Cause.NODE_LOST: NodeDiedError, Cause.OUT_OF_MEMORY: OutOfMemoryError}
 
@@ -74,6 +77,7 @@ class Pool:
         self._fruitless = 0
         self._timer = Timer(self._session.reactor, self._tick)
         self._timer.arm(_TICK)
+        self._patience = Timer(self._session.reactor, self._ask_at_last)
 
     # Calls
 
@@ -89,7 +93,9 @@ class Pool:
         size = len(queue) + self._out
         if size > self._peak:
             self._peak = size
-            if size > self._asked and self._asked < max(8, 2 * len(self.leases)):
+            if self._pools.nested and 0 < self._asked < size <= _FEW:
+                self._patience.arm(_PATIENCE)
+            elif size > self._asked and self._asked < max(8, 2 * len(self.leases)):
                 self.ask()
 
     def advance(self, call: Call) -> None:
@@ -264,26 +270,34 @@ class Pool:
 
     def ask(self) -> None:
         self._asked = self._wanted()
+        self._peak, self._patience.due = min(self._peak, self._asked), 0.0  # so that any call beyond these asks again
         title = f"{self._queue[0].target.title}()" if self._queue else ""
         self._session.tell_head(Want(self.need, title, self._asked))
         self._timer.arm(_TICK)
         if self.wants_more():
             self._pools.on_demand()
 
+    def _ask_at_last(self) -> None:
+        self._peak = min(self._peak, self._asked)
+        self._restock()
+
     def on_granted(self, lease: Lease) -> None:
         self.leases.append(lease)
         lease.leaving = self.calls.frozen
-        if self._wanted() > self._asked or self._wanted() < len(self.leases) < self._asked:
+        wanted = self._wanted()
+        if (wanted > self._asked and not self._patience.due) or wanted < len(self.leases) < self._asked:
             self.ask()
         self._feed(lease)
         if self._idle:
             self._rebalance(patience=0)  # what is still queued has already waited for as long as a grant takes
 
     def give_back(self, lease: Lease, when_idle: bool) -> None:
-        lease.keep_idle = False
         for call in lease.calls:
             if isinstance(call.others, Stream):
                 call.others.crowded = True
+        if when_idle and self._pools.nested:  # it lingers only from one child to the next
+            return
+        lease.keep_idle = False
         lease.leaving |= not when_idle
         if lease.leaving and len(lease.calls) > (0 if self.calls.frozen else 1):
             self._revoke(lease)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from time import monotonic
+from typing import Literal
 
 from shoal.model import ids
 from shoal.model.errors import ClusterError
@@ -26,6 +27,11 @@ from shoal.runtime.lease import Lease
 from shoal.runtime.pool import Pool
 from shoal.wire.reactor import Timer
 
+Role = Literal["program", "actor", "tasks"]
+
+# How long an idle lease is kept if the head does not ask for it.
+# It never asks for a child's lease on behalf of a parent, so a task keeps one only from one child to the next.
+_LINGER: dict[Role, float] = {"program": 1.0, "actor": 0.02, "tasks": 0.001}
 _UNTIL_HEAD_IS_BACK = 1e6  # no other lease could be had
 _SHUN = 6  # times `node_timeout`
 _STRIKES = 2  # one grant may cross the request to be spared a node; the next shows that no other node will do
@@ -34,9 +40,10 @@ _STRIKES = 2  # one grant may cross the request to be spared a node; the next sh
 class Pools:
     """Passes what the services say about leases to the pool that holds each."""
 
-    def __init__(self, calls: Calls, linger: float) -> None:
+    def __init__(self, calls: Calls, role: Role) -> None:
         self.calls = calls
-        self._linger = linger
+        self.nested = role == "tasks"
+        self._linger = linger = _LINGER[role]
         self.linger = linger if calls.session.head_away_since is None else _UNTIL_HEAD_IS_BACK  # of an idle lease
         calls.session.on_head_away.append(self._on_head_away)
         calls.session.on_head_resumed.append(self._on_head_back)
