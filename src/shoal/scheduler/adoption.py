@@ -38,7 +38,7 @@ def adopt(state: State, demand: Demand, lease: Lease, host: Node, in_gang: bool,
     key = ShapeKey((lease.resources,), None, ANYWHERE, 0, limit, yields, request.preemptible, guest, 0, False)
     entry = Entry(demand, partition, partition.shapes.get(key))
     spot = Spot(partition.pool.nodes[host.place], need, lease.gpus)
-    tenancy = state.place(Tenancy(lease, entry, spot, dominant(need, partition.pool.capacity), 0.0))
+    tenancy = state.place(Tenancy.of(lease, entry, spot, dominant(need, partition.pool.capacity), 0.0))
     inner = demand.app if demand.app.parent else demand.app.inner.get(lease.id)  # a job may come back after its work
     _lodge_anew(state, inner, spot.node)
     all_classes = (host.twin or host).idle

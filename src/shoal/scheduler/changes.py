@@ -61,7 +61,7 @@ def _promote_waiter(state: State, waiter: Waiter, now: float) -> bool:
         return False
     (spot,) = on_quietest_cards([part], [spot])
     lease = replace(waiter.lease, gpus=spot.cards, start=now, opportunistic=False)
-    state.withhold(state.place(Tenancy(lease, entry, spot, part.size, now - waiter.lease.start)))
+    state.withhold(state.place(Tenancy.of(lease, entry, spot, part.size, now - waiter.lease.start)))
     waiter.node.gain()
     return True
 
@@ -78,7 +78,7 @@ def _move(state: State, old: Tenancy, now: float) -> bool:
         room.add(spot, -1)
         if room.overdrawn(spot) or refusal(entry, spot.need, now):
             return False
-    new = Tenancy(replace(old.lease, opportunistic=node.host is not None), entry, spot, old.size, old.waited)
+    new = Tenancy.of(replace(old.lease, opportunistic=node.host is not None), entry, spot, old.size, old.waited)
     new.asked, new.blocked, cached = old.asked, old.blocked, old in state.cached
     state.release(old, now)
     state.start(state.place(new))

@@ -101,7 +101,7 @@ class Growth:
                 placed = 0
                 while placed < counts[shape] and lots.place_gang(nodes, shape):
                     placed += 1
-        return Plan(lots.needed(), lots.awaited(), sum(len(each.waiting) for each in state.layers()) + lots.fits)
+        return Plan(lots.needed(), lots.awaited(), sum(len(each.waiting) for each in state.layers) + lots.fits)
 
     def _allowed(self, state: State, now: float) -> Iterator[tuple[Entry, int]]:
         """What a pool could serve, as far as the ceilings allow. Opportunistic work, being in no partition, is not."""

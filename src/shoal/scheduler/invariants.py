@@ -137,7 +137,7 @@ def _check_shares(state: State) -> None:
         for share in claim.entry.seat.charged if claim.right is not Right.RESERVATION else ():
             add(promised[share], claim.entry.shape.need)
     shares: set[Share] = {seat for app in state.admission.apps.values() for seat in app.seats.values()}
-    for partition in state.layers():
+    for partition in state.layers:
         for name, queue in partition.queues.items():
             shares.update((queue, *queue.users.values()))
             for resource, most in queue.limits.max.items() if not partition.host else ():

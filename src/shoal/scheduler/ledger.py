@@ -28,9 +28,10 @@ class LeaseIds(Struct):
 class Ledger(Struct, eq=False):
     config: Config
     admission: Admission
-    partitions: dict[str, Partition]
     ids: LeaseIds
+    partitions: dict[str, Partition] = {}
     twins: dict[str, Partition] = {}
+    layers: list[Partition] = []  # those two, in that order
     nodes: dict[str, Node] = {}
     removals: int = 0  # of nodes, so far
     reaches: dict[Placement, list[Placement]] = {}  # answers of `reaches_of`
@@ -70,9 +71,6 @@ class Ledger(Struct, eq=False):
     first_untold: int = 0  # it has granted the leases from this id on
     undone: set[Demand] = set()  # it has undone a grant of each
 
-    def layers(self) -> list[Partition]:
-        return [*self.partitions.values(), *self.twins.values()]
-
     def past_use(self, app: App) -> float:
         """That of its user, in the partition where it is most, as a number that only serves to compare."""
         leaves = filter(None, (partition.queues.get(app.queue) for partition in self.partitions.values()))
@@ -80,11 +78,19 @@ class Ledger(Struct, eq=False):
 
     def change_half_life(self, new: float, now: float) -> None:
         old = self.config.scheduler.usage_half_life
-        for partition in self.layers() if new != old else ():
+        for partition in self.layers if new != old else ():
             for queue in partition.queues.values():
                 for user in queue.users.values():
                     user.change_half_life(old, new, now)
 
+    def partition(self, name: str) -> Partition:
+        if name not in self.partitions:
+            self.partitions[name] = Partition(name, self.config)
+            self.layers = [*self.partitions.values(), *self.twins.values()]
+        return self.partitions[name]
+
     def twin_of(self, partition: Partition) -> Partition:
-        name = partition.name
-        return self.twins.get(name) or self.twins.setdefault(name, Partition(name, self.config, partition))
+        if (twin := self.twins.get(partition.name)) is None:
+            self.layers.append(twin := Partition(partition.name, self.config, partition))
+            self.twins[partition.name] = twin
+        return twin

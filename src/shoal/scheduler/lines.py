@@ -84,7 +84,7 @@ def start_waiters(state: State, node: Node, now: float) -> bool:
             break
         dequeue(state, waiter)
         lease = replace(waiter.lease, gpus=spot.cards, start=now)
-        state.start(state.place(Tenancy(lease, entry, spot, part.size, now - waiter.lease.start)))
+        state.start(state.place(Tenancy.of(lease, entry, spot, part.size, now - waiter.lease.start)))
         state.actions.append(Grant(lease))
     return refused
 

@@ -37,11 +37,12 @@ class Offers:
                 self._serve_at_home(now)
             if state.claims:
                 self._serve_claims(now)
-            for app in list(state.sublets.apps):
+            for app in list(state.sublets.apps) if state.sublets.apps else ():
                 self._sublet(app, now)
             leases = len(state.tenancies)
             for partition in self._partitions.values():
-                self._offer(partition, now)
+                if partition.waiting or partition.pool.freed or partition.shapes.blocked:
+                    self._offer(partition, now)
             # A grant can clear the way for a sublet, lift a user limit in another partition that the request waited
             # in, or end a claim and so free the room that it held.
             again = len(state.tenancies) > leases and bool(
@@ -206,7 +207,7 @@ class Offers:
                     entry.shape.refusal = (len(entry.shape.parts) > 1 and self._shortage(entry)) or _NO_ROOM
                     failed |= entry.shape.bit
                     shapes.blocked |= failed
-                elif self._reserver.protect_those_ahead(entry, now):
+                elif len(partition.waiting) > 1 and self._reserver.protect_those_ahead(entry, now):
                     continue
                 else:
                     self._state.grant(entry, spots, now)

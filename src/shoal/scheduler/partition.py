@@ -70,9 +70,10 @@ class Partition:
         return queues
 
     def sweep(self) -> None:
-        if self.shapes.sweep():  # a new shape must not inherit the verdict on the one whose bit it gets
-            for share in {share for entry in self.waiting for share in entry.seat.path}:
-                share.parked &= self.shapes.all
+        self.shapes.sweep()
+        # A new shape must not inherit the verdict on the one whose bit it gets.
+        for share in {share for entry in self.waiting for share in entry.seat.path}:
+            share.parked &= self.shapes.all
 
     def add_seat(self, app: App) -> Seat:
         return app.seats.setdefault(self, Seat(self.queues[app.queue], app))

@@ -20,6 +20,7 @@ class Passes:
         self._offers = Offers(state, state.partitions)
         self._idle_offers = IdleOffers(state)
         self._displacer = Displacer(state)
+        self._timers = state.time_limits, state.fall_backs, state.give_ups, state.reviews, state.displacements
 
     def run(self, now: float) -> list[Action]:
         state = self._state
@@ -37,12 +38,12 @@ class Passes:
         if state.fall_backs.live and state.fall_backs.next() <= now:
             for demand in state.fall_backs.due(now):
                 state.enrol(demand, now)
-        for tenancy in state.sublets.surplus():
+        for tenancy in state.sublets.surplus() if state.sublets.resumed else ():
             state.ask_back(tenancy, now)
         if state.changes:
             apply_changes(state, True, now)
         self._offer(now)
-        while self._give_up(now) | self._reclaimer.run(now):
+        while (bool(state.give_ups.live) and self._give_up(now)) | self._reclaimer.run(now):
             self._offer(now)
         if state.twins:
             queued = len(state.queued)
@@ -51,8 +52,9 @@ class Passes:
                 self._idle_offers.run(now)
         if state.newcomers or state.new_tasks:
             self._reclaimer.recall_idle()
-        for partition in state.layers():
-            partition.sweep()
+        for partition in state.layers:
+            if partition.shapes.piled_up:
+                partition.sweep()
         actions, state.actions = state.actions, []
         return actions
 
@@ -89,7 +91,7 @@ class Passes:
 
     def _give_up(self, now: float) -> bool:
         state = self._state
-        if not state.give_ups.live or state.give_ups.next() > now:
+        if state.give_ups.next() > now:
             return False
         censuses: dict[Shape, str] = {}
         due = []
@@ -107,9 +109,8 @@ class Passes:
         return True
 
     def next_deadline(self) -> float | None:
-        state = self._state
         deadline = self._reclaimer.next_deadline()
-        for timers in (state.time_limits, state.fall_backs, state.give_ups, state.reviews, state.displacements):
+        for timers in self._timers:
             if timers.live:
                 deadline = min(deadline, timers.next())
         return deadline if deadline < math.inf else None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 
-from shoal.scheduler.partition import Partition
 from shoal.scheduler.state import State
 from shoal.scheduler.types import PastUse
 
@@ -14,7 +13,7 @@ def save(state: State, now: float) -> list[PastUse]:
     half_life = state.config.scheduler.usage_half_life
     return [
         PastUse(partition.name, partition.host is not None, name, user.name, seconds)
-        for partition in state.layers()
+        for partition in state.layers
         for name, queue in partition.queues.items()
         for user in queue.users.values()
         if (seconds := user.past(now, half_life) * half_life / math.log(2)) > _FORGOTTEN
@@ -26,9 +25,7 @@ def restore(state: State, records: Iterable[PastUse], now: float) -> None:
     leaves = {queue.name for queue in state.config.leaves}
     for record in records:
         if record.queue in leaves:
-            if record.partition not in state.partitions:
-                state.partitions[record.partition] = Partition(record.partition, state.config)
-            partition = state.partitions[record.partition]
+            partition = state.partition(record.partition)
             leaf = (state.twin_of(partition) if record.opportunistic else partition).queues[record.queue]
             leaf.user(record.user).add_past(record.seconds * math.log(2) / half_life, now, half_life)
     state.outdate(now)

@@ -210,6 +210,8 @@ class Pool:
         return self._packed(part, among, borrowable)
 
     def _packed(self, part: Part, among: int, borrowable: int) -> Spot | None:
+        if among.bit_count() < 2 and not borrowable and part.need:  # with no choice, the index need not be kept up
+            return (node := self.nodes[among.bit_length() - 1]).fit(node.free, part) if among else None
         likely = untried = self.with_room(part, among, surely=True)
         while untried:
             node = self.nodes[self.packer.choose(part, untried)]

@@ -44,7 +44,7 @@ class Reclaimer:
                 if not state.stirred and now < self._retry_at:
                     break
                 state.stirred, self._retry_at = False, math.inf
-                for partition in state.layers():
+                for partition in state.layers:
                     if partition.waiting and (partition.tasks or _has_rivals(partition)):
                         self._agenda.append(partial(self._survey, partition))
             elif self._budget.is_open(now):
@@ -59,7 +59,8 @@ class Reclaimer:
             self._budget.spend(len(leaves))
             self._agenda.extend(partial(self._serve_guarantee, partition, leaf) for leaf in leaves)
         if partition.tasks:
-            seats = list(partition.root.seats())
+            # Putting the seats in order takes ranks, which a request that waits alone can do without.
+            seats = list(partition.root.seats()) if len(partition.waiting) > 1 else [e.seat for e in partition.waiting]
             self._budget.spend(2 * len(seats))
             self._agenda.extend(partial(self._serve_fairness, partition, seat) for seat in seats)
 
@@ -133,7 +134,7 @@ class Reclaimer:
                 heapq.heappush(turns, (user.level(forecast.use(user)), index, user, remaining))
 
     def _serve_fairness(self, partition: Partition, seat: Seat, now: float) -> None:
-        alone = seat.used == partition.root.used
+        alone = seat.uses_all_of(partition.root)
         for lane in seat.lanes.values():
             soon = math.inf  # the best priority of those whose turn is about to come, which no worse one may pass
             for place in lane:

@@ -8,6 +8,8 @@ from collections.abc import Hashable
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
 from shoal.scheduler.amounts import CPU
@@ -22,41 +24,22 @@ if TYPE_CHECKING:
     from shoal.scheduler.verdicts import Excess
 
 
-class App:
-    __slots__ = (
-        "arrival",
-        "demands",
-        "home_id",
-        "id",
-        "inner",
-        "lenders",
-        "overlaps",
-        "parent",
-        "priority",
-        "queue",
-        "queued",
-        "running",
-        "seats",
-        "tenancies",
-        "user",
-    )
-
-    def __init__(self, id: str, user: str, queue: str, priority: int, arrival: int) -> None:
-        self.id = id
-        self.user = user
-        self.queue = queue
-        self.priority = priority
-        self.arrival = arrival
-        self.running = False  # else it waits under a limit on running applications, and its requests are in no line
-        self.seats: dict[Partition, Seat] = {}
-        self.demands: dict[Hashable, Demand] = {}
-        self.tenancies: dict[int, Tenancy] = {}
-        self.lenders: dict[Node, dict[Tenancy, None]] = {}  # blocked, with CPUs to spare, in the order they blocked
-        self.queued: dict[int, Waiter] = {}
-        self.overlaps = False  # the CPUs of its blocked leases have served leases of the other class
-        self.inner: dict[int, App] = {}  # by home, for the work that each of its jobs asks for
-        self.parent: App | None = None  # of such an inner application
-        self.home_id = 0
+class App(Struct, eq=False):
+    id: str
+    user: str
+    queue: str
+    priority: int
+    arrival: int
+    running: bool = False  # else it waits under a limit on running applications, and its requests are in no line
+    seats: dict[Partition, Seat] = {}
+    demands: dict[Hashable, Demand] = {}
+    tenancies: dict[int, Tenancy] = {}
+    lenders: dict[Node, dict[Tenancy, None]] = {}  # blocked, with CPUs to spare, in the order they blocked
+    queued: dict[int, Waiter] = {}
+    overlaps: bool = False  # the CPUs of its blocked leases have served leases of the other class
+    inner: dict[int, App] = {}  # by home, for the work that each of its jobs asks for
+    parent: App | None = None  # of such an inner application
+    home_id: int = 0
 
     def home(self) -> Tenancy | None:
         return self.parent.tenancies.get(self.home_id) if self.parent else None
@@ -162,80 +145,56 @@ class Entry:
             self.demand.spreads[self.partition].last = self.seat.last_spread = node.place
 
 
-class Waiter:
+class Waiter(Struct, eq=False):
     """An opportunistic lease in a node's line. It is charged to its application, and has no room yet."""
 
-    __slots__ = ("ending", "entry", "lease", "node")
-
-    def __init__(self, lease: Lease, entry: Entry, node: Node) -> None:
-        self.lease = lease
-        self.entry = entry
-        self.node = node
-        self.ending = False
+    lease: Lease
+    entry: Entry
+    node: Node
+    ending: bool = False
 
 
-class Tenancy:
+class Tenancy(Struct, eq=False):
     """A lease that has room."""
 
-    __slots__ = (
-        "adopted",
-        "asked",
-        "blocked",
-        "deadline",
-        "demand",
-        "doubled",
-        "ending",
-        "ends",
-        "fragility",
-        "gang",
-        "guest",
-        "inside",
-        "lease",
-        "lent",
-        "loans",
-        "partition",
-        "released",
-        "seat",
-        "shape",
-        "shelf",
-        "size",
-        "spot",
-        "unused",
-        "waited",
-        "withheld",
-        "yields",
-    )
+    lease: Lease
+    demand: Demand
+    partition: Partition
+    seat: Seat
+    guest: bool
+    yields: bool
+    # Evictions go in this order: guests, what can restart, what cannot, and of those the actors last.
+    fragility: int
+    shelf: dict[Tenancy, None]  # where its partition lists it
+    shape: Shape
+    spot: Spot  # what is charged: the lease's resources, less the CPUs of `loans`, less `inside`
+    size: float  # its dominant share of the partition
+    waited: float  # for how long its request had held nothing
+    ends: float  # by its time limit
+    inside: Spot | None = None  # what its home covers
+    unused: Room | None = None  # of a home, what no lease lies inside
+    gang: list[Tenancy] | None = None  # all that were granted with it, itself included
+    blocked: bool = False
+    loans: dict[Tenancy, int] = {}  # CPUs sublet from older leases
+    lent: dict[Tenancy, int] = {}  # the same, seen from the lender
+    asked: float | None = None  # when it was asked to yield after its running task
+    deadline: float | None = None  # of the last warning
+    ending: bool = False  # it will be released without more being done
+    released: bool = False
+    adopted: bool = False  # it was running before this scheduler knew of it
+    withheld: bool = False  # its grant is told only once the opportunistic leases in its way have gone
+    doubled: int = 0  # of an opportunistic lease, the CPUs that a guaranteed one has too, as one of them blocked
 
-    def __init__(self, lease: Lease, entry: Entry, spot: Spot, size: float, waited: float) -> None:
-        key = entry.shape.key
-        self.lease = lease
-        self.demand = entry.demand
-        self.partition = entry.partition
-        self.seat = entry.seat
-        self.shape = entry.shape
-        self.guest = key.guest
-        self.yields = key.yields
-        # Evictions go in this order: guests, what can restart, what cannot, and of those the actors last.
-        request = lease.request
-        self.fragility = 0 if key.guest else 1 if request.restartable else 3 if request.kind is Kind.ACTOR else 2
-        self.shelf = self.partition.tasks if key.yields else self.partition.others[self.fragility]
-        self.spot = spot  # what is charged: the lease's resources, less the CPUs of `loans`, less `inside`
-        self.inside: Spot | None = None  # what its home covers
-        self.unused: Room | None = None  # of a home, what no lease lies inside
-        self.size = size  # its dominant share of the partition
-        self.waited = waited  # for how long its request had held nothing
-        self.ends = math.inf if key.time_limit is None else lease.start + key.time_limit
-        self.gang: list[Tenancy] | None = None  # all that were granted with it, itself included
-        self.blocked = False
-        self.loans: dict[Tenancy, int] = {}  # CPUs sublet from older leases
-        self.lent: dict[Tenancy, int] = {}  # the same, seen from the lender
-        self.asked: float | None = None  # when it was asked to yield after its running task
-        self.deadline: float | None = None  # of the last warning
-        self.ending = False  # it will be released without more being done
-        self.released = False
-        self.adopted = False  # it was running before this scheduler knew of it
-        self.withheld = False  # its grant is told only once the opportunistic leases in its way have gone
-        self.doubled = 0  # of an opportunistic lease, the CPUs that a guaranteed one has too, as one of them blocked
+    @classmethod
+    def of(cls, lease: Lease, entry: Entry, spot: Spot, size: float, waited: float) -> Tenancy:
+        key, request, partition = entry.shape.key, lease.request, entry.partition
+        fragility = 0 if key.guest else 1 if request.restartable else 3 if request.kind is Kind.ACTOR else 2
+        shelf = partition.tasks if key.yields else partition.others[fragility]
+        ends = math.inf if key.time_limit is None else lease.start + key.time_limit
+        demand, seat, shape = entry.demand, entry.seat, entry.shape
+        return cls(
+            lease, demand, partition, seat, key.guest, key.yields, fragility, shelf, shape, spot, size, waited, ends
+        )
 
     @property
     def cpus(self) -> int:

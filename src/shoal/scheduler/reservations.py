@@ -27,8 +27,6 @@ class Reserver:
         partition = entry.partition
         if entry.shape.key.yields or not entry.shape.need or partition.host:
             return False  # tasks and opportunistic work give their room back when asked, so they starve nobody
-        if len(partition.waiting) == 1:
-            return False
         if not (partition.shapes.blocked or any(queue.parked for queue in entry.seat.leaf.queues)):
             return False
         # Each reservation leaves room idle, so only a few are in force at once.

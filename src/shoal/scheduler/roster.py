@@ -7,7 +7,6 @@ from shoal.model.resources import UNIT
 from shoal.scheduler.adoption import adopt, adopt_queued
 from shoal.scheduler.lines import leave_line
 from shoal.scheduler.nodes import Node, Spot
-from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import Demand, Right
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Gang, Lease
@@ -30,9 +29,7 @@ class Roster:
         if old:
             self._forget(old)
             state.removals += old.spec != spec
-        if spec.partition not in state.partitions:
-            state.partitions[spec.partition] = Partition(spec.partition, state.config)
-        node = state.nodes[spec.name] = state.partitions[spec.partition].pool.add(spec)
+        node = state.nodes[spec.name] = state.partition(spec.partition).pool.add(spec)
         for layer in node.layers():
             layer.draining = bool(old and old.draining)
         self._update(node, now)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 
-from shoal.model.config import Config
+from shoal.model.config import DEFAULT_PARTITION, Config
 from shoal.model.errors import ConfigError, InfeasibleError
 from shoal.model.nodes import NodeSpec
 from shoal.model.placement import Strategy
@@ -14,7 +14,6 @@ from shoal.scheduler.changes import ask_for_change
 from shoal.scheduler.growth import Growth
 from shoal.scheduler.ledger import LeaseIds
 from shoal.scheduler.lines import leave_line, stop_promotion
-from shoal.scheduler.partition import Partition
 from shoal.scheduler.passes import Passes
 from shoal.scheduler.reasons import why_not_booked, why_waiting
 from shoal.scheduler.reclaim import Reclaimer
@@ -31,7 +30,8 @@ class Scheduler:
     """Events only record what happened. Decisions are made in `schedule`, so many events can share one pass."""
 
     def __init__(self, config: Config, first_lease_id: int = 1) -> None:
-        self._state = State(config, Admission(config), {"": Partition("", config)}, LeaseIds(first_lease_id))
+        self._state = State(config, Admission(config), LeaseIds(first_lease_id))
+        self._state.partition(DEFAULT_PARTITION)
         self._reclaimer = Reclaimer(self._state)
         self._passes = Passes(self._state, self._reclaimer)
         self._roster = Roster(self._state, self._book)
@@ -272,7 +272,8 @@ class Scheduler:
 
     def schedule(self, now: float) -> list[Action]:
         """Run one pass. Call it after any batch of events, and at `next_deadline`."""
-        self._current(now)
+        if self._state.outdated:
+            self._state.refresh(now)
         return self._passes.run(now)
 
     def next_deadline(self) -> float | None:

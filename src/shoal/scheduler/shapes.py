@@ -102,6 +102,7 @@ class Catalogue:
         self._by_place: dict[int, Shape] = {}
         self._vacant: list[int] = []
         self._sweep_at = _KEPT_UNUSED
+        self.piled_up = False  # it is time to sweep
         self._needs: dict[str, Ladder] = {}  # of a gang, the least that any of its parts needs
         self._durations = Ladder(lambda place: self._by_place[place].key.time_limit or 0, exact=256)
         self._pinned = 0  # with constraints beyond their size
@@ -118,6 +119,7 @@ class Catalogue:
     def _add(self, key: ShapeKey) -> Shape:
         shape = Shape(key, self._vacant.pop() if self._vacant else len(self._by_key), self._pool, self._min_allocation)
         self._by_key[key] = self._by_place[shape.place] = shape
+        self.piled_up = len(self._by_key) >= self._sweep_at
         self._toggle(shape)
         for name in shape.need:
             if least := self._least(name, shape.place):
@@ -141,10 +143,8 @@ class Catalogue:
         self._timed ^= bit * (key.time_limit is not None)
         self._pinned ^= bit * (key.placement != Placement() or bool(key.strategy or key.forbidden or key.lasts))
 
-    def sweep(self) -> bool:
-        """Forget the shapes that nothing waits for, if they have piled up. Tells whether they had."""
-        if len(self._by_key) < self._sweep_at:
-            return False
+    def sweep(self) -> None:
+        """Forget the shapes that nothing waits for."""
         for shape in [shape for shape in self._by_key.values() if not shape.waiting]:
             del self._by_key[shape.key], self._by_place[shape.place]
             self._vacant.append(shape.place)
@@ -153,7 +153,7 @@ class Catalogue:
                 ladder.remove(shape.place)
         self.blocked &= self.all
         self._sweep_at = 2 * len(self._by_key) + _KEPT_UNUSED
-        return True
+        self.piled_up = False
 
     def each(self, shapes: int) -> Iterator[Shape]:
         return map(self._by_place.__getitem__, members(shapes))
@@ -186,7 +186,7 @@ class Catalogue:
             late = self._timed if starts == math.inf else self._durations.at_least(int(starts - now) + 2)
             woken |= self.fitting(node.unreserved()) & (borrowers & ~late | self.yielding)
         woken &= self.blocked
-        for place in members(woken & self._pinned):
+        for place in members(pinned) if (pinned := woken & self._pinned) else ():
             if not self._by_place[place].nodes & node.bit:
                 woken ^= 1 << place
         return woken

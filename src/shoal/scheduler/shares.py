@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.model.config import Amounts, Limits, Queue
 from shoal.model.resources import Resources
-from shoal.scheduler.amounts import CPU, GPU, MEMORY, Tally, add, tally
+from shoal.scheduler.amounts import CPU, GPU, MEMORY, Tally, plus, tally
 
 if TYPE_CHECKING:
     from shoal.scheduler.records import App, Claim, Entry
@@ -92,7 +92,9 @@ class Share:
         return used
 
     def uses_all_of(self, other: Share) -> bool:
-        return self._usual == other._usual and not other._custom
+        return self._usual == other._usual and not (
+            other._custom and any(plus(other._custom, self._custom, -1).values())
+        )
 
     def _dominant(self) -> float:
         """`scale.dominant(used)`, without building `used`."""
@@ -262,18 +264,14 @@ class UserShare(Share):
         return self._past and self._past * math.exp2(-abs(now - self._past_as_of) / half_life)
 
     def add_past(self, amount: float, now: float, half_life: float) -> None:
-        self._past = self.past(now, half_life) + amount
-        self._date_past(now, half_life)
+        self._past, self._past_as_of = (past := self.past(now, half_life) + amount), now
+        # All users fade at one rate, so in this form their order does not change as time passes.
+        self.past_rank = math.log2(past) + now / half_life if past else -math.inf
 
     def change_half_life(self, old: float, new: float, now: float) -> None:
         """Keep past use as it stands now, and let it fade at the new rate."""
-        self._past = self.past(now, old) * old / new
-        self._date_past(now, new)
-
-    def _date_past(self, now: float, half_life: float) -> None:
-        self._past_as_of = now
-        # All users fade at one rate, so in this form their order does not change as time passes.
-        self.past_rank = math.log2(self._past) + now / half_life if self._past else -math.inf
+        past, self._past = self.past(now, old) * old / new, 0.0
+        self.add_past(past, now, new)
 
     def _rank(self) -> Place:
         return self._dominant(), self.past_rank, self._arrival, self
@@ -312,8 +310,9 @@ class Seat(Share):
                     share.parent._moved.add(share)
                 if share.parked and sign < 0:
                     share.unpark()
-        for share in self.charged if resources.custom else ():
-            add(share._custom, dict(resources.custom), sign)
+        for name, amount in resources.custom:
+            for share in self.charged:
+                share._custom[name] += sign * amount
         if self.leaf.limited:
             self.leaf.unpark_users()
 

@@ -24,7 +24,7 @@ class State(Ledger):
         waiting = [demand for demand in self.demands.values() if demand.count]
         for demand in waiting:
             self._leave_lines(demand)
-        for partition in self.layers():
+        for partition in self.layers:
             partition.configure(self.config)
         for app in self.admission.apps.values():
             for seat in [seat for member in app.family() for seat in member.seats.values()]:
@@ -133,7 +133,7 @@ class State(Ledger):
             part, id, node = entry.shape.parts[index], self.ids.next, spot.node
             self.ids.next += 1
             lease = Lease(id, demand.request, node.name, part.resources, spot.cards, now, part.bundle, opportunistic)
-            tenancy = self.place(Tenancy(lease, entry, spot, part.size, waited))
+            tenancy = self.place(Tenancy.of(lease, entry, spot, part.size, waited))
             if spot.need is not part.need:
                 self.sublets.borrow(tenancy, part.resources.cpus - tenancy.cpus)
             if demand.app.parent:

@@ -35,12 +35,12 @@ def descendants(tenancy: Tenancy) -> list[Tenancy]:
 class Sublets:
     def __init__(self) -> None:
         self.apps: dict[App, None] = {}  # with CPUs to spare
-        self._resumed: dict[Tenancy, None] = {}  # may be running while their CPUs are lent
+        self.resumed: dict[Tenancy, None] = {}  # may be running while their CPUs are lent
 
     def update(self, tenancy: Tenancy) -> None:
         """Call after anything that changes its `spare_of`."""
         app, node = tenancy.demand.app, tenancy.spot.node
-        if spare_of(tenancy):
+        if tenancy.blocked and spare_of(tenancy):
             app.lenders.setdefault(node, {})[tenancy] = self.apps[app] = None
         elif tenancy in app.lenders.get(node, ()):
             del app.lenders[node][tenancy]
@@ -49,7 +49,7 @@ class Sublets:
                 if not app.lenders:
                     del self.apps[app]
         if tenancy.lent and not tenancy.blocked:
-            self._resumed[tenancy] = None
+            self.resumed[tenancy] = None
 
     def borrow(self, borrower: Tenancy, cpus: int) -> int:
         """Take up to `cpus` from the leases that blocked last, as one of them is likely the caller. Gives the sum."""
@@ -88,17 +88,17 @@ class Sublets:
         for lender, loan in list(tenancy.loans.items()):
             self.lend(lender, tenancy, -loan)
         self.update(tenancy)
-        self._resumed.pop(tenancy, None)
+        self.resumed.pop(tenancy, None)
         return heirs
 
     def surplus(self) -> Iterator[Tenancy]:
         """Move the loans of resumed leases to blocked ones, and give the leases that must yield where that fails."""
-        while self._resumed:
-            lender = next(iter(self._resumed))
+        while self.resumed:
+            lender = next(iter(self.resumed))
             for borrower, amount in list(() if lender.blocked else lender.lent.items()):
                 moved = self.borrow(borrower, amount)
                 self.lend(lender, borrower, -moved)
                 if moved < amount and (borrower.yields or lender.yields):
                     # An actor cannot yield, so its lender does, and leaves the CPUs to it.
                     yield borrower if borrower.yields else lender
-            del self._resumed[lender]
+            del self.resumed[lender]
