@@ -31,7 +31,7 @@ from shoal.head.work.pools import Pools
 from shoal.model.config import Config
 from shoal.model.messages import FromProcess, Message
 from shoal.model.messages.applications import CatchUp
-from shoal.model.messages.attempts import AttemptEnded, Stopping
+from shoal.model.messages.attempts import AttemptEnded, BatchEnded, Stopping
 from shoal.model.messages.cluster import Credentials, ProcessGone, Shutdown
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join, Report
@@ -129,7 +129,7 @@ class Head:
         """After `shut_down`. Only how jobs ended counts: their nodes may not be back in time to tell the next head."""
         self.cluster.now = now
         _, message = self._from_agents.decode(payload)
-        if isinstance(message, AttemptEnded | Stopping) and (member := self.cluster.members.get(node)):
+        if isinstance(message, AttemptEnded | BatchEnded | Stopping) and (member := self.cluster.members.get(node)):
             self._from_agents.handlers[type(message)](member, message)
 
     # Events
