@@ -91,6 +91,8 @@ class Head:
     def add(self, *parts: Part) -> None:
         """Before `start`."""
         self.parts += parts
+        self._before_pass, self._after_pass = self._hooks("before_pass"), self._hooks("after_pass")
+        self._deadlines = [self.cluster.rooms.next_deadline, *self._hooks("deadline")]
         open_handlers = {kind: handler for part in self.parts for kind, handler in part.open_handlers.items()}
         handlers = [self._deadlocks.handlers, *(part.handlers for part in self.parts)]
         self.requests = Requests(self.cluster, open_handlers, *handlers)
@@ -105,6 +107,10 @@ class Head:
             },
             *(part.agent_handlers for part in self.parts),
         )
+
+    def _hooks(self, name: str) -> list[Callable[[], float | None]]:
+        """Only those that do something, since they are called at every step."""
+        return [getattr(part, name) for part in self.parts if getattr(type(part), name) is not getattr(Part, name)]
 
     def start(self, now: float) -> None:
         """Call this first, and then `step`."""
@@ -222,16 +228,16 @@ class Head:
             self._recover(recovery)
         again = True
         while again:
-            for part in self.parts:
-                part.before_pass()
+            for hook in self._before_pass:
+                hook()
             again = False
             for action in cluster.rooms.schedule(now):
                 self.meters.note(action)
                 self._act(action)
                 again = again or isinstance(action, Evict | GiveUp)  # these can free room at once
         self._deadlocks.tick()
-        for part in self.parts:
-            part.after_pass()
+        for hook in self._after_pass:
+            hook()
         self._receipts.commit()
         outbox, cluster.outbox = cluster.outbox, []
         return outbox
@@ -260,8 +266,7 @@ class Head:
     def deadline(self) -> float | None:
         if self._recovery:
             return self._recovery.deadline
-        deadlines = [self.cluster.rooms.next_deadline(), self._deadlocks.deadline, self._receipts.deadline]
-        deadlines += [part.deadline() for part in self.parts]
+        deadlines = [self._deadlocks.deadline, self._receipts.deadline, *[hook() for hook in self._deadlines]]
         return min([deadline for deadline in deadlines if deadline is not None], default=None)
 
     # From agents

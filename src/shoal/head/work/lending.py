@@ -9,7 +9,7 @@ other to start.
 from collections import Counter
 
 from shoal.head.cluster import Cluster
-from shoal.model.resources import UNIT
+from shoal.model.resources import UNIT, Resources
 from shoal.scheduler import Lease
 
 _PER_CPU = 4  # blocked tasks, before loans are slowed
@@ -22,6 +22,7 @@ class Lending:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self.blocked: dict[int, Place] = {}  # by lease
+        self.keeping: set[int] = set()  # those of them that hold more than the CPUs which they lend
         self._counts: Counter[Place] = Counter()
         self._held_back: dict[int, float] = {}  # by lease: when it lends
 
@@ -30,6 +31,8 @@ class Lending:
         cluster = self._cluster
         place = self.blocked[lease.id] = lease.request.app, lease.node
         self._counts[place] += 1
+        if lease.resources != Resources(cpus=lease.resources.cpus):
+            self.keeping.add(lease.id)
         spec = cluster.nodes[lease.node].spec
         cpus = max(1, spec.resources.cpus // UNIT if spec else 1)
         surplus = self._counts[place] - _PER_CPU * cpus
@@ -43,13 +46,15 @@ class Lending:
             self._counts[place] -= 1
             if not self._counts[place]:
                 del self._counts[place]
+            self.keeping.discard(lease)
             self._held_back.pop(lease, None)
             self._cluster.rooms.set_blocked(lease, False, self._cluster.now)
 
     def tick(self) -> None:
-        for lease in [lease for lease, due in self._held_back.items() if due <= self._cluster.now]:
+        held_back = self._held_back
+        for lease in [lease for lease, due in held_back.items() if due <= self._cluster.now] if held_back else ():
             del self._held_back[lease]
             self._cluster.rooms.set_blocked(lease, True, self._cluster.now)
 
     def deadline(self) -> float | None:
-        return min(self._held_back.values(), default=None)
+        return min(self._held_back.values()) if self._held_back else None

@@ -1,6 +1,7 @@
 """Task leases: how many each process wants of each kind, and who holds which."""
 
 import contextlib
+import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -215,8 +216,8 @@ class Pools(Part):
                 self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.RELEASED), gently=True))
 
     def deadline(self) -> float | None:
-        due = self.lending.deadline(), next(iter(self._overdue.values()), None)
-        return min((each for each in due if each is not None), default=None)
+        loan = self.lending.deadline()
+        return min(loan or math.inf, next(iter(self._overdue.values()))) if self._overdue else loan
 
     def on_node_lost(self, member: Member) -> None:
         node = member.id
