@@ -198,6 +198,11 @@ class Scheduler:
 
     # Leases
 
+    def spare_id(self) -> int:
+        """An id that no lease will have, for work that takes its turn in the lease of other work."""
+        self._state.ids.next += 1
+        return self._state.ids.next - 1
+
     def release(self, lease_id: int, now: float) -> None:
         """Free a lease's room, or its place in a line. An unknown id is ignored."""
         state = self._state
