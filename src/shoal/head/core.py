@@ -5,6 +5,7 @@ An agent is believed about its own node, and about the users that its certificat
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from shoal.head.cluster import Cluster, Member
 from shoal.head.custom.frameworks import Wish
@@ -37,6 +38,8 @@ from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join, Report
 from shoal.scheduler import Action, AskBack, Changed, Evict, GiveUp, Grant, Lease, Queued, Warn
 from shoal.wire.codec import Router, decoder
+
+T = TypeVar("T")
 
 _decode_report = decoder(Report)
 STALE = Shutdown("The head has given this node up. Its tasks and actors end, and it joins anew.", again=True)
@@ -91,8 +94,8 @@ class Head:
     def add(self, *parts: Part) -> None:
         """Before `start`."""
         self.parts += parts
-        self._before_pass, self._after_pass = self._hooks("before_pass"), self._hooks("after_pass")
-        self._deadlines = [self.cluster.rooms.next_deadline, *self._hooks("deadline")]
+        self._before_pass, self._after_pass = self._hooks(Part.before_pass), self._hooks(Part.after_pass)
+        self._deadlines = [self.cluster.rooms.next_deadline, *self._hooks(Part.deadline)]
         open_handlers = {kind: handler for part in self.parts for kind, handler in part.open_handlers.items()}
         handlers = [self._deadlocks.handlers, *(part.handlers for part in self.parts)]
         self.requests = Requests(self.cluster, open_handlers, *handlers)
@@ -108,9 +111,10 @@ class Head:
             *(part.agent_handlers for part in self.parts),
         )
 
-    def _hooks(self, name: str) -> list[Callable[[], float | None]]:
+    def _hooks(self, hook: Callable[[Part], T]) -> list[Callable[[], T]]:
         """Only those that do something, since they are called at every step."""
-        return [getattr(part, name) for part in self.parts if getattr(type(part), name) is not getattr(Part, name)]
+        methods = (getattr(part, hook.__name__) for part in self.parts)
+        return [method for method in methods if method.__func__ is not hook]
 
     def start(self, now: float) -> None:
         """Call this first, and then `step`."""
