@@ -73,7 +73,7 @@ class Deadlocks:
                 self._conclude(self._survey)
             else:
                 self._begin()
-        if self.deadline is None and any(map(self._keeps, self._pools.lending.blocked)):
+        if self.deadline is None and self._pools.lending.keeping:
             self.deadline = now + _INTERVAL
         if self.deadline is None and self._scheduler.wanted_by_jobs():
             self.deadline = now + _JOB_INTERVAL
