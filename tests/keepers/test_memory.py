@@ -34,6 +34,23 @@ def test_a_task_over_its_request_is_killed_and_told_so(cluster):
         shoal.get(hog.remote())
 
 
+def test_a_worker_serves_other_amounts_of_memory_and_what_it_kept_is_not_held_against_them(cluster):
+    def keep(size, seconds=0):
+        vars(sys).setdefault("kept", []).append(b"x" * size)
+        time.sleep(seconds)
+        return os.getpid()
+
+    def run(memory, *args):  # all the CPUs, so that each lease ends before the next
+        task = shoal.remote(keep).options(memory=memory * MIB, num_cpus=4, max_retries=0)
+        return shoal.get(task.remote(*args))
+
+    first = run(200, 60 * MIB)
+    assert run(110, 70 * MIB, 0.5) == first  # long enough to be measured
+    with pytest.raises(OutOfMemoryError, match="asked for 110 MiB"):
+        run(110, 70 * MIB, PATIENCE_S)
+    assert run(200, 60 * MIB) != run(50, 0)
+
+
 def test_an_actor_is_killed_alone_and_not_for_shared_objects_or_forked_pages(cluster):
     @shoal.remote(memory=90 * MIB)
     class Holder:

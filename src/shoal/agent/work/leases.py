@@ -105,23 +105,19 @@ class Leases:
         workers.heir = lease.heir
         cores = self._binding.cores(lease.gpus, lease.resources.cpus, lease.need.cpu_device)
         threads = max(1, lease.resources.cpus // UNIT)
-        memory = lease.need.resources.memory  # what a worker has kept from one lease counts against the next
-        key = None if lease.actor or lease.gpus else (lease.need.env, threads, cores, memory)
-        worker = next((worker for worker in reversed(workers.idle) if worker.reusable_for == key), None)
-        if worker:
-            workers.idle.remove(worker)
-            worker.set_timer()
-            cursor.reset(worker.cursor)
-        else:
+        memory = lease.need.resources.memory
+        key = None if lease.actor or lease.gpus else (lease.need.env, threads, cores)
+        if not (worker := workers.reuse(key, memory)):
             try:
                 worker = self._fork(workers, lease, cores, kept=key is None)
             except OSError as error:
                 self._announce(lease, b"", Address())
                 return self._report(lease, 0, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
-            worker.reusable_for = key
+            worker.reusable_for, worker.memory = key, memory
         worker.lease = lease
         self._running[lease.lease] = worker
-        self._host.memory.watch(worker, Work(worker.processes, memory, partial(self._kill_for_memory, worker)))
+        kill = partial(self._kill_for_memory, worker)
+        self._host.memory.watch(worker, Work(worker.processes, memory, kill, inherited=worker.inherited))
         self._announce(lease, worker.id, worker.address)
 
     def _fork(self, workers: Workers, lease: StartLease, cores: tuple[int, ...], *, kept: bool) -> Worker:

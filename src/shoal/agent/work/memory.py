@@ -41,6 +41,7 @@ class Work:
     asked: int  # 0 for no limit
     kill: Callable[[Ending], None]
     wants_peak: bool = False
+    inherited: int = 0  # left in its process by other work, so not held against its request
     peak: int = 0
     shared: int = 0  # what the last exact reading found to be counted more than once by a quick one
     exact_after: float = 0.0
@@ -70,6 +71,11 @@ def offer_to_kernel(pid: int) -> None:
     """If memory runs out faster than the agent can see, the kernel should kill work and not the agent."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as file:
         file.write(OOM_SCORE)
+
+
+def own_memory(pids: list[int]) -> int:
+    """A quick reading, which counts shared pages in full."""
+    return sum(_at_most(pid).own for pid in pids)
 
 
 def choose_victim(room: Room, used: Mapping[Work, int]) -> Work | None:
@@ -139,9 +145,9 @@ class Memory:
         used = {work: sizes[work] for work in keys}
         for work, size in used.items():
             work.peak = max(work.peak, size)
-            if 0 < work.asked < size:
+            if 0 < work.asked < (own := size - work.inherited):
                 short = False
-                self._kill(keys[work], f"for using {format_size(size)} of memory, when it had asked for {_asked(work)}")
+                self._kill(keys[work], f"for using {format_size(own)} of memory, when it had asked for {_asked(work)}")
         if short and (victim := choose_victim(room := self.room(), used)):
             left = f"{format_size(max(0, room.free))} of its {format_size(room.total)} of memory"
             text = f"It was using {format_size(used[victim])}, and had asked for {_asked(victim)}"
@@ -178,7 +184,7 @@ def _measure(work: Work, bounds: dict[int, _Bound], short: bool) -> int:
         return bound
     if not (work.wants_peak and bound > work.peak) and not ((short or work.asked) and bound > work.asked):
         return bound
-    urgent = 0 < work.asked < bound - work.shared
+    urgent = 0 < work.asked < bound - work.shared - work.inherited
     if not urgent and time.monotonic() < work.exact_after:
         guess = max(0, bound - work.shared)
         return guess if short or not work.wants_peak else min(guess, work.peak)
