@@ -12,7 +12,7 @@ from shoal.model.messages import ForProcess, FromProcess
 from shoal.model.messages.attempts import AttemptEnded, AttemptsHere, OpenJob, StartAttempt, StopAttempt
 from shoal.model.messages.cluster import Endpoint, Introduce, ProcessGone
 from shoal.model.messages.leases import Cause, Ending
-from shoal.model.messages.membership import Join
+from shoal.model.messages.membership import Join, Received
 from shoal.wire.codec import decode_reply, encode, outcome
 from tests.scheduler.support import config, node_spec, queue
 
@@ -25,6 +25,7 @@ class Node:
         self.running = {}  # the `StartAttempt` of each lease
         self.stops = {}  # the last `StopAttempt`
         self.unreported = []
+        self.unconfirmed = []  # reports that the next head would be sent again
         self.opened = set()
         self.deaf = False  # if so, what the head sends is lost
 
@@ -92,7 +93,7 @@ class World:
         self.head = Head(self.config, journal=self.journal, owner="root")
         self.head.start(self.now)
         for node in (self.gateway, *self.nodes.values()):
-            node.member = None
+            node.member, node.unreported, node.unconfirmed = None, node.unconfirmed + node.unreported, []
             if node.name not in without:
                 self.join(node, step=False)
         self.step(self.config.scheduler.node_timeout if without else 0)
@@ -113,6 +114,7 @@ class World:
         self.step()
 
     def send(self, node, message):
+        node.unconfirmed += [message] * isinstance(message, AttemptEnded)
         self.head.on_payload(node.member.id, encode(message), self.now)
 
     def step(self, seconds=0):
@@ -139,6 +141,8 @@ class World:
             self.starts.append(message)
         elif isinstance(message, StopAttempt):
             node.stops[message.lease] = message
+        elif isinstance(message, Received):
+            node.unconfirmed.clear()
 
     def ranks(self, id):
         """The node and `StartAttempt` of each that is running, oldest first."""

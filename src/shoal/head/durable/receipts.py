@@ -1,7 +1,8 @@
 """When the journal is committed, and when agents are told that they can forget what they sent.
 
 Each commit also notes how many of each agent's messages have taken effect, so a restarted head skips those. A commit
-takes microseconds. A sync can take milliseconds, so there are only so many a second, however busy the head is.
+takes microseconds, and precedes whatever is sent. A sync can take milliseconds, so there are only so many a second,
+however busy the head is.
 """
 
 import math
@@ -57,7 +58,8 @@ class Receipts:
         if journal.fault and not due and self.deadline is not None:
             return
         sync = due or (cluster.vital and now >= self._synced + _SYNC_INTERVAL)
-        if not journal.commit(sync=sync):
+        needed = sync or cluster.outbox or cluster.on_saved  # until anyone can tell, a crash loses only what is resent
+        if needed and not journal.commit(sync=sync):
             self.deadline = now + _RETRY
             return
         cluster.vital = False
