@@ -12,6 +12,7 @@ from shoal import linux
 from shoal.model.messages import ForProcess, FromProcess
 from shoal.model.messages.attempts import (
     AttemptEnded,
+    BatchEnded,
     JobCommand,
     LogChunk,
     OpenJob,
@@ -46,7 +47,9 @@ async def start(options, life):
 serve("agent", start, ServiceOptions(parent=int(sys.argv[2])), lambda _: None)
 """
 
-_decode = decoder(Join, Report, AttemptEnded, Stopping, Introduce, ProcessGone, AppClosed, FromProcess, ForProcess)
+_decode = decoder(
+    Join, Report, AttemptEnded, BatchEnded, Stopping, Introduce, ProcessGone, AppClosed, FromProcess, ForProcess
+)
 
 
 class Node:
@@ -91,16 +94,18 @@ class Node:
                 self._take(payload)
         else:
             self.count += 1
-            if isinstance(message, AttemptEnded):
-                assert message.lease not in self.endings
-                self.endings[message.lease] = message
+            for report in message.reports if isinstance(message, BatchEnded) else [message]:
+                if isinstance(report, AttemptEnded):
+                    assert report.lease not in self.endings
+                    self.endings[report.lease] = report
 
-    def start(self, *argv, user=None, client=None, gpus=(), memory=0, variables=None, **fields):
-        """Gives the lease. The job has the same number."""
+    def start(self, *argv, user=None, client=None, gpus=(), memory=0, variables=None, followers=0, **fields):
+        """Gives the lease. The job has the same number, and its followers the next."""
         lease = next(self.leases)
         usual = {"environ": {b"PATH": b"/usr/bin:/bin"}, "folder": b"/", "umask": 0o022}
         command = fields.pop("command", None) or JobCommand([os.fsencode(word) for word in argv], **usual | fields)
-        self.last = StartAttempt(lease, lease, Resources.of(cpus=2), gpus, variables or {}, memory_limit=memory)
+        self.last = StartAttempt(lease, lease, lease, Resources.of(cpus=2), gpus, variables or {}, memory_limit=memory)
+        self.last.followers = [(next(self.leases), {"TURN": str(turn + 1)}) for turn in range(followers)]
         self.send(OpenJob(lease, user or linux.account(os.geteuid())[0], command, client), self.last)
         return lease
 

@@ -8,7 +8,15 @@ import pytest
 
 from shoal.client.bundles import pack
 from shoal.client.session import greet
-from shoal.model.messages.attempts import LOG_TAIL, CloseJob, ExpireLogs, LogChunk, StartAttempt, StopAttempt
+from shoal.model.messages.attempts import (
+    LOG_TAIL,
+    NEVER_STARTED,
+    CloseJob,
+    ExpireLogs,
+    LogChunk,
+    StartAttempt,
+    StopAttempt,
+)
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.resources import Resources
 from shoal.wire.channel import Channel
@@ -140,7 +148,7 @@ def test_attempts_that_share_a_keeper_see_their_own_variables_and_a_program_that
     said = [node.ending(job).log_tail]
     (tmp_path / "first" / "say").unlink()
     for variables in ({"N": "2"}, {}):
-        node.send(StartAttempt(lease := next(node.leases), job, Resources(), (), variables))
+        node.send(StartAttempt(lease := next(node.leases), lease, job, Resources(), (), variables))
         said.append(node.ending(lease).log_tail)
     assert said == [b"first 1\n", b"second 2\n", b"second inherited\n"]
 
@@ -201,7 +209,7 @@ def test_a_snapshot_is_unpacked_once_and_kept_only_if_it_has_results(node, tmp_p
     (tmp_path / "run").write_text('#!/bin/sh\npwd\nstat -c "%i %U" run\n[ -z "$SAVE" ] || echo 42 > result\n')
     (tmp_path / "run").chmod(0o755)
     first = node.start("./run", snapshot=pack(tmp_path), user=user)
-    node.send(StartAttempt(second := next(node.leases), first, Resources(), (), {}))
+    node.send(StartAttempt(second := next(node.leases), second, first, Resources(), (), {}))
     folder, _, owner = node.ending(first).log_tail.decode().split()
     assert node.ending(second).log_tail == node.ending(first).log_tail
     assert owner == (user or pwd.getpwuid(os.geteuid()).pw_name)
@@ -242,3 +250,14 @@ def test_a_keeper_stays_root_so_its_job_cannot_kill_it(node):
     node.send(StopAttempt(lease, PREEMPTED, 0))
     node.ending(lease)
     assert not is_running(pid)
+
+
+def test_a_batch_runs_in_one_lease_until_it_meets_a_slow_attempt_and_hands_back_the_rest(node):
+    node.run("true")  # so that a keeper is ready
+    first = node.start("sh", "-c", 'echo $SHOAL_JOB_LEASE; [ "$TURN" != 2 ] || exec sleep 1000', followers=3)
+    assert node.ending(first + 3).ending == NEVER_STARTED
+    if first + 2 not in node.endings:  # on a loaded machine, time may have been up before its turn
+        node.printed(first + 2)
+        node.send(StopAttempt(first + 2, Ending(Cause.KILLED), 0))
+    for ended in map(node.ending, range(first, first + 3)):
+        assert ended.ending == NEVER_STARTED or ended.log_tail == b"%d\n" % first

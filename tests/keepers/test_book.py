@@ -1,10 +1,10 @@
 from shoal.agent.jobs.book import Book, Stop, never_ran
-from shoal.model.messages.attempts import AttemptsHere, JobCommand, OpenJob, StartAttempt, StopAttempt
+from shoal.model.messages.attempts import NEVER_STARTED, AttemptsHere, JobCommand, OpenJob, StartAttempt, StopAttempt
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.resources import Resources
 
 FINISHED, PREEMPTED, CANCELLED = Ending(Cause.FINISHED), Ending(Cause.PREEMPTED), Ending(Cause.KILLED)
-START = StartAttempt(7, 1, Resources(), (), {})
+START = StartAttempt(7, 7, 1, Resources(), (), {})
 
 
 class Rig:
@@ -47,3 +47,14 @@ def test_an_attempt_is_listed_until_the_head_has_saved_its_end():
     rig.book.on_start(START)
     assert rig.book.on_joining() == AttemptsHere(b"era", [], [])
     assert (rig.done, len(rig.sent)) == ([("close_job", 1), ("forget", 7)], 1)
+
+
+def test_no_follower_starts_once_a_head_has_been_told_what_is_here():
+    rig = Rig()
+    rig.book.on_start(StartAttempt(8, 8, 1, Resources(), (), {}, followers=[(9, {}), (10, {})]))
+    rig.book.on_ended(never_ran(8, FINISHED, 0))
+    assert not rig.sent
+    assert rig.book.here() == AttemptsHere(b"era", [7, 9], [8, 10])
+    assert [(each.lease, each.ending) for each in rig.sent[0][0].reports] == [(10, NEVER_STARTED), (8, FINISHED)]
+    rig.book.on_ended(never_ran(9, FINISHED, 0))
+    assert [deed[2].lease for deed in rig.done if deed[0] == "start"] == [8, 9]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shoal.head.cluster import Member
 from shoal.head.core import STALE, Head
 from shoal.head.durable.journal import Journal
+from shoal.head.jobs.records import Job
 from shoal.model.messages.membership import Join, Joined
 from shoal.wire.codec import decoder, encode
 from shoal.wire.tether import Tether
@@ -75,6 +76,8 @@ class HeadMachine:
         if self.head:
             self._world.fault("the head crashed")
             self._world.reached["the head crashed while recovering"] += self.head.cluster.recovering
+            jobs = self.head.cluster.owners[Job]._book.jobs.values()
+            self._world.reached["the head crashed in the middle of a batch"] += any(job.followers for job in jobs)
             self.forgot |= bool(self.head.cluster.journal.fault)
             self.database.rollback()
             for agent in self._agents.values():

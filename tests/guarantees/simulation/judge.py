@@ -18,6 +18,7 @@ class Judge:
         self._names = {}  # by key
         self._held = defaultdict(dict)  # by node, then by lease: its cards and its share of each
         self._leases = set()
+        self._followers = {}  # by element: the id that it last had in a batch
         self._actors = {}  # the last life of each: its agent and its lease
         head.after_step = self._check_head
 
@@ -54,7 +55,13 @@ class Judge:
 
     def on_attempt(self, node, process):
         self._occupy(node, process.start)
+        beside = [run for run in node.records.values() if run.start.home == process.start.home and not run.report]
+        assert beside == [process], f"lease {process.start.home} runs two attempts at once"
         key = process.argv[0]
+        sent_as = self._followers.pop(process.name, process.start.lease)
+        handed_back = sent_as != process.start.lease and not self._runs[key, process.name]
+        self._world.reached["an element was handed back and ran later"] += handed_back
+        self._followers |= {told["SHOAL_JOB_ID"]: lease for lease, told in process.start.followers}
         id = process.name.partition("_")[0]
         assert self._names.setdefault(key, id) == id, "one submission became two jobs"
         if process.start.rank:
@@ -82,7 +89,7 @@ class Judge:
         cluster = self.head.head.cluster
         book = Book(cluster)
         for id, key in self.jobs.items():
-            for found in book.elements(book.find(id).record, -1, 10):
+            for found in book.elements(book.find(id).record, -1, 100):
                 self._check_element(id, key, found.element)
         assert not self.refused & self._names.keys(), "a job that was refused has run"
         kinds = {kind for (kind,) in cluster.journal.query("SELECT kind FROM records")}

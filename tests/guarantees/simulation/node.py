@@ -46,6 +46,7 @@ class Node:
         self.era = world.random.randbytes(4)
         self.records = {}  # by lease
         self.cut_until = 0.0
+        self.on_batch = lambda node: None
         self.life = Life(self)
 
     @property
@@ -55,6 +56,7 @@ class Node:
     def kill_agent(self, fault="an agent crashed"):
         if life := self.life:
             self.world.fault(fault, self.name)
+            self.world.reached["an agent died in the middle of a batch"] += bool(life.book._batches)
             self.life = None
             life.die()
             self.world.after(self.world.random.choice((0.05, 1, 3, 15)), self._start_agent)
@@ -92,7 +94,9 @@ class Node:
     def start(self, job, attempt):
         process = self.records[attempt.lease] = Process(job, attempt)
         self.judge.on_attempt(self, process)
-        self.world.after(float(process.argv[1]), self._end, process, int(process.argv[2]))
+        lengths = process.argv[1].split()
+        seconds = float(self.world.random.choice(lengths) if lengths[1:] else lengths[0])
+        self.world.after(seconds, self._end, process, int(process.argv[2]))
 
     def stop(self, lease, stop):
         process = self.records[lease]
@@ -105,6 +109,10 @@ class Node:
 
     def close_job(self, job):
         pass
+
+    def call_later(self, seconds, callback):
+        self.world.after(seconds, callback)
+        self.on_batch(self)
 
     def _end(self, process, code, ending=None, *, interrupted=False):
         if process.report is None:

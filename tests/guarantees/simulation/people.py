@@ -2,6 +2,8 @@
 
 import itertools
 
+from msgspec.structs import replace
+
 from shoal.model import ids
 from shoal.model.errors import OutOfDiskError, ShoalError
 from shoal.model.jobs import JobOptions
@@ -79,9 +81,9 @@ class Person:
 
 
 class Submitter(Person):
-    def begin(self):
+    def _options(self):
         choice = self.random.choice
-        self.options = JobOptions(
+        return JobOptions(
             name="job",
             resources=choice(SIZES),
             queue=choice(QUEUES),
@@ -94,8 +96,14 @@ class Submitter(Person):
             at_once=choice((None, 2)),
             after=choice(((), (), (), tuple(self.judge.jobs)[-1:])),
         )
-        self.key = self.random.randbytes(16)
-        argv = [self.key, b"%f" % choice((0.01, 0.5, 3, 12, 25)), b"%d" % choice((0, 0, 0, 7))]
+
+    def _lengths(self):
+        """Each attempt lasts for one of these."""
+        return b"%f" % self.random.choice((0.01, 0.5, 3, 12, 25))
+
+    def begin(self):
+        self.options, self.key = self._options(), self.random.randbytes(16)
+        argv = [self.key, self._lengths(), b"%d" % self.random.choice((0, 0, 0, 7))]
         self.judge.options[self.key] = self.options
         self.ask(SubmitJob(self.key, self.options, JobCommand(argv, {}, b"/", 0)), self._on_answer)
 
@@ -111,6 +119,30 @@ class Submitter(Person):
             return self.exit()
         self.judge.cancelled.add(id)
         return self.world.after(self.random.uniform(0, 4), self.ask, CancelJob(id), lambda reply: self.exit())
+
+
+class Sweeper(Submitter):
+    """Submits an array whose elements are nearly all brief enough to go in batches."""
+
+    def _options(self):
+        usual = super()._options()
+        return replace(usual, resources=Resources.of(3), nodes=1, time_limit=None, array=((0, 59, 1),), after=())
+
+    def _lengths(self):
+        return b"0.001 " * 40 + b"0.08 2"
+
+
+class Canceller(Person):
+    """Cancels an element that is in a batch on its node, or all of that array."""
+
+    def begin(self):
+        starts = [batch.start for batch in self.life.book._batches.values()]
+        names = [variables["SHOAL_JOB_ID"] for start in starts for _, variables in start.followers]
+        if not names:
+            return self.exit()
+        self.world.reached["a batch was cancelled"] += 1
+        self.judge.cancelled.add(id := (name := self.random.choice(names)).partition("_")[0])
+        return self.ask(CancelJob(self.random.choice((name, name, id))), lambda reply: self.exit())
 
 
 class Tasks(Person):

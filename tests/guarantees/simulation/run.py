@@ -7,7 +7,7 @@ from shoal.model.resources import Resources
 from tests.guarantees.simulation.head import HeadMachine
 from tests.guarantees.simulation.judge import Judge
 from tests.guarantees.simulation.node import Node
-from tests.guarantees.simulation.people import QUEUES, Submitter, Tasks
+from tests.guarantees.simulation.people import QUEUES, Canceller, Submitter, Sweeper, Tasks
 from tests.guarantees.simulation.world import World
 
 STORM, HEALING = 30, 1800  # seconds
@@ -18,6 +18,7 @@ CONFIG = config.from_dict(
     }
 )
 RARE_STATES = (
+    "a batch was cancelled",
     "a connection was resumed",
     "a full disk refused a job",
     "a job ended while the head was away",
@@ -32,7 +33,10 @@ RARE_STATES = (
     "a stale node was turned away",
     "an actor restarted while its last life was cut off",
     "an agent adopted a job",
+    "an agent died in the middle of a batch",
+    "an element was handed back and ran later",
     "the head crashed between a commit and its messages",
+    "the head crashed in the middle of a batch",
     "the head crashed in the middle of a write",
     "the head crashed while recovering",
 )
@@ -67,6 +71,19 @@ def simulate(seed, *, verbose=False):
         world.after(random.uniform(0, STORM * 0.8), arrive, random.choice((Submitter, Submitter, Tasks)))
     for _ in range(random.randint(2, 14)):
         world.after(random.uniform(0, STORM), random.choice(faults))
+
+    def upset_batch(node):
+        """A batch is too brief to be hit by chance."""
+        upsets = [getattr(node, name) for name in troubles] + [head.crash, head.crash_in_next_write, head.fill_disk]
+        upsets += [lambda kind=kind: node.life and node.life.joins and kind(world, node.life, judge) for kind in people]
+        if world.chance(0.2):
+            world.after(random.uniform(0, 0.003), random.choice(upsets))
+
+    if seed % 4 == 1:
+        people = Canceller, Canceller, Submitter
+        world.after(random.uniform(0, 3), arrive, Sweeper)
+        for node in nodes:
+            node.on_batch = upset_batch
     world.run(STORM)
 
     world.calm = True

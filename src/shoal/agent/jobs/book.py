@@ -1,5 +1,6 @@
 """Which attempts a node has, and what it tells the head about them. It knows no process, file or clock of its own."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -7,7 +8,18 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shoal.model.messages.attempts import AttemptEnded, AttemptsHere, CloseJob, OpenJob, StartAttempt, StopAttempt
+from shoal.model.messages import Message
+from shoal.model.messages.attempts import (
+    BATCH_TIME,
+    NEVER_STARTED,
+    AttemptEnded,
+    AttemptsHere,
+    BatchEnded,
+    CloseJob,
+    OpenJob,
+    StartAttempt,
+    StopAttempt,
+)
 from shoal.model.messages.leases import Cause, Ending
 
 _REMEMBERED = 4096  # leases whose endings the head has saved
@@ -32,6 +44,19 @@ class Machine(Protocol):
 
     def close_job(self, job: int) -> None: ...
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None: ...
+
+
+class _Batch(Struct):
+    """Those that wait have no record, so that the next agent would say that they never started."""
+
+    start: StartAttempt
+    waiting: deque[tuple[int, dict[str, str]]]
+    reports: list[AttemptEnded] = []
+
+    def leases(self) -> list[int]:
+        return [self.start.lease, *(lease for lease, _ in self.start.followers)]
+
 
 def never_ran(lease: int, ending: Ending, now: float) -> AttemptEnded:
     return AttemptEnded(lease, ending, None, now, 0, 0.0, 0, b"")
@@ -44,7 +69,7 @@ class Book:
         self,
         machine: Machine,
         era: bytes,
-        send: Callable[[AttemptEnded, Callable[[], None]], None],
+        send: Callable[[Message, Callable[[], None]], None],
         clock: Callable[[], float],
         unix_time: Callable[[], float],
     ) -> None:
@@ -54,6 +79,7 @@ class Book:
         self._clock = clock
         self._unix_time = unix_time
         self._jobs: dict[int, OpenJob] = {}
+        self._batches: dict[int, _Batch] = {}  # by each of their leases, until they are broken up
         # A lease passes through these in order, and is in only one.
         self.running: dict[int, Stop | None] = {}
         self._unsaved: set[int] = set()
@@ -76,6 +102,9 @@ class Book:
         return self.here()
 
     def here(self) -> AttemptsHere:
+        """The head will take it that no other attempt ever starts, so this makes that true."""
+        for lease in list(self._batches):
+            self._break_up(lease)
         return AttemptsHere(self._era, sorted(self.running), sorted(self._unsaved))
 
     def on_open(self, job: OpenJob) -> None:
@@ -89,15 +118,23 @@ class Book:
         lease = attempt.lease
         if lease in self.running or lease in self._unsaved or lease in self._saved:
             return
-        self.running[lease] = None
+        if attempt.followers:
+            batch = _Batch(attempt, deque(attempt.followers))
+            self._batches.update(dict.fromkeys(batch.leases(), batch))
+            self._machine.call_later(BATCH_TIME, partial(self._break_up, lease))
+        self._start(attempt)
+
+    def _start(self, attempt: StartAttempt) -> None:
+        self.running[attempt.lease] = None
         if job := self._jobs.get(attempt.job):
             self._machine.start(job, attempt)
         else:
             ending = Ending(Cause.NO_WORKER, "could not start: its node had not been sent its command")
-            self.on_ended(never_ran(lease, ending, self._unix_time()))
+            self.on_ended(never_ran(attempt.lease, ending, self._unix_time()))
 
     def on_stop(self, message: StopAttempt) -> None:
         """The first reason stands."""
+        self._break_up(message.lease)
         if message.lease in self.running:
             earlier, deadline = self.running[message.lease], self._clock() + max(0.0, message.grace)
             if earlier is None or deadline < earlier.deadline:
@@ -112,11 +149,29 @@ class Book:
         if note:
             report.ending = replace(report.ending, text=f"{report.ending.text}. {note}")
         self._unsaved.add(report.lease)
-        self._send(report, partial(self._on_saved, report.lease))
+        if not (batch := self._batches.get(report.lease)):
+            return self._send(report, partial(self._on_saved, [report.lease]))
+        batch.reports.append(report)
+        if batch.waiting and report.ending.cause is Cause.FINISHED:
+            lease, variables = batch.waiting.popleft()
+            self._start(replace(batch.start, lease=lease, variables=variables))
+        else:
+            self._break_up(report.lease)
 
-    def _on_saved(self, lease: int) -> None:
-        self._unsaved.remove(lease)
-        self._saved[lease] = None
+    def _break_up(self, lease: int) -> None:
+        """Its batch, if it has one. What is running goes on as any other attempt does."""
+        if batch := self._batches.get(lease):
+            for each in batch.leases():
+                del self._batches[each]
+            now = self._unix_time()
+            reports = [never_ran(each, NEVER_STARTED, now) for each, _ in batch.waiting] + batch.reports
+            self._unsaved.update(leases := [report.lease for report in reports])
+            self._send(BatchEnded(reports), partial(self._on_saved, leases))
+
+    def _on_saved(self, leases: list[int]) -> None:
+        for lease in leases:
+            self._unsaved.remove(lease)
+            self._saved[lease] = None
+            self._machine.forget(lease)
         if len(self._saved) > 2 * _REMEMBERED:
             self._saved = dict.fromkeys(list(self._saved)[-_REMEMBERED:])
-        self._machine.forget(lease)

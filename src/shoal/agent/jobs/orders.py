@@ -28,9 +28,9 @@ class Orders:
         self._binding = Binding(spec)
         self.node_stopped = Ending(Cause.NODE_STOPPED, f"was stopped with its node, {spec.name}")
 
-    def marks(self, lease: int) -> dict[str, str]:
-        """Variables that no other attempt on this machine has."""
-        return {"SHOAL_JOB_LEASE": str(lease), "SHOAL_ADDRESS": self._residents.entrance.address}
+    def marks(self, home: int) -> dict[str, str]:
+        """Variables that no other running attempt on this machine has."""
+        return {"SHOAL_JOB_LEASE": str(home), "SHOAL_ADDRESS": self._residents.entrance.address}
 
     def make(
         self, job: OpenJob, attempt: StartAttempt, account: Account | None, log: str | None, snapshot: str | None
@@ -38,7 +38,7 @@ class Orders:
         """Raises `ValueError`."""
         command, node = job.command, self._spec.name
         ours = attempt.variables | lease_environ(self._spec, attempt.gpus, attempt.resources, command, ())
-        ours["SHOAL_JOB_LEASE"] = str(attempt.lease)
+        ours["SHOAL_JOB_LEASE"] = str(attempt.home)
         for name in ("MASTER_ADDR", "PET_MASTER_ADDR"):
             if ours.get(name) == "":
                 ours[name] = self._residents.head_host or "127.0.0.1"

@@ -23,6 +23,7 @@ class Heading(Struct, omit_defaults=True):
     gpus: tuple[int, ...] = ()
     memory_limit: int = 0
     snapshot: str | None = None
+    home: int = 0
 
 
 class Record(Struct):

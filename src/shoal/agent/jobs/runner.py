@@ -5,6 +5,7 @@ import contextlib
 import os
 import select
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -111,6 +112,9 @@ class Jobs:
             in_use = any(running.snapshot == snapshot.folder for running in self._attempts.values())
             self._snapshots.close(snapshot, in_use=in_use)
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._loop.call_later(seconds, callback)
+
     # Starting
 
     def _launch(self, running: _Attempt, job: OpenJob, attempt: StartAttempt) -> None:
@@ -131,8 +135,8 @@ class Jobs:
             log = None if job.client else self._logs.begin(lease)
             order = self._orders.make(job, attempt, account, log, running.snapshot)
             keeper = self._keepers.take()
-            limit = attempt.memory_limit
-            heading = Heading(self._records.boot, time.time(), keeper.pid, attempt.gpus, limit, running.snapshot)
+            limit, boot = attempt.memory_limit, self._records.boot
+            heading = Heading(boot, time.time(), keeper.pid, attempt.gpus, limit, running.snapshot, attempt.home)
             record = self._records.create(lease, heading)
         except (OSError, ValueError) as error:
             if keeper:
@@ -221,7 +225,8 @@ class Jobs:
         if keeper and keeper.connection:
             return self._sweep(running, Strays(self._keepers.pids))
         session = record.pid if keeper or (record.pid and began_by(record.pid, record.heading.time)) else 0
-        self._sweep(running, Strays(self._keepers.pids, session, self._orders.marks(running.lease)))
+        marks = self._orders.marks(record.heading.home or running.lease)
+        self._sweep(running, Strays(self._keepers.pids, session, marks))
 
     def _sweep(self, running: _Attempt, strays: "Strays") -> None:
         if strays.kill():
@@ -268,7 +273,7 @@ class Jobs:
     def close(self, *, end_all: bool) -> None:
         """The agent is exiting, and starts nothing more. Foreground jobs end in any case."""
         self.handlers = dict.fromkeys(self.handlers, lambda message: None)  # the loop turns once more
-        self._post.head.send(Stopping(sorted(self.book.running)))
+        self._post.head.send(Stopping(self.book.here().running))
         doomed = [running for running in self._attempts.values() if end_all or running.streams]
         for running in doomed:
             self.book.on_stop(StopAttempt(running.lease, self._orders.node_stopped, SHORT_GRACE))

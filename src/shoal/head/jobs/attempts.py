@@ -3,7 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from shoal.head.cluster import Cluster
+from shoal.head.jobs import batches
 from shoal.head.jobs.history import History
 from shoal.head.jobs.ranks import in_rank_order, meeting_place, variables
 from shoal.head.jobs.records import Attempt, Element, Job, Rank
@@ -11,13 +15,12 @@ from shoal.head.jobs.usage import LOSSES, Accounts
 from shoal.head.work.apps import Apps
 from shoal.model.jobs import JobState
 from shoal.model.messages import Message
-from shoal.model.messages.attempts import CloseJob, OpenJob, StartAttempt, StopAttempt
+from shoal.model.messages.attempts import NEVER_STARTED, CloseJob, OpenJob, StartAttempt, StopAttempt
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.units import format_duration
 from shoal.scheduler import Lease
 
 BLAMELESS = Cause.PREEMPTED, Cause.NODE_STOPPED, Cause.CARD_TAKEN  # these spend no retry
-NEVER_STARTED = Ending(Cause.CARD_TAKEN, "never started")
 _WITH_GANG = Ending(Cause.KILLED, "was stopped with the rest of its gang")
 
 
@@ -34,6 +37,14 @@ class Run(NamedTuple):
     element: Element
     attempt: Attempt
     rank: Rank
+
+
+class _Home(Struct, gc=False):
+    """A lease, which lasts until every rank in it has ended."""
+
+    began: float
+    runs: dict[int, Run] = {}  # by their ids: the one whose turn it is, and then its followers
+    finished: int = 0
 
 
 class Attempts:
@@ -54,17 +65,28 @@ class Attempts:
         self._on_change = on_change
         self._on_over = on_over
         self.runs: dict[int, Run] = {}  # by lease
+        self._homes: dict[int, _Home] = {}
         self.eras: dict[str, bytes] = {}  # by node
         self.unsent: dict[int, Run] = {}  # to be started once the journal has them
         self._meetings: set[tuple[str, int] | None] = set()
 
-    def track(self, job: Job, element: Element, attempt: Attempt) -> list[Run]:
+    def track(self, job: Job, element: Element) -> list[Run]:
+        """Its last attempt. Those of a batch must come in their order."""
+        attempt = element.attempts[-1]
         runs = [Run(job, element, attempt, rank) for rank in attempt.ranks if rank.ending is None]
         for run in runs:
             self.runs[run.rank.lease] = run
+            if home := self._homes.get(run.rank.home):
+                home.runs[run.rank.lease] = run
+                job.followers.add(element.index)
+            else:
+                self._homes[run.rank.home] = _Home(attempt.started, {run.rank.lease: run})
             job.nodes.setdefault(run.rank.node, None)
         self._meetings.add(attempt.meeting)
         return runs
+
+    def runs_in(self, lease: int) -> list[Run]:
+        return list(self._homes[lease].runs.values()) if lease in self._homes else []
 
     def tell(self, node: str, message: Message) -> None:
         if (member := self._cluster.nodes.get(node)) and member.id in self._cluster.members:
@@ -78,23 +100,38 @@ class Attempts:
         attempt = Attempt(element.queued, cluster.now, [self._rank(lease) for lease in leases])
         if job.options.rendezvous:
             attempt.meeting = meeting_place([cluster.nodes[it.node] for it in leases], leases[0].id, self._meetings)
+        if record.started is None:
+            record.started = cluster.now
+        self._accounts.add_wait(record.user, record.queue, element.queued, cluster.now)
+        self._add(job, element, attempt)
+        self._on_change(job, element)
+
+    def fill_batches(self) -> dict[Job, None]:
+        """After a pass, so that free room is used first. Gives the jobs that now have fewer elements to place."""
+        cluster, batched = self._cluster, dict[Job, None]()
+        for job, _, _, first in [run for run in self.unsent.values() if run.job.pace.followers]:
+            if len(self._homes[first.home].runs) == 1:
+                for _ in range(batches.followers(job, cluster.scheduler.config)):
+                    element, rank = job.next_element(), replace(first, lease=cluster.scheduler.spare_id())
+                    self._add(job, element, Attempt(element.queued, cluster.now, [rank]))
+                    batched[job] = None
+        return batched
+
+    def _add(self, job: Job, element: Element, attempt: Attempt) -> None:
         element.attempts.append(attempt)
         element.state = JobState.RUNNING
         job.running[element.index] = element
-        if record.started is None:
-            record.started = cluster.now
         self._history.save_element(job.id, element)
-        self._accounts.add_wait(record.user, record.queue, element.queued, cluster.now)
-        cluster.vital = True
-        for run in self.track(job, element, attempt):
+        self._cluster.vital = True
+        for run in self.track(job, element):
             self.send(run)
-        self._on_change(job, element)
 
     def _rank(self, lease: Lease) -> Rank:
         spec = self._cluster.nodes[lease.node].spec
         assert spec
         gpus = [spec.gpus[card].id for card in lease.gpus]
-        return Rank(lease.id, lease.node, self.eras[lease.node], lease.bundle, lease.resources, lease.gpus, gpus)
+        era = self.eras[lease.node]
+        return Rank(lease.id, lease.id, lease.node, era, lease.bundle, lease.resources, lease.gpus, gpus)
 
     def send(self, run: Run) -> None:
         if not self.unsent:
@@ -103,15 +140,21 @@ class Attempts:
 
     def _send_all(self) -> None:
         cluster, (runs, self.unsent) = self._cluster, (self.unsent, {})
+        starts: dict[int, StartAttempt] = {}  # by home
         for job, element, attempt, rank in runs.values():
+            number = attempt.ranks.index(rank)
+            told = variables(job, element, number)
+            if start := starts.get(rank.home):
+                start.followers.append((rank.lease, told))
+                continue
             member = cluster.nodes[rank.node]
             if job.nodes[rank.node] is not member:
                 job.nodes[rank.node] = member
                 command = self._history.command(job.id, snapshot=True)
                 cluster.outbox.append((member.id, OpenJob(job.id, job.record.user, command, job.record.client)))
-            number, memory = attempt.ranks.index(rank), job.options.resources.memory
-            told = variables(job, element, number)
-            start = StartAttempt(rank.lease, job.id, rank.resources, rank.cards, told, number, memory)
+            memory = job.options.resources.memory
+            start = StartAttempt(rank.lease, rank.home, job.id, rank.resources, rank.cards, told, number, memory)
+            starts[rank.home] = start
             cluster.outbox.append((member.id, start))
 
     def close(self, job: Job) -> None:
@@ -137,9 +180,13 @@ class Attempts:
     def send_stop(self, run: Run) -> None:
         ending, kill_at = run.attempt.ending, run.attempt.kill_at
         assert ending and kill_at is not None
-        self._cluster.rooms.expect_release(run.rank.lease)
+        self._expect_release(run.rank.home)
         ending = _WITH_GANG if ending.cause is Cause.FINISHED else ending
         self.tell(run.rank.node, StopAttempt(run.rank.lease, ending, max(0.0, kill_at - self._cluster.now)))
+
+    def _expect_release(self, home: int) -> None:
+        if all(run.attempt.kill_at is not None for run in self._homes[home].runs.values()):
+            self._cluster.rooms.expect_release(home)
 
     # Ending
 
@@ -150,8 +197,7 @@ class Attempts:
         del self.runs[rank.lease]
         self.unsent.pop(rank.lease, None)
         rank.ending, rank.ended = ending, now if ended is None else max(attempt.started, min(now, ended))
-        self._apps.on_home_ended(rank.lease)
-        self._cluster.rooms.release(rank.lease, now)
+        self._leave_home(run)
         failed = ending.cause is not Cause.FINISHED or rank.exit_code != 0
         if failed and attempt.ending is None:
             attempt.ending, attempt.exit_code = _told(attempt, rank), rank.exit_code
@@ -161,6 +207,26 @@ class Attempts:
         self._on_change(job, element)
         if failed:
             self.stop(job, element, ending)
+
+    def _leave_home(self, run: Run) -> None:
+        job, element, attempt, rank = run
+        home, now = self._homes[rank.home], self._cluster.now
+        del home.runs[rank.lease]
+        home.finished += rank.exit_code is not None
+        if element.index in job.followers:
+            job.followers.remove(element.index)
+            attempt.started = rank.ended  # if it had its turn at all, nobody knows when
+        elif heir := next(iter(home.runs.values()), None):
+            job.followers.remove(heir.element.index)
+            heir.attempt.started = rank.ended
+            self._on_change(job, heir.element)
+        if home.runs:
+            return self._expect_release(rank.home)
+        del self._homes[rank.home]
+        self._apps.on_home_ended(rank.home)
+        self._cluster.rooms.release(rank.home, now)
+        if home.finished:
+            job.pace.note(now - home.began, home.finished)
 
     def _conclude(self, job: Job, element: Element, attempt: Attempt) -> None:
         self._meetings.discard(attempt.meeting)
@@ -180,6 +246,8 @@ class Attempts:
             attempt.exit_code = attempt.ranks[0].exit_code
         attempt.ended = max(rank.ended for rank in attempt.ranks)
         record, lost = job.record, attempt.ending.cause in LOSSES
+        if attempt.ranks[0].home != attempt.ranks[0].lease:  # until now it might have been handed back
+            self._accounts.add_wait(record.user, record.queue, attempt.queued, attempt.started)
         for rank in attempt.ranks:
             self._accounts.add_lease(record.user, record.queue, rank.resources, attempt.started, rank.ended, lost=lost)
         self._on_over(job, element, attempt)

@@ -3,6 +3,7 @@
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shoal.head.cluster import Cluster
 from shoal.head.jobs.history import History
@@ -90,6 +91,8 @@ class Book:
     def _in_memory(self, job: Job, index: int) -> Element | None:
         if job.is_fresh(index):
             return _unmade(job.record, index)
+        if index in job.followers:
+            return replace(element := job.running[index], state=JobState.WAITING, attempts=element.attempts[:-1])
         return job.running.get(index) or job.waiting.get(index) or self._ended.get((job.id, index))
 
 

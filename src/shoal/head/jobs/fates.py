@@ -77,7 +77,7 @@ class Fates:
         record = job.record
         if record.ended is not None:
             return
-        if not (job.fresh or job.waiting or job.running):
+        if not (job.unplaced or job.running):
             self._finish(job)
         elif job.awaited:
             self._queue.leave(job)  # or it would count among its queue's running applications
@@ -136,7 +136,7 @@ class Fates:
             self._settle(job, element, JobState.FAILED, f"It {ending.text}.", attempt)
         else:
             element.state, element.queued = JobState.WAITING, self._cluster.now if attempt else element.queued
-            job.waiting[element.index] = element
+            job.put_back(element)
             self._history.save_element(job.id, element)
             self._on_change(job, element)
             self.review(job)

@@ -93,8 +93,10 @@ class History:
             job.listed = JobState(state)
             rows = self._query("SELECT place, state, began, record FROM elements WHERE job = ?", job.id)
             for index, state, began, record in rows:
-                if state in LIVE:
-                    (job.running if state == JobState.RUNNING else job.waiting)[index] = _element(record)
+                if state == JobState.RUNNING:
+                    job.running[index] = _element(record)
+                elif state == JobState.WAITING:
+                    job.put_back(_element(record))
                 else:
                     job.counts[JobState(state)] = job.counts.get(JobState(state), 0) + 1
                 if began:

@@ -20,7 +20,7 @@ from shoal.head.work.apps import Apps
 from shoal.model import ids
 from shoal.model.errors import AdmissionError, ConfigError, OutOfDiskError
 from shoal.model.jobs import LIVE, MAX_ELEMENTS, WHOLE, JobReport, job_id, split_id
-from shoal.model.messages.attempts import AttemptEnded, ExpireLogs, Stopping
+from shoal.model.messages.attempts import AttemptEnded, BatchEnded, ExpireLogs, Stopping
 from shoal.model.messages.jobs import CancelJob, ReadJobLog, SubmitJob, check_command
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join
@@ -50,13 +50,17 @@ class Jobs(Part):
             ReadJobLog: self._logs.on_read,
             **self._reports.handlers,
         }
-        self.agent_handlers = {AttemptEnded: self._rejoin.on_ended, Stopping: self._rejoin.on_stopping}
+        self.agent_handlers = {
+            AttemptEnded: self._rejoin.on_ended,
+            BatchEnded: self._rejoin.on_batch_ended,
+            Stopping: self._rejoin.on_stopping,
+        }
         cluster.owners[Job] = self
         cluster.on_lease_over = self._on_lease_over
         for job in list(book.jobs.values()):
             self._fates.add(job)
-            for element, attempt in job.attempts():
-                for run in self._attempts.track(job, element, attempt):
+            for element in sorted(job.running.values(), key=lambda element: element.attempts[-1].ranks[0].lease):
+                for run in self._attempts.track(job, element):
                     self._rejoin.doubt(run, loading=True)
             self._fates.review(job)
 
@@ -124,7 +128,7 @@ class Jobs(Part):
         if len(job.granted) == job.options.nodes:
             leases, job.granted = job.granted, []
             self._attempts.begin(job, leases)
-            if len(leases) > 1 and job.fresh + len(job.waiting):
+            if len(leases) > 1 and job.unplaced:
                 self._queue.changed[job] = None
 
     def on_warn(self, lease: Lease, deadline: float, reason: str) -> None:
@@ -138,7 +142,7 @@ class Jobs(Part):
         self._stop(lease, out_of_time(_job(lease.request)), None)
 
     def _stop(self, lease: Lease, ending: Ending, grace: float | None) -> None:
-        if run := self._attempts.runs.get(lease.id):
+        for run in self._attempts.runs_in(lease.id):
             self._attempts.stop(run.job, run.element, ending, grace)
 
     def on_give_up(self, request: Request, reason: str) -> None:
@@ -150,7 +154,7 @@ class Jobs(Part):
         pass
 
     def on_ended(self, lease: Lease, message: LeaseEnded) -> None:
-        if run := self._attempts.runs.get(lease.id):
+        for run in self._attempts.runs_in(lease.id):
             self._rejoin.doubt(run)
 
     def _on_lease_over(self, lease: Lease, user: str, queue: str, ending: Ending) -> None:
@@ -195,6 +199,9 @@ class Jobs(Part):
 
     def after_pass(self) -> None:
         """An array whose elements take turns on a CPU is running before the pass and after it, and costs no write."""
+        if batched := self._attempts.fill_batches():
+            self._queue.changed |= batched
+            self._queue.update()
         for job in self._fates.unlisted:
             if job.listed is not job.state:
                 self._book.history.save(job)

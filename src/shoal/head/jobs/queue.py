@@ -144,7 +144,7 @@ class JobQueue:
 
 
 def wanted(job: Job) -> int:
-    count, options = job.fresh + len(job.waiting), job.options
+    count, options = job.unplaced, job.options
     if options.at_once is not None:
-        count = min(count, max(0, options.at_once - len(job.running)))
+        count = min(count, max(0, options.at_once - job.leases))
     return min(count, 1) if options.nodes > 1 else count  # the scheduler places one gang of a request at a time

@@ -6,21 +6,25 @@ A job has one element, or as an array many. An element has attempts, and an atte
 from __future__ import annotations
 
 from collections.abc import Iterator
+from heapq import heappop, heappush
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from shoal.head.jobs.batches import Pace
 from shoal.model.jobs import WHOLE, Indices, JobOptions, JobState, job_id
 from shoal.model.messages.leases import Ending
 from shoal.model.resources import Resources
 
 if TYPE_CHECKING:
     from shoal.head.cluster import Member
+    from shoal.model.config import Config
     from shoal.scheduler import Lease, Request
 
 
 class Rank(Struct, array_like=True, eq=False, gc=False):
     lease: int
+    home: int  # the lease that it runs in: the same, unless it follows others in a batch
     node: str
     era: bytes  # the node's, when it was granted
     bundle: int
@@ -92,8 +96,11 @@ class Job:
         self.fresh = self.indices.size  # how many have yet to be made
         self.cursor = WHOLE  # none below this is fresh
         self.skipped: set[int] = set()  # those beyond the cursor that are not fresh
-        self.waiting: dict[int, Element] = {}  # to run again
-        self.running: dict[int, Element] = {}
+        self.waiting: dict[int, Element] = {}  # to run again. Add them with `put_back`
+        self._line: list[int] = []  # a heap of their indices, and perhaps of some that have been cancelled
+        self.running: dict[int, Element] = {}  # those with an attempt that has not ended
+        self.followers: set[int] = set()  # those of them that wait for their turn in a batch
+        self.pace = Pace()
         self.counts: dict[JobState, int] = {}  # of those that have ended
         self.awaited: dict[str, None] = {}  # the ids that it still runs after
         self.request: Request | None = None  # set while the scheduler knows its application
@@ -108,20 +115,40 @@ class Job:
             return final_state(self.record.counts)
         return JobState.RUNNING if self.running else JobState.WAITING
 
+    @property
+    def unplaced(self) -> int:
+        """How many elements want a lease."""
+        return self.fresh + len(self.waiting)
+
+    @property
+    def leases(self) -> int:
+        """How many elements can really be running."""
+        return len(self.running) - len(self.followers)
+
+    def time_limit(self, config: Config) -> float | None:
+        queue = config.by_name.get(self.record.queue)
+        return self.options.time_limit or (queue.max_run_time if queue else None)
+
     def is_fresh(self, index: int) -> bool:
         return self.fresh > 0 and index >= self.cursor and index not in self.skipped
 
+    def put_back(self, element: Element) -> None:
+        self.waiting[element.index] = element
+        heappush(self._line, element.index)
+
     def next_element(self) -> Element:
-        if self.waiting:
-            return self.waiting.pop(next(iter(self.waiting)))
+        """The lowest, since a higher one may wait for it and hold its room meanwhile."""
+        while self._line:
+            if element := self.waiting.pop(heappop(self._line), None):
+                return element
         index = next(index for index in self.indices.from_(self.cursor) if index not in self.skipped)
         self.cursor = index + 1
         self.fresh -= 1
         return Element(index, self.record.released or self.record.submitted)
 
-    def attempts(self) -> Iterator[tuple[Element, Attempt]]:
+    def attempts(self) -> Iterator[Attempt]:
         """Those that are running."""
-        return ((element, element.attempts[-1]) for element in self.running.values())
+        return (element.attempts[-1] for index, element in self.running.items() if index not in self.followers)
 
     def name_of(self, element: Element) -> str:
         return job_id(self.id, element.index)

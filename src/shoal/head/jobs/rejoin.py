@@ -7,10 +7,19 @@ given up nor run again, until the node returns or `rejoin_timeout` has passed.
 import math
 
 from shoal.head.cluster import Cluster, Member
-from shoal.head.jobs.attempts import NEVER_STARTED, Attempts, Run, out_of_time
+from shoal.head.jobs.attempts import Attempts, Run, out_of_time
 from shoal.head.jobs.history import History
 from shoal.head.jobs.queue import gang_of
-from shoal.model.messages.attempts import LOG_TAIL, POOL_LOG_TAIL, AttemptEnded, AttemptsHere, StopAttempt, Stopping
+from shoal.model.messages.attempts import (
+    LOG_TAIL,
+    NEVER_STARTED,
+    POOL_LOG_TAIL,
+    AttemptEnded,
+    AttemptsHere,
+    BatchEnded,
+    StopAttempt,
+    Stopping,
+)
 from shoal.model.messages.leases import Cause, Ending
 from shoal.model.units import format_duration
 from shoal.scheduler import Lease
@@ -105,13 +114,16 @@ class Rejoin:
         job, _, attempt, rank = run
         assert job.request
         marks = rank.bundle, job.options.opportunistic
-        lease = Lease(rank.lease, job.request, rank.node, rank.resources, rank.cards, attempt.started, *marks)
+        lease = Lease(rank.home, job.request, rank.node, rank.resources, rank.cards, attempt.started, *marks)
         return not self._cluster.rooms.adopt([(lease, None)], self._cluster.now, gang_of(job))
 
     def _keep_time(self, run: Run) -> None:
-        queue = self._cluster.scheduler.config.by_name.get(run.job.record.queue)
-        if limit := run.job.options.time_limit or (queue and queue.max_run_time):
+        if limit := run.job.time_limit(self._cluster.scheduler.config):
             self.limits[run.rank.lease] = run.attempt.started + limit
+
+    def on_batch_ended(self, member: Member, message: BatchEnded) -> None:
+        for report in message.reports:
+            self.on_ended(member, report)
 
     def on_ended(self, member: Member, message: AttemptEnded) -> None:
         """It may be a repeat, or of a rank that has been given up: then only its log is of any use."""

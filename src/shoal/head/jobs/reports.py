@@ -106,12 +106,15 @@ class Reports:
             names = list(job.awaited)
             more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
             return f"It waits for job{'s' * (len(names) > 1)} {', '.join(names[:5])}{more} to succeed."
-        sentences = [f"It has {counted(len(job.running), 'element')} running."] if job.running and not element else []
+        if element and element.index in job.followers:
+            node = job.running[element.index].attempts[-1].ranks[0].node
+            return f"It has been sent to {node}, to run after other brief elements."
+        sentences = [f"It has {counted(job.leases, 'element')} running."] if job.running and not element else []
         if element and element.attempts:
             sentences.append(f"Its last attempt {_ending(element.attempts[-1])}.")
         if wanted(job) or job.obstacle:
             sentences.append(self._queue.why(job) or "The next pass will consider it.")
-        elif job.fresh or job.waiting:
+        elif job.unplaced:
             sentences.append(f"The array lets {counted(job.options.at_once or 0, 'element')} run at once.")
         return " ".join(sentences)
 
@@ -134,7 +137,7 @@ class Reports:
 
     def _held(self) -> Iterator[tuple[str, str, Resources, float]]:
         for job in self._book.jobs.values():
-            for _, attempt in job.attempts():
+            for attempt in job.attempts():
                 yield from ((job.record.user, job.record.queue, r.resources, attempt.started) for r in attempt.ranks)
         for id, (app, resources) in self._cluster.payers.items():
             if lease := self._cluster.rooms.leases.get(id):
@@ -157,7 +160,7 @@ def _ending(attempt: Attempt) -> str:
 def _counts(record: Submission, job: Job | None) -> dict[JobState, int]:
     counts = dict.fromkeys(JobState, 0) | (job.counts if job else record.counts)
     if job:
-        counts |= {JobState.WAITING: job.fresh + len(job.waiting), JobState.RUNNING: len(job.running)}
+        counts |= {JobState.WAITING: job.unplaced + len(job.followers), JobState.RUNNING: job.leases}
     return counts
 
 
@@ -168,7 +171,7 @@ def _report(found: Found, borrowed: set[int]) -> JobReport:
         latest = element.attempts[-1:] if element.state is not JobState.WAITING else []
         started = latest[0].started if latest else None
     else:
-        latest, started = [attempt for _, attempt in job.attempts()] if job else [], record.started
+        latest, started = list(job.attempts()) if job else [], record.started
     ranks = [rank for attempt in latest for rank in attempt.ranks]
     done = found.state not in LIVE
     return JobReport(
@@ -189,7 +192,7 @@ def _report(found: Found, borrowed: set[int]) -> JobReport:
         priority=options.priority,
         time_limit=options.time_limit,
         opportunistic=options.opportunistic,
-        borrowed=any(rank.lease in borrowed for rank in ranks),
+        borrowed=any(rank.home in borrowed for rank in ranks),
         foreground=options.foreground,
         elements=None if element else _counts(record, job),
     )

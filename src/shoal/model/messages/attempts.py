@@ -6,7 +6,7 @@ elements of an array go in a batch, and take turns in the lease of the first. Th
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.model.messages import Message
 from shoal.model.messages.leases import Cause, Ending
@@ -56,14 +56,14 @@ NEVER_STARTED = Ending(Cause.CARD_TAKEN, "never started")
 
 class StartAttempt(Message):
     lease: int
+    home: int  # the lease that it runs in: the same, unless it follows others in a batch
     job: int
     resources: Resources
     gpus: tuple[int, ...]
     variables: dict[str, str]  # the job's id, its attempt, its rank and the like
     rank: int = 0  # only rank 0 of a foreground job gets its input
     memory_limit: int = 0  # the bytes that it asked for, if any
-    home: int | None = None  # the lease that it runs in, unless that has its own id
-    followers: list[tuple[int, dict[str, str]]] = []  # the id and variables of the rest of its batch, in order
+    followers: list[tuple[int, dict[str, str]]] = field(default_factory=list)  # their ids and variables, in order
 
 
 class StopAttempt(Message):
