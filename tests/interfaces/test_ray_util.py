@@ -3,6 +3,10 @@ import itertools
 import multiprocessing
 import pickle
 import queue
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -218,3 +222,47 @@ def test_a_waiting_call_that_cannot_be_made_fails_in_its_own_place():
     with pytest.raises(ZeroDivisionError):
         pool.get_next()
     assert pool.get_next() == 1
+
+
+def test_calls_whose_results_nobody_takes_are_joined_and_errors_stay_in_their_place(board):
+    pool, ref = Pool(), shoal.put(1)
+    kept = pool.map_async(board.hold, ["task"])
+    for _ in range(20):
+        pool.apply_async(board.post, ["dropped"])
+    assert not kept.ready()
+    assert next(pool.imap(type, [ref])) is shoal.ObjectRef
+    assert outcome(pool.apply_async(id, [queue.Queue()]).get) is TypeError
+    results = pool.imap(work.invert, range(-1500, 1500))
+    expected = [1 / number if number else ZeroDivisionError for number in range(-1500, 1500)]
+    board.release()
+    assert [outcome(results.next) for _ in range(3001)] == [*expected, StopIteration]
+    pool.close()
+    pool.join()
+    assert kept.ready() and kept.get() is kept.get() and len(board.read("dropped")) == 20
+
+
+def test_threads_that_share_an_imap_get_each_result_once():
+    with Pool() as pool, ThreadPoolExecutor(3) as threads:
+        for results in pool.imap(abs, range(500)), pool.imap_unordered(abs, range(500)):
+            assert sorted(itertools.chain(*threads.map(list, [results] * 3))) == list(range(500))
+
+
+def test_a_pool_smaller_than_the_cluster_keeps_to_its_size(board):
+    with Pool(1) as pool:
+        count = partial(work.overlap, board)
+        assert {*pool.map(count, range(40)), *pool.imap(count, range(100))} == {1}
+
+
+def test_an_alarm_during_a_wait_is_not_taken_for_the_calls_error(board):
+    def ring(*_):
+        raise KeyError
+
+    before = signal.signal(signal.SIGUSR1, ring)
+    with Pool() as pool:
+        result = pool.apply_async(board.hold)
+        with pytest.raises(KeyError):
+            threading.Timer(0.02, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+            result.get()
+        signal.signal(signal.SIGUSR1, before)
+        board.release()
+        assert result.get() is None

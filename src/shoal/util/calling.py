@@ -32,6 +32,11 @@ def writable(value: Any) -> Any:
     return value if type(value) in _unwrapped() else shoal.Writable(value)
 
 
+def whole(value: Any) -> Any:
+    """An argument that arrives as itself, even if it is a ref."""
+    return shoal.Writable(value) if type(value) is shoal.ObjectRef else value
+
+
 def is_settled(function: object) -> bool:
     """Whether it can be sent once: a name in a module, with no closure or instance that could change between calls."""
     if type(function) is BuiltinFunctionType:

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import shoal
 from shoal.util import calling
+from shoal.util.calling import writable
 from shoal.util.pacing import Window, capacity, parallelism
 
 Function = Callable[..., Any]
@@ -36,8 +37,15 @@ def _resources_at(process: str, period: float) -> dict[str, float]:
     return shoal.resources_in_reach()
 
 
+def _named(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: writable(value) for name, value in kwargs.items()} if kwargs else {}
+
+
 class Crew(Protocol):
     limit: int  # of calls at once
+
+    def may_queue(self) -> bool:
+        """Whether calls beyond the limit can wait in the cluster."""
 
     def room(self, running: int) -> int:
         """How many more calls it takes now."""
@@ -48,8 +56,8 @@ class Crew(Protocol):
     def rest(self) -> None:
         """No call runs or waits."""
 
-    def start(self, function: Function, arguments: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The ref of a call, and a ticket for `finish`. `arguments` begin with their form."""
+    def start(self, function: Function, form: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The ref of a call, and a ticket for `finish`."""
 
     def finish(self, ticket: Any, error: BaseException | None) -> None: ...
 
@@ -73,12 +81,16 @@ class Tasks:
         self._known_until = float("inf") if most else 0.0  # with no limit given, it may use all that the cluster gains
         self._settled = lru_cache(maxsize=256)(lambda function: shoal.remote(**options)(calling.Task(function)))
 
-    def room(self, running: int) -> int:
-        if running and monotonic() > self._known_until:
+    def may_queue(self) -> bool:
+        if monotonic() > self._known_until:
             most = capacity(self._options, _recent_resources())
             self._may_queue = most is not None and most <= self.limit
             self._known_until = monotonic() + _FRESH
-        return (self._window.size if self._may_queue else self.limit) - running
+        return self._may_queue
+
+    def room(self, running: int) -> int:
+        may_queue = self.may_queue() if running else self._may_queue
+        return (self._window.size if may_queue else self.limit) - running
 
     def is_short(self, running: int) -> bool:
         """The window is refilled half at a time, so that small calls leave together."""
@@ -87,11 +99,11 @@ class Tasks:
     def rest(self) -> None:
         self._window.size = self._window.least  # one burst says nothing about the next
 
-    def start(self, function: Function, arguments: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def start(self, function: Function, form: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         began = monotonic()
         if calling.is_settled(function):
-            return self._settled(function).remote(*arguments, **kwargs), began
-        return self._any.remote(calling.writable(function), *arguments, **kwargs), began
+            return self._settled(function).remote(form, *map(writable, args), **_named(kwargs)), began
+        return self._any.remote(writable(function), form, *map(writable, args), **_named(kwargs)), began
 
     def finish(self, ticket: Any, error: BaseException | None) -> None:
         self._window.note(monotonic() - ticket)
@@ -133,6 +145,9 @@ class Processes:
         self._idle: list[Any] = []
         self._starting = 0
 
+    def may_queue(self) -> bool:
+        return False
+
     def room(self, running: int) -> int:
         return len(self._idle)
 
@@ -142,9 +157,9 @@ class Processes:
     def rest(self) -> None:
         pass
 
-    def start(self, function: Function, arguments: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def start(self, function: Function, form: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         sent = self._settled(function) if calling.is_settled(function) else _pack(function)
-        return self._idle[-1].call.remote(sent, *arguments, **kwargs), self._idle.pop()
+        return self._idle[-1].call.remote(sent, form, *map(writable, args), **_named(kwargs)), self._idle.pop()
 
     def finish(self, ticket: Any, error: BaseException | None) -> None:
         if ticket not in self._served:

@@ -15,12 +15,14 @@ from concurrent.futures import BrokenExecutor, Future
 from functools import partial
 from typing import Any
 
-import shoal
 from shoal.exceptions import ClusterError
 from shoal.util import crews
-from shoal.util.calling import ONE, InitializerFailed, writable
+from shoal.util.calling import ONE, InitializerFailed
 from shoal.util.crews import Function
-from shoal.util.futures import Callbacks, CallFuture, as_raised
+from shoal.util.futures import Callbacks, CallFuture, as_raised, failed, outcome_of
+from shoal.util.loose import LooseCall, Pending
+
+_LOOSE = 4  # calls for each that can run, which is all the chunks of a map
 
 
 def _broken(reason: BaseException) -> BrokenExecutor:
@@ -29,15 +31,6 @@ def _broken(reason: BaseException) -> BrokenExecutor:
     error = BrokenProcessPool(f"No more calls can run here. {reason}")
     error.__cause__ = reason
     return error
-
-
-def _outcome(ref: Any) -> tuple[Any, BaseException | None]:
-    try:
-        return shoal.get(ref), None
-    except BaseException as error:  # unpickling can raise anything
-        if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
-            raise  # it may be a signal's, so the background thread tries again
-        return None, error
 
 
 class Dispatcher:
@@ -65,6 +58,7 @@ class Dispatcher:
         self._lock = threading.RLock()  # a generator that is collected under it may shut its executor down
         self._waiting: deque[tuple[CallFuture, Function, int, tuple[Any, ...], Mapping[str, Any]]] = deque()
         self._running: dict[CallFuture, Any] = {}  # with their refs
+        self._loose: dict[Any, None] = {}  # the refs of calls that have no future, oldest first
         self._unsettled: set[CallFuture] = set()  # until their callbacks have run
         self._closed = self._dismissed = False
         self._fault: BaseException | None = None  # why nothing more can run
@@ -87,6 +81,40 @@ class Dispatcher:
                 return future  # the end of a running call will move the line
         self._advance()
         return future
+
+    def send(
+        self, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], form: int = ONE, quick: bool = False
+    ) -> Pending:
+        """`submit`, for a call that is never cancelled alone. Where the limit allows, it leaves at once, unwatched.
+
+        Only a few do so at a time, unless they are `quick`: the caller itself keeps them to a moment's work.
+        """
+        with self._lock:
+            if not (self._waiting or self._closed or self._fault):
+                try:
+                    if (quick or len(self._loose) < _LOOSE * self.limit) and self._crew.may_queue():
+                        ref, _ = self._crew.start(function, form, args, kwargs)
+                        self._loose[ref] = None
+                        return LooseCall(self, ref)
+                except Exception as error:
+                    return failed(error)
+        return self.submit(function, args, kwargs, form)
+
+    def release(self, ref: Any, error: BaseException | None = None) -> None:
+        self._note(error)
+        self._loose.pop(ref, None)
+        self._end_if_idle()
+
+    def watch(self, ref: Any) -> None:
+        try:
+            ref.add_done_callback(self.release)
+        except ClusterError as error:
+            self.release(ref, error)
+
+    def _note(self, error: BaseException | None) -> None:
+        # After `shoal.shutdown()`, the next call would start another cluster.
+        if error is not None and (type(error) is ClusterError or isinstance(error, InitializerFailed)):
+            self._fault = as_raised(error)
 
     def _advance(self) -> None:
         """Start what there is room for."""
@@ -122,8 +150,7 @@ class Dispatcher:
                     return future, None
                 if self._fault:
                     return future, _broken(self._fault)
-                named = {name: writable(value) for name, value in kwargs.items()} if kwargs else {}
-                ref, ticket = crew.start(function, [form, *map(writable, args)], named)
+                ref, ticket = crew.start(function, form, args, kwargs)
                 on_done = partial(self._on_done, future, ticket)
                 withdraw = ref.add_done_callback(on_done)
                 running[future] = ref
@@ -133,7 +160,7 @@ class Dispatcher:
         return None
 
     def _on_hired(self, ticket: Any, ref: Any) -> None:
-        _, error = _outcome(ref)
+        _, error = outcome_of(ref)
         with self._lock:
             self._crew.finish(ticket, error)
             if error and not self._dismissed:
@@ -142,13 +169,11 @@ class Dispatcher:
 
     def _on_done(self, future: CallFuture, ticket: Any, ref: Any) -> None:
         """After an interruption, this runs a second time."""
-        value, error = _outcome(ref)
+        value, error = outcome_of(ref)
         with self._lock:
             if self._running.pop(future, None) is not None:
                 self._crew.finish(ticket, error)
-            # After `shoal.shutdown()`, the next call would start another cluster.
-            if error is not None and (type(error) is ClusterError or isinstance(error, InitializerFailed)):
-                self._fault = as_raised(error)
+            self._note(error)
             if not (self._running or self._waiting):
                 self._crew.rest()
             due = self._waiting and (self._fault or self._crew.is_short(len(self._running)))
@@ -162,9 +187,12 @@ class Dispatcher:
         else:
             self._on_settled(future)
 
-    def _on_settled(self, future: CallFuture | None) -> None:
+    def _on_settled(self, future: CallFuture) -> None:
         self._unsettled.discard(future)
-        if self._closed and not self._unsettled:
+        self._end_if_idle()
+
+    def _end_if_idle(self) -> None:
+        if self._closed and not (self._unsettled or self._loose):
             with self._lock:
                 self._dismiss()
             self._over.set()
@@ -173,7 +201,7 @@ class Dispatcher:
         if not self._dismissed:
             self._dismissed = True
             with contextlib.suppress(ClusterError):
-                self._crew.dismiss(list(self._running.values()))
+                self._crew.dismiss([*self._loose.copy(), *self._running.values()])
 
     def close(self, *, cancel: bool = False, kill: bool = False) -> None:
         """Take no more calls. `cancel` drops those that wait, and `kill` ends those that run as well."""
@@ -188,7 +216,9 @@ class Dispatcher:
             future.cancel()
             future.set_running_or_notify_cancel()
             self._unsettled.discard(future)
-        self._on_settled(None)
+        for ref in self._loose.copy():
+            self.watch(ref)
+        self._end_if_idle()
         self._advance()  # in case Ctrl-C cut a submission short
 
     def join(self) -> None:

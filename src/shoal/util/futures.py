@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from queue import Empty, SimpleQueue
@@ -30,16 +32,57 @@ def as_raised(error: BaseException) -> BaseException:
     return raised
 
 
+def outcome_of(ref: Any) -> tuple[Any, BaseException | None]:
+    """The value and the error of a call."""
+    try:
+        return shoal.get(ref), None
+    except BaseException as error:  # unpickling can raise anything
+        if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+            raise  # it may be a signal's, so the background thread tries again
+        return None, error
+
+
+def failed(error: BaseException) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future
+
+
+class _Guard(_thread.RLock):  # type: ignore[misc]
+    """What a future needs of a `threading.Condition`, which takes as long to make and enter as a call does to send."""
+
+    _waiters: Any = ()
+    notify = threading.Condition.notify
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._waiters = self._waiters or deque()
+        return threading.Condition.wait(self, timeout)  # type: ignore[arg-type]
+
+    def notify_all(self) -> None:
+        if self._waiters:
+            self.notify(len(self._waiters))  # type: ignore[misc]
+
+
 class CallFuture(Future[Any]):
     """A thread that waits for a running call reads the reply itself, which saves two thread switches."""
 
     # While it runs: its ref, what is called with that, and how to withdraw the callback.
     watch: tuple[Any, Callable[[Any], None], Callable[[], bool]] | None = None
 
+    def __init__(self) -> None:
+        self._condition = _Guard()  # type: ignore[assignment]
+        self._state, self._result, self._exception = "PENDING", None, None
+        self._waiters = []
+        self._done_callbacks: list[Callable[[CallFuture], object]] = []
+
     def result(self, timeout: float | None = None) -> Any:
+        return super().result(self.poll(timeout) if self.watch else timeout)
+
+    def poll(self, timeout: float | None) -> float | None:
+        """Wait for the reply on this thread, if no other does. Gives how long is left to wait."""
         watch = self.watch
         if watch is None or not (timeout is None or timeout > 0):
-            return super().result(timeout)
+            return timeout
         ref, on_done, withdraw = watch
         try:
             if withdraw():
@@ -54,7 +97,7 @@ class CallFuture(Future[Any]):
         except BaseException:  # such as Ctrl-C, at any point
             ref.add_done_callback(on_done)
             raise
-        return super().result(timeout)
+        return timeout
 
     def settle(self, value: Any, error: BaseException | None) -> bool:
         """Gives whether it has callbacks, which are left for `call_back`."""
@@ -66,7 +109,7 @@ class CallFuture(Future[Any]):
                 self.set_exception(as_raised(error))
         except InvalidStateError:
             pass  # it was settled just before an interruption
-        return bool(self._done_callbacks)  # type: ignore[attr-defined]
+        return bool(self._done_callbacks)
 
     def _invoke_callbacks(self) -> None:
         if self.cancelled():
@@ -76,7 +119,7 @@ class CallFuture(Future[Any]):
         try:
             super()._invoke_callbacks()  # type: ignore[misc]
         finally:
-            self._done_callbacks.clear()  # type: ignore[attr-defined]
+            self._done_callbacks.clear()
 
 
 class Callbacks:

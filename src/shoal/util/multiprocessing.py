@@ -2,205 +2,29 @@
 
 from __future__ import annotations
 
-import builtins
-import contextlib
-import itertools
 import operator
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import JoinableQueue, TimeoutError
-from time import monotonic
 from typing import Any, NoReturn, Self
 
 import shoal
-from shoal.util.calling import EACH, STARRED, chunks
+from shoal.util.calling import EACH, ONE, STARRED, chunks, whole
 from shoal.util.crews import Function
 from shoal.util.dispatcher import Dispatcher
-from shoal.util.pacing import Window
+from shoal.util.imap import Feed, IMapIterator
+from shoal.util.loose import Pending
+from shoal.util.results import AsyncResult, Callback, with_callbacks
 
 __all__ = ["AsyncResult", "JoinableQueue", "Pool", "TimeoutError"]
 
-Callback = Callable[[Any], object] | None
-
 _CHUNKS_EACH = 4  # of a map, for each process
-_AHEAD = 16  # chunks of an imap for each process, beyond the results that have been taken
-
-
-def _terminated() -> BaseException:
-    return shoal.exceptions.TaskCancelledError("The pool was terminated.")
-
-
-def _error_of(future: Future[Any]) -> BaseException | None:
-    return _terminated() if future.cancelled() else future.exception()
 
 
 def _check_chunksize(chunksize: int) -> int:
     if operator.index(chunksize) < 1:
         raise ValueError(f"Chunksize must be 1+, not {chunksize}")
     return chunksize
-
-
-def _joined(futures: list[Future[Any]], chunked: bool, callback: Callback, error_callback: Callback) -> Future[Any]:
-    """Done once all the calls have ended and a callback has run."""
-    joined: Future[Any] = Future()
-    errors: list[BaseException] = []
-    ended = itertools.count(1)
-
-    def on_done(future: Future[Any]) -> None:
-        if (error := _error_of(future)) is not None:
-            errors.append(error)
-        if next(ended) < len(futures):
-            return
-        value: Any
-        settle: Callable[[Any], None]
-        if errors:
-            value, tell, settle = errors[0], error_callback, joined.set_exception
-        else:
-            value = list(itertools.chain.from_iterable(map(Future.result, futures))) if chunked else future.result()
-            tell, settle = callback, joined.set_result
-        futures.clear()  # they refer to this function
-        try:
-            if tell:
-                tell(value)
-        finally:
-            settle(value)
-
-    if not futures:
-        joined.set_result([])
-    for future in list(futures):
-        future.add_done_callback(on_done)
-    return joined
-
-
-class AsyncResult:
-    def __init__(self, future: Future[Any]) -> None:
-        self._future = future
-
-    def ready(self) -> bool:
-        return self._future.done()
-
-    def successful(self) -> bool:
-        if not self.ready():
-            raise ValueError(f"{self!r} not ready")
-        return _error_of(self._future) is None
-
-    def wait(self, timeout: float | None = None) -> None:
-        with contextlib.suppress(builtins.TimeoutError, CancelledError):
-            self._future.exception(timeout)
-
-    def get(self, timeout: float | None = None) -> Any:
-        if timeout is not None:
-            self.wait(timeout)
-            if not self.ready():
-                raise TimeoutError
-        try:
-            return self._future.result()
-        except CancelledError as error:
-            raise _error_of(self._future) or error from None
-
-
-class _Feed:
-    """Reads the input of an imap on a thread, since that may block, and no further ahead than a window."""
-
-    def __init__(self, pool: Pool, function: Function, source: Iterator[list[Any]], ordered: bool) -> None:
-        self.changed = threading.Condition()
-        self.futures: deque[Future[Any]] = deque()  # that are done or, if order counts, all that have been submitted
-        self._out: deque[float] = deque()  # when each chunk that has not been taken was submitted
-        self._window = Window(_AHEAD * pool._calls.limit)
-        self.lazy = self.reading = True
-        self._ordered = ordered
-        threading.Thread(target=self._read, args=(pool, function, source), name="shoal-imap", daemon=True).start()
-
-    def _read(self, pool: Pool, function: Function, source: Iterator[list[Any]]) -> None:
-        try:
-            for chunk in source:
-                self._add(pool._calls.submit(function, (chunk,), {}, EACH))
-                if len(self._out) >= self._window.size:
-                    with self.changed:
-                        self.changed.wait_for(lambda: self.wants_more() or not self.lazy)
-                if not self.reading:
-                    break
-        except Exception as error:
-            self._fail(error)
-        finally:
-            self.stop()
-            pool._on_fed(self)
-
-    def _fail(self, error: BaseException) -> None:
-        failed: Future[Any] = Future()
-        failed.set_exception(error)
-        self._add(failed)
-
-    def cut_short(self) -> None:
-        """Results that end early must not look complete."""
-        if self.reading:
-            self._fail(_terminated())
-            self.stop()
-
-    def wants_more(self) -> bool:
-        return 2 * len(self._out) <= self._window.size
-
-    def _add(self, future: Future[Any]) -> None:
-        with self.changed:
-            self._out.append(monotonic())
-            if self._ordered:
-                self.futures.append(future)
-        future.add_done_callback(self._on_done)
-
-    def _on_done(self, future: Future[Any]) -> None:
-        with self.changed:
-            if not self._ordered:
-                self.futures.append(future)
-            self.changed.notify_all()
-
-    def hurry(self) -> None:
-        """Read all the rest, whether or not results are taken."""
-        with self.changed:
-            self.lazy = False
-            self.changed.notify_all()
-
-    def stop(self) -> None:
-        self.reading = False
-        self.hurry()
-
-    def _can_take(self) -> bool:
-        return self.futures[0].done() if self.futures else not (self._out or self.reading)
-
-    def take(self, timeout: float | None) -> Future[Any] | None:
-        """The next chunk, or None at the end."""
-        with self.changed:
-            if not self.changed.wait_for(self._can_take, timeout):
-                raise TimeoutError
-            if not self.futures:
-                return None
-            self._window.note(monotonic() - self._out.popleft())
-            if self.wants_more():
-                self.changed.notify_all()
-            return self.futures.popleft()
-
-
-class IMapIterator:
-    def __init__(self, feed: _Feed) -> None:
-        self._feed = feed
-        self._items: deque[Any] = deque()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def next(self, timeout: float | None = None) -> Any:
-        """After a call's error, it goes on with the next chunk."""
-        if not self._items:
-            future = self._feed.take(timeout)
-            if future is None:
-                raise StopIteration
-            if (error := _error_of(future)) is not None:
-                raise error
-            self._items += future.result()
-        return self._items.popleft()
-
-    __next__ = next
 
 
 class Pool:
@@ -224,7 +48,7 @@ class Pool:
             shoal.init(ray_address, ignore_reinit_error=True)
         self._calls = Dispatcher(processes, initializer, initargs or (), maxtasksperchild, ray_remote_args or {})
         self._processes = self._calls.limit  # Dask and others read it
-        self._feeds: set[_Feed] = set()
+        self._feeds: set[Feed] = set()
         self._lock = threading.Lock()
         self._closed = False
 
@@ -247,8 +71,10 @@ class Pool:
     ) -> AsyncResult:
         """`kwargs` is Ray's name for `kwds`."""
         self._check_running()
-        future = self._calls.submit(func, () if args is None else tuple(args), kwds or kwargs or {})
-        return AsyncResult(_joined([future], False, callback, error_callback) if callback or error_callback else future)
+        call = func, () if args is None else tuple(args), kwds or kwargs or {}
+        if callback or error_callback:
+            return with_callbacks([self._calls.submit(*call)], False, callback, error_callback)
+        return AsyncResult([self._calls.send(*call)])
 
     def map(self, func: Function, iterable: Iterable[Any], chunksize: int | None = None) -> Any:
         return self.map_async(func, iterable, chunksize).get()
@@ -288,9 +114,11 @@ class Pool:
         self._check_running()
         calls = list(iterable)
         size = -(-len(calls) // (_CHUNKS_EACH * self._processes)) if chunksize is None else chunksize
-        batches = chunks(calls, _check_chunksize(size)) if calls else ()
-        futures = [self._calls.submit(func, (batch,), {}, form) for batch in batches]
-        return AsyncResult(_joined(futures, True, callback, error_callback))
+        batches = [calls[at : at + size] for at in range(0, len(calls), _check_chunksize(size))] if calls else []
+        if callback or error_callback:
+            futures: list[Pending] = [self._calls.submit(func, (batch,), {}, form) for batch in batches]
+            return with_callbacks(futures, True, callback, error_callback)
+        return AsyncResult([self._calls.send(func, (batch,), {}, form) for batch in batches], True)
 
     def imap(self, func: Function, iterable: Iterable[Any], chunksize: int = 1) -> IMapIterator:
         """The input is read a bounded way ahead of the results that have been taken, or to its end after `close`."""
@@ -300,21 +128,26 @@ class Pool:
         return self._imap(func, iterable, chunksize, ordered=False)
 
     def _imap(self, func: Function, iterable: Iterable[Any], chunksize: int, ordered: bool) -> IMapIterator:
-        source = chunks(iter(iterable), _check_chunksize(chunksize))
+        chunked = _check_chunksize(chunksize) > 1
+        source = chunks(iter(iterable), chunksize) if chunked else map(whole, iterable)
+
+        def send(argument: Any, quick: bool) -> Pending:
+            return self._calls.send(func, (argument,), {}, EACH if chunked else ONE, quick)
+
         with self._lock:
             self._check_running()
-            feed = _Feed(self, func, source, ordered)
+            feed = Feed(source, send, self._processes, ordered, self._on_fed)
             self._feeds.add(feed)
-        return IMapIterator(feed)
+        return IMapIterator(feed, chunked)
 
-    def _on_fed(self, feed: _Feed | None) -> None:
+    def _on_fed(self, feed: Feed | None) -> None:
         with self._lock:
             self._feeds -= {feed}
             over = self._closed and not self._feeds
         if over:
             self._calls.close()
 
-    def _stop_taking(self) -> list[_Feed]:
+    def _stop_taking(self) -> list[Feed]:
         with self._lock:
             self._closed = True
             return list(self._feeds)
