@@ -6,8 +6,10 @@ import contextlib
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from time import monotonic
 from typing import Any
 
 import joblib
@@ -16,7 +18,10 @@ from joblib.parallel import AutoBatchingMixin, FallbackToBackend, ParallelBacken
 
 import shoal
 
+_Callback = Callable[[Future[Any]], object]
+
 _LEAP = 16
+_BRIEF = 0.005  # seconds
 
 
 def register() -> None:
@@ -48,27 +53,46 @@ class _Arrays:
         return shoal.get, (stored[key][1],)
 
 
-class _Call:
-    """The batches of one call of a `Parallel`."""
+def _succeeds_soon(future: Future[Any]) -> bool:
+    deadline = monotonic() + _BRIEF
+    try:
+        future.result(_BRIEF)
+    except Exception:
+        if future.done() or monotonic() >= deadline:
+            return False
+        raise  # an alarm's
+    return True
 
-    def __init__(self, executor: shoal.Executor, arrays: _Arrays) -> None:
+
+class _Call:
+    """The batches of one call of a `Parallel`. If it is `awaited`, `wait` follows the first of them."""
+
+    def __init__(self, executor: shoal.Executor, arrays: _Arrays, awaited: bool) -> None:
+        self.awaited = awaited
         self.executor = executor
         self._arrays = arrays
         self._changed = threading.Condition()
         self._out = 0  # until their callbacks, which submit the next, have run
         self._failed = False
+        self._unwatched: deque[tuple[Future[Any], _Callback]] | None = deque() if awaited else None
 
-    def submit(self, batch: Callable[[], Any], callback: Callable[[Future[Any]], object]) -> Future[Any] | None:
+    def submit(self, batch: Callable[[], Any], callback: _Callback) -> Future[Any] | None:
         try:
             future: Future[Any] = self.executor.submit(shoal.Writable(batch, self._arrays.reduce))  # type: ignore[arg-type]
         except RuntimeError as error:  # it was aborted just now, or the cluster has gone
             future = Future()
             future.set_exception(error)
+        if self._unwatched is None:
+            self._watch(future, callback)
+        else:
+            self._unwatched.append((future, callback))
+        return future
+
+    def _watch(self, future: Future[Any], callback: _Callback) -> None:
         with self._changed:
             self._out += 1
         future.add_done_callback(callback)
         future.add_done_callback(self._on_done)
-        return future
 
     def _on_done(self, future: Future[Any]) -> None:
         with self._changed:
@@ -78,6 +102,14 @@ class _Call:
                 self._changed.notify()
 
     def wait(self) -> None:
+        """While batches are brief, this thread reads their replies and runs their callbacks, with no hand-over."""
+        unwatched = self._unwatched or deque()
+        while unwatched and _succeeds_soon(unwatched[0][0]):
+            future, callback = unwatched.popleft()
+            callback(future)
+        self._unwatched = None
+        while unwatched:
+            self._watch(*unwatched.popleft())
         with self._changed:
             self._changed.wait_for(lambda: self._failed or not self._out)
 
@@ -128,9 +160,10 @@ class ShoalBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
             threads = dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(self.inner_max_num_threads))
             given = options.get("runtime_env") or {}
             options["runtime_env"] = {**given, "env_vars": threads | given.get("env_vars", {})}
-        self._call = _Call(shoal.Executor(self._n_jobs, **options), _Arrays(*self._sharing))
+        awaited = not self.parallel.return_generator and self.parallel.timeout is None
+        self._call = _Call(shoal.Executor(self._n_jobs, **options), _Arrays(*self._sharing), awaited)
 
-    def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], object]) -> Future[Any] | None:
+    def submit(self, func: Callable[[], Any], callback: _Callback) -> Future[Any] | None:
         call = self._call
         return call.submit(func, callback) if call else None
 
@@ -140,7 +173,7 @@ class ShoalBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
     @contextlib.contextmanager
     def retrieval_context(self) -> Iterator[None]:
         """joblib looks for results only every 10 ms. A list can as well be waited for here, and be seen at once."""
-        if self._call and not self.parallel.return_generator and self.parallel.timeout is None:
+        if self._call and self._call.awaited:
             self._call.wait()
         yield
 
