@@ -151,7 +151,7 @@ def main() -> int:
     console.print(
         f"Medians of {arguments.rounds} round(s) on {setting}. In brackets: how many times better Shoal is.\n"
         "Memory, and systems that a row's targets do not name, are measured in the first round only.\n"
-        "ideal: a plain memory copy, a bare Python TLS stream, "
+        "ideal: the same work in one process with plain copies or pickles, a bare Python TLS stream, "
         "or a schedule in which each free worker takes the next task instantly.\n"
         "Between nodes, Shoal uses TLS and Ray does not. A placement group is made, waited for and removed.\n"
         f"Memory by the task is over {efforts['shoal'].tasks:,} tasks on Shoal, {efforts['others'].tasks:,} on others."

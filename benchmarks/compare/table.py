@@ -78,7 +78,7 @@ _INTERFACES = (
     Workload("executor_burst_20k", "Executor: bursts of 16 arrays of 20 KB", "calls/s", {"pool": 1}),
     Workload("executor_burst_200k", "Executor: bursts of 16 arrays of 200 KB", "calls/s", {"pool": 1}),
     Workload("executor_burst_uneven", "Executor: bursts of 16 arrays of 100 to 300 KB", "calls/s", {"pool": 1}),
-    Workload("executor_objects", "Executor: lists of 30,000 dates", "calls/s", {"pool": 1}),
+    Workload("executor_objects", "Executor: lists of 30,000 dates", "calls/s", {"pool": 1, "ideal": 0.7}),
     Workload("executor_large", "Executor: 16 MB each way", "calls/s", {"pool": 1}),
     Workload("executor_large_written", "Executor: 16 MB, all overwritten", "calls/s", {"pool": 1}),
     Workload("map_small", "map: 1,000 calls", "calls/s", {"pool": 2}),
@@ -97,7 +97,7 @@ _INTERFACES = (
     Workload("pool_map", "Pool: map of 1,000", "calls/s", {"ray": 2, "pool": 2}),
     Workload("pool_large", "Pool: 16 MB each way", "calls/s", {"ray": 1, "pool": 1}),
     Workload("tensor_small", "A tensor of 800 bytes each way", "calls/s", {"ray": 2}),
-    Workload("tensor_large", "A tensor of 16 MB each way", "calls/s", {"ray": 1}),
+    Workload("tensor_large", "A tensor of 16 MB each way", "calls/s", {"ray": 1, "ideal": 0.5}),
 )
 _SCALE = (
     Workload("argument_1k", "An argument of 1 KB", "MB/s", {"ray": 2}),

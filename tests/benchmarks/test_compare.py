@@ -9,7 +9,7 @@ import pytest
 
 import shoal
 from benchmarks.compare import __main__ as command
-from benchmarks.compare import measure, on_bare_tls, on_ray_cluster, runner, tasks, trial
+from benchmarks.compare import growth, measure, on_bare_tls, on_ray_cluster, runner, tasks, trial
 from benchmarks.compare.table import GROUPS, WORKLOADS, Workload
 
 
@@ -84,3 +84,10 @@ def test_a_failure_costs_only_its_own_workload(monkeypatch):
     results, succeeded = command.take_turns(GROUPS["calls"][1:4], ["shoal"], 2, command.QUICK)
     assert [figures for _, figures in results] == [{"shoal": [1.0, 2.0]}, {}, {"shoal": [2.0, 2.0]}]
     assert not succeeded
+
+
+def test_growth_is_by_the_unit_of_work_and_ignores_memory_that_is_only_noise():
+    assert growth.ratios(100, 50e6, 100, 500e6) == (1, 1)
+    assert growth.ratios(100, 50e6, 10, 5000e6) == (10, 10)
+    assert growth.ratios(100, 1e3, 100, 4e6)[1] < 1
+    assert measure.growth(measure.Effort(0, 0), lambda effort: len(effort.batch))[::2] == [1000, 10_000]

@@ -300,3 +300,25 @@ def test_built_in_kinds_are_pickled_by_their_own_or_their_registered_reducers(mo
     assert repr(shoal.get(shoal.put(values))) == repr(values)
     monkeypatch.setitem(copyreg.dispatch_table, date, lambda day: (int, (day.year,)))
     assert shoal.get(shoal.put(values[:2])) == [2020, 2021]
+
+
+@pytest.mark.parametrize("count", [20, 2000], ids=["in a message", "in the store"])
+@pytest.mark.parametrize("writable", [False, True])
+def test_many_small_arrays_arrive_as_a_few_would(count, writable):
+    kinds = ["?", "i1", "q", "f4", "G", ">i2", "U2"]
+    sent = [np.arange(n % 50 * 3).astype(kinds[n % 7]).reshape(-1, 3) for n in range(count)]
+    sent += [np.array(1.5), np.ones((3, 2)).T, np.ones(2000), sent[15], np.ones(2)]
+    sent[16].flags.writeable = False
+    ref = shoal.put(shoal.Writable(sent) if writable else sent)
+    got = shoal.get(ref)
+    for ours, theirs in zip(sent, got, strict=True):
+        assert (type(theirs), theirs.dtype.str, theirs.shape) == (np.ndarray, ours.dtype.str, ours.shape)
+        assert np.array_equal(ours, theirs) and theirs.flags.aligned and theirs.flags.writeable == writable
+        assert theirs.strides == ours.strides or not ours.size
+    assert got[-2] is got[15] and not np.shares_memory(got[15], got[16])
+    if writable:
+        got[-1] += 1
+    else:
+        with pytest.raises(ValueError):
+            got[-1].flags.writeable = True
+    assert shoal.get(ref)[-1].tolist() == [1, 1]

@@ -1,8 +1,12 @@
 """NumPy arrays of plain numbers, pickled in a fraction of the time that NumPy takes to describe a dtype."""
 
 import pickle
+import sys
 from functools import lru_cache
 from typing import Any
+
+SMALL = 8192  # bytes
+_ALIGNMENT = 16
 
 
 def is_plain(array: Any) -> bool:
@@ -17,6 +21,29 @@ def reduce(array: Any, *, writable: bool) -> Any:
     if is_plain(array):
         return rebuild, (pickle.PickleBuffer(array), array.dtype.char, array.shape)
     return array.__reduce_ex__(5)
+
+
+class Slab:
+    """One buffer for a value's many small arrays, since each buffer costs more to keep apart than they do to copy."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place  # among the value's buffers, where a stand-in is until the slab is full
+        self.pieces: list[Any] = []
+        self._size = 0
+        self._array_kind = sys.modules["numpy"].ndarray
+
+    def add(self, array: Any) -> Any:
+        """What `reducer_override` gives for a plain array."""
+        offset, size = self._size, array.nbytes
+        self.pieces.append(array)
+        if gap := -size % _ALIGNMENT:
+            self.pieces.append(bytes(gap))
+        self._size += size + gap
+        return self._array_kind, (array.shape, array.dtype.char, self, offset)
+
+    def __reduce__(self) -> Any:
+        # As an array of bytes: over a bare buffer, a read-only array could be made writable.
+        return _Blank(("B", (-1,))).__reduce__()
 
 
 def rebuild(buffer: Any, char: str, shape: tuple[int, ...]) -> Any:

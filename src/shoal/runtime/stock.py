@@ -32,11 +32,13 @@ class Stock:
         self._objects = objects
         # By grade: a size, how many were last asked for, and what is left. Each is replaced whole, so needs no lock.
         self._shelves: dict[int, tuple[int, int, deque[_Range]]] = {}
+        self._wanted: set[int] = set()  # grades, since the timer last fired
         self._timer = Timer(session.reactor, self._clear)
 
     def take(self, size: int) -> _Range:
         """The range may be up to a quarter larger than was asked for."""
         grade, count = _grade(size), 1
+        self._wanted.add(grade)
         if shelf := self._shelves.get(grade):
             stocked, count, left = shelf
             if stocked >= size and not self._session.lost:
@@ -57,4 +59,8 @@ class Stock:
 
     def _clear(self) -> None:
         """A grade that was asked for too freely begins again with one."""
-        self._shelves = {grade: shelf for grade, shelf in self._shelves.copy().items() if not shelf[2]}
+        wanted, self._wanted = self._wanted, set()
+        shelves = self._shelves.copy()
+        self._shelves = {grade: shelf for grade, shelf in shelves.items() if grade in wanted or not shelf[2]}
+        if wanted:
+            self._timer.arm(_KEEP)

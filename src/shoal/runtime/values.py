@@ -37,6 +37,7 @@ from shoal.store.views import Views, blob_size
 LARGE = 100 * 1024
 _LARGE_WRITABLE = 160 * 1024  # its reader copies it anyway, and up to here a socket is quicker than asking for a range
 _WORTH_FOLLOWING = 2**20
+_FEW_BUFFERS = 8  # in one value, beyond which small arrays share one
 SCALARS = frozenset({int, float, bool, NoneType})
 
 Coder = Callable[[Any], Any]
@@ -125,6 +126,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.refs: list[Ref] = []
         self.private = False  # whether each reader must get buffers of its own
         self.reducer: Coder | None = None
+        self._slab: arrays.Slab | None = None
         super().__init__(SimpleNamespace(write=self.pieces.append), 5, self.buffers.append)
 
     def reducer_override(self, value: Any) -> Any:
@@ -167,11 +169,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _reduce_class(value, reduced) if issubclass(kind, type) else reduced
 
     def _reduce_array(self, array: Any) -> Any:
-        return arrays.reduce(array, writable=self.private)
+        if len(self.buffers) < _FEW_BUFFERS or not (0 < array.nbytes <= arrays.SMALL and arrays.is_plain(array)):
+            return arrays.reduce(array, writable=self.private)
+        if self._slab is None:
+            self._slab = arrays.Slab(len(self.buffers))
+        return self._slab.add(array)
+
+    def raw_buffers(self) -> list[memoryview]:
+        buffers = [buffer.raw() for buffer in self.buffers]
+        if self._slab:
+            buffers[self._slab.place] = memoryview(b"".join(self._slab.pieces))
+        return buffers
 
     def reset(self) -> None:
         self.clear_memo()
-        self.reducer = None
+        self.reducer = self._slab = None
         for part in (self.pieces, self.buffers, self.refs, self.ordinary, self.globals_ref):
             part.clear()
 
@@ -214,7 +226,7 @@ class Values:
         pickler.dump(value)
         pieces, refs = pickler.pieces, tuple(pickler.refs)
         length = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
-        buffers = [buffer.raw() for buffer in pickler.buffers] if pickler.buffers else ()
+        buffers = pickler.raw_buffers() if pickler.buffers else ()
         private = pickler.private and bool(buffers)
         if length + sum(map(len, buffers)) < large or inline:
             encoded: Any = b"".join(pieces), (list if private else tuple)(map(bytes, buffers)), refs, None

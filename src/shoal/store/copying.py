@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 
-_PER_THREAD = 8 * 2**20  # less is not worth starting a thread for
+_PER_THREAD = 4 * 2**20  # less is not worth starting a thread for
 _MAX_THREADS = 4
 
 _Buffer = ctypes.c_void_p * 16  # room for a `Py_buffer`, whose first field is the address

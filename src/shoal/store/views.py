@@ -13,6 +13,7 @@ from shoal.linux import ReadOnlyMapping
 from shoal.model.errors import OutOfDiskError
 from shoal.store.arenas import is_disk_full, spill_path
 from shoal.store.copying import copy
+from shoal.store.private import PrivateMappings
 
 _Bytes = bytes | memoryview
 
@@ -37,7 +38,7 @@ class Views:
     def __init__(self, arena: int, spill_dir: bytes) -> None:
         size = os.fstat(arena).st_size
         self._spill_dir = spill_dir
-        self._arena = os.dup(arena)
+        self._private = PrivateMappings(arena)
         self._writable = memoryview(mmap.mmap(arena, size))
         self._readable = ReadOnlyMapping(arena, size)
         # What exports each blob's buffer. It lives as long as any array or view that was made from it.
@@ -95,9 +96,11 @@ class Views:
             with open(spill_path(self._spill_dir, blob), "rb") as file:
                 mapping = linux.PrivateMapping(file.fileno(), size)
         else:
-            mapping = linux.PrivateMapping(self._arena, lead + size, offset - lead)
+            mapping = self._private.take(offset - lead, lead + size)
         exporter = (ctypes.c_ubyte * size).from_address(mapping.address + lead)
         vars(exporter).update(mapping=mapping, keep=shared)  # pages that were never written to are still the blob's
+        if offset is not None:
+            weakref.finalize(exporter, self._private.give_back, offset - lead, lead + size, mapping).atexit = False
         return _parts(memoryview(exporter).cast("B"), sizes)
 
     def kept(self) -> list[Any]:
@@ -106,5 +109,5 @@ class Views:
 
     def close(self) -> None:
         """Views that users still hold keep their own mapping."""
-        os.close(self._arena)
-        del self._writable, self._readable, self._arena
+        self._private.close()
+        del self._writable, self._readable
