@@ -9,6 +9,7 @@ import pytest
 
 import shoal
 from shoal.exceptions import InfeasibleError, TaskCancelledError, WorkerCrashedError
+from shoal.runtime import current
 from shoal.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tests.cluster.work import Keeper, here, node_id, on, run
 from tests.runtime.support import eventually, wait_for_exit
@@ -36,6 +37,17 @@ def test_the_nodes_are_listed_and_the_gateway_is_not(trio):
 
 def test_tasks_run_where_their_resources_are(trio):
     assert shoal.get([on(name, run).remote(here) for name in "abc"]) == [node.node_id for node in trio.nodes]
+
+
+def test_one_connection_to_a_worker_serves_lease_after_lease():
+    def link():
+        peer, _, _ = current.running.get()
+        return peer.lease, (os.getpid(), peer.channel.sock.getpeername())
+
+    # Each kind takes the node's whole resource, so the two take turns in one worker.
+    kinds = [run.options(resources={"a": 100}, priority=priority) for priority in (0, 1)]
+    leases, connections = zip(*(shoal.get(kind.remote(link)) for kind in kinds * 2), strict=True)
+    assert (len(set(leases)), len(set(connections))) == (4, 1)
 
 
 def test_a_flood_gives_every_answer_in_order():

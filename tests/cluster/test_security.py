@@ -110,10 +110,14 @@ def test_the_user_certificate_that_a_node_held_is_revoked_with_the_node(trio):
     (port,) = ports(shoal.get(actor.pid.remote()))
     node = trio.add_node(name="leaving", num_cpus=1, resources={"leaving": 1})
     held = shoal.get(on("leaving", run).remote(lambda: current.get().calls.credentials))
-    assert b"secret" in reply_to(port, call_to(actor, "give"), held)
-    with visit(trio.address) as session:
-        session.ask(ChangeNode(node.name, "remove"), type(None), head=True)
-    eventually(lambda: reply_to(port, call_to(actor, "give"), held) == b"")
+    context = tls.context(held, server=False, strangers=True)
+    with context.wrap_socket(socket.create_connection(("127.0.0.1", port), 20)) as opened_earlier:
+        assert b"secret" in reply_to(port, call_to(actor, "give"), held)
+        with visit(trio.address) as session:
+            session.ask(ChangeNode(node.name, "remove"), type(None), head=True)
+        eventually(lambda: reply_to(port, call_to(actor, "give"), held) == b"")
+        opened_earlier.sendall(call_to(actor, "give"))
+        assert opened_earlier.recv(100) == b""
 
 
 def test_a_node_reads_only_the_objects_of_its_own_accounts(trio):

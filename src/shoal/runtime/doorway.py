@@ -63,14 +63,25 @@ class Doorway:
     def read(self, peer: Peer) -> list[bytes] | None:
         """The frames of calls that one read completes, or None once the link has been closed."""
         payloads = peer.channel.read()
-        if payloads is None:
+        if payloads is None or (not peer.process and self._is_revoked(peer)):
             self.close(peer)
-        elif payloads and not peer.process:
+            return None
+        if payloads and not peer.process:
             peer.introduce(payloads.pop(0))
             self._strangers.pop(peer, None)
             if peer.process in self._detached:
                 peer.stop_replying()
         return payloads
+
+    def _is_revoked(self, peer: Peer) -> bool:
+        """Its handshake may have been long ago."""
+        identity = getattr(peer.channel, "peer", None)
+        return identity is not None and identity.serial in self._runtime.session.revoked
+
+    def renew(self, peer: Peer) -> None:
+        """Its lease is over, and its connection may bring another."""
+        self._detached.discard(peer.process)
+        self.peers[peer.channel.fd] = self.make_peer(peer.channel)
 
     def close(self, peer: Peer) -> None:
         self.poll.unregister(peer.channel.fd)

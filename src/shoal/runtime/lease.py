@@ -17,14 +17,15 @@ from shoal.model.messages.leases import (
 )
 from shoal.runtime.calls import Call
 from shoal.runtime.links import Link
-from shoal.runtime.stalls import guard
+from shoal.runtime.parking import Parking
 
 if TYPE_CHECKING:
     from shoal.runtime.pool import Pool
 
 
 class Lease:
-    def __init__(self, pool: Pool, granted: Granted) -> None:
+    def __init__(self, pool: Pool, granted: Granted, parking: Parking) -> None:
+        self._parking = parking
         self.id = granted.lease
         self.pool = pool
         self.calls: deque[Call] = deque()  # sent and unanswered, in order
@@ -46,8 +47,12 @@ class Lease:
             self._on_broken,
             self.id,
             pool.need,
+            parking.take(granted.worker),
         )
-        guard(self.link, pool.calls.session)
+
+    def end(self) -> None:
+        if channel := self.link.end_lease():
+            self._parking.park(self.link.worker, channel)
 
     def tell_agent(self, message: Revoke | Kill) -> None:
         self.pool.calls.session.tell_agent(self.link.worker[ids.NODE], message)

@@ -14,7 +14,6 @@ from shoal.model.messages.leases import Cancel, Cause, Ending
 from shoal.runtime.calls import Call, Calls
 from shoal.runtime.failures import failure
 from shoal.runtime.links import Link
-from shoal.runtime.stalls import guard
 from shoal.runtime.targets import ActorKey
 
 _BATCH = 64
@@ -132,7 +131,6 @@ class Line:
 
     def _connect(self, up: ActorUp) -> None:
         self._link = Link(self._calls, up.worker, up.address, self._on_replies, partial(self._on_broken, up))
-        guard(self._link, self._calls.session)
         self._send_ready()
 
     def _on_broken(self, up: ActorUp, reason: str) -> None:

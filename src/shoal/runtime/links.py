@@ -1,7 +1,8 @@
 """A caller's connection to one worker.
 
 Both ends are the same user's processes on the same Python, so frames are pickles.
-To the worker: first (caller, lease, need), then (epoch, functions to learn or forget, calls).
+To the worker: first (caller, lease, need), then (epoch, functions to learn or forget, calls). An empty frame ends a
+lease, as does closing; after it the connection can begin again with the next.
 To the caller: (serial, result, seconds taken), or (-serial, item, index) from a generator.
 """
 
@@ -17,6 +18,7 @@ from shoal.model import ids
 from shoal.model.messages.leases import Address, Need
 from shoal.runtime.calls import Call, Calls
 from shoal.runtime.refs import ship
+from shoal.runtime.stalls import guard
 from shoal.wire.channel import Channel, connect
 from shoal.wire.frames import frame
 from shoal.wire.reactor import Timer
@@ -36,6 +38,7 @@ class Link:
         on_broken: Callable[[str], None],
         lease: int = 0,
         need: Need | None = None,
+        parked: Channel | None = None,
     ) -> None:
         """`on_broken` is called, with the reason, if the link to another node fails and no such news comes."""
         self.worker = worker
@@ -53,14 +56,14 @@ class Link:
         self._timer = Timer(self._reactor, self._after_silence)
         self.channel: Channel | None = None
         try:
-            self.channel = self._connect(address, host)
+            self.channel = parked or self._connect(address, host)
         except OSError as error:
             if not isinstance(error, FileNotFoundError | ConnectionRefusedError):
                 self._on_silence = partial(on_broken, f"could not be reached: {error.strerror}")
             self._timer.arm(_NEWS_DELAY)
             return
         calls.links.add(self)
-        self._reactor.watch(self.channel, self._on_read)
+        (self._reactor.redirect if parked else self._reactor.watch)(self.channel, self._on_read)
         self.channel.write(frame(pickle.dumps((calls.session.process, lease, need), 5)))
 
     def _connect(self, address: Address, host: str) -> Channel:
@@ -71,6 +74,7 @@ class Link:
         if not (address.port and self._calls.credentials):
             raise FileNotFoundError
         sock = tcp.dial(host, address.port)
+        guard(sock, self._calls.session)
         return tls.same_user(
             sock, self._calls.credentials, self.worker[ids.USER], self._calls.session.revoked, server=False
         )
@@ -142,12 +146,16 @@ class Link:
             self._on_replies(payloads)
         self._after_silence()
 
-    def _disconnect(self, *, flushed: bool = False) -> None:
+    def _disconnect(self) -> None:
         if self.channel:
-            self._reactor.drop(self.channel, flushed=flushed)
+            self._reactor.drop(self.channel)
             self.channel = None
             self._calls.links.discard(self)
 
-    def close(self) -> None:
-        self._on_silence = None
-        self._disconnect(flushed=True)  # a frame that never arrived would leave its refs held
+    def end_lease(self) -> Channel | None:
+        """Gives the connection, if that is still open. The reactor goes on watching it."""
+        channel, self.channel, self._on_silence = self.channel, None, None
+        self._calls.links.discard(self)
+        if channel:
+            channel.write(frame(b""))
+        return channel

@@ -309,7 +309,7 @@ class Pool:
 
     def release(self, lease: Lease) -> None:
         self._pools.on_release()
-        lease.link.close()
+        lease.end()
         self.leases.remove(lease)
         if lease in self._idle:
             self._idle.remove(lease)

@@ -24,6 +24,7 @@ from shoal.model.messages.leases import (
 )
 from shoal.runtime.calls import Calls
 from shoal.runtime.lease import Lease
+from shoal.runtime.parking import Parking
 from shoal.runtime.pool import Pool
 from shoal.wire.reactor import Timer
 
@@ -50,6 +51,7 @@ class Pools:
         calls.session.watch_nodes(self._on_node_lost)
         self.leases: dict[int, Lease] = {}
         self._shunned: dict[bytes, tuple[float, int]] = {}  # by node: until when, and its strikes
+        self._parking = Parking(calls.session.reactor)
         self._pardon = Timer(calls.session.reactor, self._on_pardon)
         self.on_demand: Callable[[], None] = lambda: None
         self.on_release: Callable[[], None] = lambda: None
@@ -120,7 +122,7 @@ class Pools:
 
     def _on_granted(self, message: Granted) -> None:
         pool = self._pool(message.need)
-        lease = self.leases[message.lease] = Lease(pool, message)
+        lease = self.leases[message.lease] = Lease(pool, message, self._parking)
         lease.strikes = self._shunned.get(message.worker[ids.NODE], (0.0, 0))[1]
         pool.on_granted(lease)
 

@@ -1,19 +1,20 @@
 """Breaks a link to another node once nothing gets through, which TCP would take a quarter of an hour to conclude."""
 
+import socket
+
 from shoal.client.session import Session
-from shoal.runtime.links import Link
 from shoal.wire.reactor import Timer
 
 _LOOKS = 3  # in a row. That is longer than `node_timeout`, so if the node is lost, the news of that comes first.
 
 
-def guard(link: Link, session: Session) -> None:
+def guard(sock: socket.socket, session: Session) -> None:
     """A worker that merely reads nothing is never taken for unreachable: its kernel still answers."""
-    if not (link.remote and link.channel and session.node_timeout):
+    if not session.node_timeout:
         return
     from shoal.wire import tcp
 
-    sock, interval, looks = link.channel.sock, session.node_timeout / 2, 0
+    interval, looks = session.node_timeout / 2, 0
     tcp.probe_when_idle(sock, interval)
 
     def look() -> None:

@@ -66,8 +66,11 @@ class TaskWorker(Executor):
         functions = _Functions(self._load)
         self._enter(peer)
         while payloads is not None:
-            for payload in payloads:
+            for payload in filter(None, payloads):
                 self._run_batch(peer, functions, payload)
+            if payloads and not payloads[-1]:
+                self.doorway.renew(peer)
+                break
             payloads = self.doorway.read(peer)
         self.cancelled.clear()
         self.runtime.reactor.run(self.runtime.blocking.enter, 0)

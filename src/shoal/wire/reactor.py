@@ -173,9 +173,17 @@ class Reactor:
         channel.on_backlog = partial(self._epoll.modify, channel.fd, select.EPOLLIN | select.EPOLLOUT)
         channel.start()
 
+    def redirect(self, channel: Channel, on_read: Callable[[list[bytes] | None], None]) -> None:
+        """Give a channel another handler, unless it has been closed."""
+        if self._is_watched(channel):
+            self._channels[channel.fd] = channel, on_read
+
+    def _is_watched(self, channel: Channel) -> bool:
+        return self._channels.get(channel.fd, (None,))[0] is channel
+
     def drop(self, channel: Channel, *, flushed: bool = False) -> None:
         """Close a channel: now, or once all that was written has left."""
-        if self._channels.get(channel.fd, (None,))[0] is not channel:
+        if not self._is_watched(channel):
             return
         if flushed and channel.unsent:
             self._closing.add(channel.fd)

@@ -209,7 +209,7 @@ class Pools(Part):
 
     def before_pass(self) -> None:
         self.lending.tick()
-        # A worker learns of a release when its link closes, which it never sees if the network between the two is cut.
+        # A worker learns of a release by its link, so never if the network between the two is cut.
         while self._overdue and self._overdue[id := next(iter(self._overdue))] <= self._cluster.now:
             del self._overdue[id]
             if lease := self._rooms.leases.get(id):
@@ -240,7 +240,7 @@ class Pools(Part):
                 del self._pool_of[id]
                 if lease := self._rooms.leases.get(id):
                     self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.KILLED, "lost its caller")))
-        # A worker learns of a release when its link closes, but a link from another node may never have opened.
+        # A worker learns of a release by its link, but one from another node may never have opened.
         for id, holder in self._released.items():
             if holder == process and (lease := self._rooms.leases.get(id)):
                 self._cluster.tell_agent(lease, StopLease(id, Ending(Cause.RELEASED), gently=True, if_unused=True))
