@@ -4,7 +4,7 @@ import heapq
 import pickle
 from contextlib import nullcontext
 
-from benchmarks.compare import measure, tasks
+from benchmarks.compare import measure
 from benchmarks.compare.interfaces import work
 from benchmarks.compare.measure import ARRAY_BYTES, CORES, Effort
 
@@ -43,10 +43,3 @@ def tensor_large(_: object, effort: Effort) -> float:
         return work.total(back.copy_(work.doubled(there.copy_(tensor))))
 
     return measure.rate(effort, run, effort.scale, gives=2 * size)
-
-
-def joblib_many(_: object, effort: Effort) -> float:
-    """joblib's own loop, with no other process."""
-    from joblib import Parallel, delayed
-
-    return measure.batch_rate(effort, lambda batch: Parallel(1)(delayed(tasks.echo)(number) for number in batch))

@@ -32,6 +32,9 @@ def supports(system: str, workload: str) -> bool:
 
 
 def module_of(system: str, workload: str) -> ModuleType | None:
+    """A workload of another benchmark is named as `module:function`."""
+    if ":" in workload:
+        return importlib.import_module(workload.partition(":")[0])
     modules = (importlib.import_module(f"benchmarks.compare.{name}") for name in SYSTEMS[system])
     return next((module for module in modules if hasattr(module, workload)), None)
 
@@ -49,7 +52,7 @@ def _main(system: str, encoded: str, figures: str, isolated: str, *names: str) -
             return
         with workloads.session(system) as session:
             for name in names:
-                run = partial(getattr(workloads, name), session)
+                run = partial(getattr(workloads, name.rpartition(":")[2]), session)
                 print(*measure.growth(effort, run) if effort.grow else [run(effort)], file=output)
                 gc.collect()  # so that its actors and values go before the next begins
 
