@@ -10,7 +10,7 @@ import msgspec
 
 from shoal.agent.access import is_about, speaks_for
 from shoal.agent.network.peers import Peers
-from shoal.agent.values.replicas import Done, in_thread
+from shoal.agent.values.lanes import Done, in_thread
 from shoal.model import ids
 from shoal.model.messages.cluster import Located
 from shoal.model.messages.objects import Pull
@@ -43,18 +43,20 @@ class Bulk:
             sock.close()
 
     def _serve(self, sock: socket.socket) -> None:
+        try:
+            with contextlib.suppress(OSError, FrameError, msgspec.DecodeError), sock:
+                self._answer(sock)
+        finally:
+            self._slots.release()
+
+    def _answer(self, sock: socket.socket) -> None:
         sock.settimeout(_TIMEOUT)
         context, frames = tls.context(self._peers.credentials, server=True), FrameDecoder(1024)
-        with (
-            contextlib.suppress(OSError, FrameError, msgspec.DecodeError),
-            sock,
-            context.wrap_socket(sock, server_side=True) as secure,
-        ):
+        with context.wrap_socket(sock, server_side=True) as secure:
             peer = tls.identity(secure.getpeercert())
             while (data := secure.recv(1024)) and self._peers.is_member(peer):
                 for payload in frames.feed(data):
                     self._give(secure, _decode_pull(payload)[1], peer)
-        self._slots.release()
 
     def _give(self, secure: ssl.SSLSocket, pull: Pull, peer: tls.Identity) -> None:
         try:

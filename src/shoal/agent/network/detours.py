@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from shoal.agent.network.peers import Peers
 from shoal.agent.network.post import Post
-from shoal.agent.values.replicas import Done, Pull
+from shoal.agent.values.lanes import Done
+from shoal.agent.values.replicas import Pull
 from shoal.model import ids
 from shoal.model.messages.membership import Piece, WantPiece
 from shoal.store.arenas import CHUNK, Arenas, Extent, is_disk_full

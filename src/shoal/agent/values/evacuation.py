@@ -56,7 +56,8 @@ class Evacuation:
         self._sent = {key: heir for key, heir in self._sent.items() if key in needed and heir not in lost}
         left = {key: it for key, it in needed.items() if key not in self._kept and message.heirs.get(key[0]) != []}
         self._send(left, message.heirs)
-        report = Evacuating(list({app for app, _ in needed}), not (busy or left or self._objects.counts_handles()))
+        done = not (busy or left or self._objects.is_needed_by_actors())
+        report = Evacuating(list({app for app, _ in needed}), done)
         pause = 0 if report != self._said else _PAUSE if self._sent else _PAUSE_WHEN_IDLE
         self._said = report
         asyncio.get_running_loop().call_later(pause, self._report, self._round, report)

@@ -36,7 +36,7 @@ class Objects:
         self.ledger = Ledger(self._on_free)
         self._owed: dict[bytes, set[bytes]] = {}  # by process: the objects that it has yet to publish
         self._tokens: set[bytes] = set()
-        self._living_actors: set[bytes] = set()  # of those tokens
+        self._living_actors: set[bytes] = set()  # of those tokens, the ones that end with their last handle
         self._actor_pins: dict[bytes, list[bytes]] = {}
         self._spares: set[bytes] = set()  # that have no value yet, and that nobody has asked for
         self._trimming = False
@@ -77,9 +77,9 @@ class Objects:
         """The refs inside all values and launch records that are kept here."""
         return set().union(*(entry.pins for entry in self.ledger.entries.values()), *self._actor_pins.values())
 
-    def counts_handles(self) -> bool:
-        """Whether an actor would end with this node."""
-        return bool(self._living_actors)
+    def is_needed_by_actors(self) -> bool:
+        """Whether one would end with this node, or lose the arguments that it restarts from."""
+        return bool(self._living_actors) or any(self._actor_pins.values())
 
     def is_worth_moving(self, object: bytes) -> bool:
         return self.has(object) and object not in self._tokens and object not in self._spares
@@ -128,10 +128,11 @@ class Objects:
     def _on_declare_actor(self, sender: Sender, message: DeclareActor) -> None:
         self.ledger.declare(message.object, sender.process)
         self._tokens.add(message.object)
-        self._living_actors.add(message.object[ids.CALL])
         self._actor_pins[message.object[ids.CALL]] = message.pins
         if message.lasting:
             self.hold(message.object[ids.CALL], [message.object])
+        else:
+            self._living_actors.add(message.object[ids.CALL])
 
     def on_launching(self, message: Launching) -> None:
         self.hold(message.worker, self._actor_pins.get(message.actor, ()))

@@ -4,13 +4,13 @@ A copy whose original was lost with its node is an orphan. It stands in for the 
 finds that nothing refers to it.
 """
 
-import asyncio
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 from shoal.agent.network.post import Post
+from shoal.agent.values.lanes import Done, Lanes, in_thread
 from shoal.agent.values.objects import Objects
 from shoal.model import ids
 from shoal.model.messages import Refusal
@@ -19,7 +19,6 @@ from shoal.model.messages.objects import Localize, Localized
 from shoal.store.arenas import Arenas, Extent, is_disk_full
 from shoal.wire.codec import Sender
 
-Done = Callable[[BaseException | None], None]
 Pull = Callable[[bytes, Extent, Done], None]
 Seek = Callable[[bytes, Callable[[list[Keepsake]], None]], None]
 
@@ -32,7 +31,6 @@ class _Copy:
     waiters: list[Done] | None = field(default_factory=list)  # None once it is whole
     wanted: bool = True  # whether the original still exists
     inherited: bool = False  # whether a draining node relies on it
-    tried: set[bytes] = field(default_factory=set)  # the sources that have failed
 
 
 class Replicas:
@@ -42,9 +40,9 @@ class Replicas:
         self._arenas = arenas
         self._new_process = new_process
         self._copies: dict[bytes, dict[bytes, _Copy]] = {}  # by original, then by application
-        self.pull: Pull = lambda blob, target, done: done(
-            FileNotFoundError()
-        )  # lasts until it ends or the node is lost
+        self._lanes = Lanes()
+        # It lasts until it ends or the node is lost.
+        self.pull: Pull = lambda blob, target, done: done(FileNotFoundError())
         self.seek: Seek = lambda blob, then: then([])  # the copies on all nodes
         self.on_orphan: Callable[[bytes], None] = lambda original: None
         self.handlers = {Localize: self._on_localize}
@@ -98,28 +96,35 @@ class Replicas:
         self._post.watch(keepsake.object)
 
     def _fill(self, app: bytes, keepsake: Keepsake, copy: _Copy) -> None:
+        """From its source or, if that has it no more, from any other copy."""
         blob = keepsake.object
-        try:
-            target = self._arenas.open_blob(copy.id, copy.size, create=True)
-        except OSError as error:
-            return self._on_done(blob, app, copy, error)
+        target: Extent | None = None
+        tried: set[bytes] = set()
 
         def take(source: bytes) -> None:
-            (self._copy_here if self._post.is_local(source) else self.pull)(source, target, partial(taken, source))
+            tried.add(source)
+            self._lanes.enter(source[ids.NODE], partial(start, source))
 
-        def taken(source: bytes, error: BaseException | None) -> None:
-            if isinstance(error, FileNotFoundError):
-                copy.tried.add(source)
-                self.seek(blob, on_found)
-            else:
-                end(error)
+        def start(source: bytes, leave: Callable[[], object]) -> None:
+            nonlocal target
+            try:
+                target = target or self._arenas.open_blob(copy.id, copy.size, create=True)
+            except OSError as error:
+                leave()
+                return end(error)
+            (self._copy_here if self._post.is_local(source) else self.pull)(source, target, partial(taken, leave))
+
+        def taken(leave: Callable[[], object], error: BaseException | None) -> None:
+            leave()
+            self.seek(blob, on_found) if isinstance(error, FileNotFoundError) else end(error)
 
         def on_found(found: list[Keepsake]) -> None:
-            sources = [each.source for each in found if each.source not in copy.tried]
+            sources = [each.source for each in found if each.source not in tried]
             take(max(sources, key=self._post.is_local)) if sources else end(FileNotFoundError())
 
         def end(error: BaseException | None) -> None:
-            os.close(target.fd)
+            if target:
+                os.close(target.fd)
             self._on_done(blob, app, copy, error)
 
         take(keepsake.source)
@@ -188,7 +193,3 @@ def _refusal(error: BaseException, *, with_node: bool) -> Refusal:
     if is_disk_full(error):
         return Refusal("OutOfDiskError", "fits neither in this node's shared memory nor on its disk")
     return Refusal("ShoalError", f"could not be copied to this node ({error})")
-
-
-def in_thread(work: Callable[[], None], done: Done) -> None:
-    asyncio.get_running_loop().run_in_executor(None, work).add_done_callback(lambda future: done(future.exception()))
