@@ -8,19 +8,18 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from shoal.model import ids
-from shoal.model.messages.leases import (
-    Cause,
-    Ending,
-    Granted,
-    Kill,
-    Revoke,
-)
+from shoal.model.errors import NodeDiedError, OutOfMemoryError, PreemptedError, WorkerCrashedError
+from shoal.model.messages.leases import Cause, Ending, Granted, Kill, Revoke
 from shoal.runtime.calls import Call
+from shoal.runtime.failures import Failure, failure
 from shoal.runtime.links import Link
 from shoal.runtime.parking import Parking
 
 if TYPE_CHECKING:
     from shoal.runtime.pool import Pool
+
+
+_ERRORS = {Cause.PREEMPTED: PreemptedError, Cause.NODE_LOST: NodeDiedError, Cause.OUT_OF_MEMORY: OutOfMemoryError}
 
 
 class Lease:
@@ -60,3 +59,11 @@ class Lease:
     def _on_broken(self, reason: str) -> None:
         self.broken = reason
         self.tell_agent(Kill(self.id, Ending(Cause.CRASHED, reason)))
+
+
+def loss_of(call: Call, ending: Ending) -> Failure:
+    """The error of a call that was running when its lease ended, should it have no retry left."""
+    retries = call.target.retries
+    why = f"The task was tried {retries + 1} times." if retries else "With max_retries=0, the task may not run again."
+    text = f"The worker running {call.target.title}() {ending.text}. {why}"
+    return failure(_ERRORS.get(ending.cause, WorkerCrashedError), text)

@@ -14,30 +14,13 @@ from typing import TYPE_CHECKING
 
 from shoal.model import ids
 from shoal.model.cursor import LAST_EPOCH
-from shoal.model.errors import (
-    InfeasibleError,
-    NodeDiedError,
-    OutOfMemoryError,
-    PreemptedError,
-    RuntimeEnvSetupError,
-    ShoalError,
-    WorkerCrashedError,
-)
+from shoal.model.errors import InfeasibleError, RuntimeEnvSetupError, ShoalError
 from shoal.model.messages.deadlocks import Blocker
-from shoal.model.messages.leases import (
-    Cancel,
-    Cause,
-    Ended,
-    Ending,
-    Kill,
-    Need,
-    Release,
-    Revoke,
-    Want,
-)
+from shoal.model.messages.leases import Cancel, Cause, Ended, Ending, Kill, Need, Release, Revoke, Want
 from shoal.runtime.calls import Call, cancellation
 from shoal.runtime.failures import failure
-from shoal.runtime.lease import Lease
+from shoal.runtime.lease import Lease, loss_of
+from shoal.runtime.pace import AHEAD_BYTES, Pace
 from shoal.runtime.streams import Stream
 from shoal.wire.reactor import Timer
 
@@ -45,16 +28,12 @@ if TYPE_CHECKING:
     from shoal.runtime.pools import Pools
 
 _TICK = 0.005  # how often queues at workers are looked at
-_AHEAD = 0.01  # seconds of work to keep queued at a worker; twice the interval at which the GIL changes hands
-_MAX_WINDOW = 1024
-_AHEAD_BYTES = 2**18  # more would still be on its way when the worker's silence was taken for a slow task
 _BATCH = 64
 _WORTH_MOVING = 0.002  # a queue shorter than this is done before it could be taken back
 # A task's few children are often done in one lease before a second would pay. In a recursion this leaves spare CPUs to
 # the oldest parents, which have the most work to give.
 _FEW, _PATIENCE = 4, 0.003
 _FRUITLESS_LIMIT = 10  # workers in a row that die before they start a task
-_ERRORS = {Cause.PREEMPTED: PreemptedError, Cause.NODE_LOST: NodeDiedError, Cause.OUT_OF_MEMORY: OutOfMemoryError}
 
 
 class Pool:
@@ -70,10 +49,7 @@ class Pool:
         self._out = 0  # calls at workers
         self._asked = 0  # the total that the head last heard
         self._peak = 0  # the most calls at once since the last tick
-        self._mean = _AHEAD  # seconds a task
-        self._samples = 0
-        self._window = 1
-        self._bytes = 0  # a call, of late
+        self._pace = Pace()
         self._fruitless = 0
         self._timer = Timer(self._session.reactor, self._tick)
         self._timer.arm(_TICK)
@@ -143,11 +119,11 @@ class Pool:
 
     def _feed(self, lease: Lease) -> None:
         """Give a lease that is not in `_idle` its share of the queue, or deal with its having nothing to do."""
-        queue, calls = self._queue, lease.calls
+        queue, calls, window = self._queue, lease.calls, self._pace.window
         if lease.revoking:
             return
-        if queue and not (lease.leaving or lease.stalled or self.calls.frozen) and 2 * len(calls) <= self._window:
-            count = min(self._window - len(calls), -(-len(queue) // len(self.leases)))
+        if queue and not (lease.leaving or lease.stalled or self.calls.frozen) and 2 * len(calls) <= window:
+            count = min(window - len(calls), -(-len(queue) // len(self.leases)))
             if not calls:
                 lease.heard = monotonic()
             while count > 0 and queue:
@@ -163,8 +139,8 @@ class Pool:
                 self._out += len(batch)
                 calls += batch
                 size = lease.link.send(batch, lease.epoch)
-                self._bytes = max(size // (len(batch) or 1), self._bytes * 7 // 8)
-                if size > _AHEAD_BYTES:
+                self._pace.on_sent(len(batch), size)
+                if size > AHEAD_BYTES:
                     break
             if len(calls) > 1:
                 self._timer.arm(_TICK)
@@ -204,11 +180,7 @@ class Pool:
             finish(calls.popleft(), value)
         if count:
             self._out -= count
-            self._samples = samples = count + min(self._samples, 8)
-            self._mean = mean = self._mean + (seconds - count * self._mean) / samples
-            self._window = min(_MAX_WINDOW, int(_AHEAD / (mean + 1e-6)) + (2 if mean < 5 * _AHEAD else 1))
-            if self._window * self._bytes > _AHEAD_BYTES:
-                self._window = 1 + _AHEAD_BYTES // self._bytes
+            self._pace.on_finished(count, seconds)
             self._fruitless = 0
             lease.heard = monotonic()
             lease.stalled = False
@@ -221,11 +193,11 @@ class Pool:
         """`patience` is how long a task may hold up those behind it while another lease is idle."""
         now = monotonic()
         if not self._idle:
-            patience = max(_TICK, 3 * self._mean)
+            patience = max(_TICK, 3 * self._pace.mean)
         for lease in self.leases:
             if len(lease.calls) > 1 and not lease.revoking:
                 lease.stalled = now - lease.heard > patience
-                if lease.stalled or (self._idle and (len(lease.calls) - 1) * self._mean > _WORTH_MOVING):
+                if lease.stalled or (self._idle and (len(lease.calls) - 1) * self._pace.mean > _WORTH_MOVING):
                     self._revoke(lease)
 
     def _revoke(self, lease: Lease) -> None:
@@ -239,7 +211,7 @@ class Pool:
         lease.leaving |= lease.epoch >= LAST_EPOCH
         self._take_back(lease, reached)
         if lease.stalled and not lease.calls:
-            self._window = 1  # none had arrived; a lone call is never taken back, so the next one will
+            self._pace.window = 1  # none had arrived; a lone call is never taken back, so the next one will
         while lease.stops:
             self._stop(lease, *lease.stops.pop())
         lease.stalled = bool(lease.calls)
@@ -335,14 +307,7 @@ class Pool:
         while lease.calls:
             call = lease.calls.pop()
             self._out -= 1
-            preempted = ending.cause is Cause.PREEMPTED
-            text = f"The worker running {call.target.title}() {ending.text}. "
-            if call.target.retries:
-                text += f"The task was tried {call.target.retries + 1} times."
-            else:
-                text += "With max_retries=0, the task may not run again."
-            error = failure(_ERRORS.get(ending.cause, WorkerCrashedError), text)
-            self.calls.on_lost(call, error, spend=not preempted)
+            self.calls.on_lost(call, loss_of(call, ending), spend=ending.cause is not Cause.PREEMPTED)
         if ending.cause is Cause.NO_WORKER or self._fruitless >= _FRUITLESS_LIMIT:
             self._fruitless = 0
             self.fail_queue(RuntimeEnvSetupError, f"The worker {ending.text}.")
