@@ -79,7 +79,9 @@ def _search(parts: list[Part], strategy: Strategy, among: int, options: Options,
             generator.close()
 
 
-def fits_when_empty(shape: Shape, pool: Pool, start: Callable[[Node], Room] = lambda node: node.empty.copy()) -> bool:
+def fits_when_empty(
+    shape: Shape, pool: Pool, start: Callable[[Node], Room] = lambda node: node.empty.copy(), among: int = -1
+) -> bool:
     """Whether the shape fits if each node has the room that `start` gives it."""
     rooms: dict[Node, Room] = {}
 
@@ -97,7 +99,7 @@ def fits_when_empty(shape: Shape, pool: Pool, start: Callable[[Node], Room] = la
                 finally:
                     room.add(spot)
 
-    return arrange(shape, pool.everyone, options) is not None
+    return arrange(shape, pool.everyone & among, options) is not None
 
 
 def arrange_now(shape: Shape, pool: Pool, among: int, borrowable: int, first: First | None = None) -> list[Spot] | None:

@@ -104,4 +104,5 @@ def fits_without(state: State, demand: Demand, lease_ids: Iterable[int]) -> bool
             left.add(spot, -1)
         return left
 
-    return any(fits_when_empty(entry.shape, entry.partition.pool, room) for entry in all_candidates(state, demand))
+    pools = ((entry.shape, entry.partition.pool) for entry in all_candidates(state, demand))
+    return any(fits_when_empty(shape, pool, room, pool.open | pool.outlook.prospects) for shape, pool in pools)

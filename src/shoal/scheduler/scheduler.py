@@ -23,6 +23,7 @@ from shoal.scheduler.rescue import Rescue, is_walled_in, rescue
 from shoal.scheduler.rights import Booking
 from shoal.scheduler.roster import Roster
 from shoal.scheduler.state import State
+from shoal.scheduler.stranding import is_stranded
 from shoal.scheduler.types import Action, Gang, Lease, PastUse, QueueUsage, Request
 
 
@@ -344,9 +345,14 @@ class Scheduler:
         return queries.borrowed(self._current())
 
     def fits_without(self, request_id: Hashable, lease_ids: Iterable[int]) -> bool:
-        """Could the request fit on some node if only these leases remained, their CPUs not counted?"""
+        """Could the request fit on a node that takes work if only these leases remained, their CPUs not counted?"""
         state = self._current()
         return queries.fits_without(state, state.demands[request_id], lease_ids)
+
+    def is_stranded(self, request_id: Hashable, gone: Collection[str]) -> bool:
+        """Whether it could never be granted if these nodes stayed away."""
+        state = self._current()
+        return request_id in state.demands and is_stranded(state, state.demands[request_id], gone)
 
     def check(self) -> None:
         """Raise `AssertionError` if an invariant is broken."""

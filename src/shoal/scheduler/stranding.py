@@ -1,0 +1,24 @@
+"""Requests that no wait for room can help, because the nodes that they need are gone."""
+
+from collections.abc import Collection
+
+from shoal.model.placement import Placement
+from shoal.scheduler.entries import all_candidates
+from shoal.scheduler.gangs import fits_when_empty
+from shoal.scheduler.limits import excess
+from shoal.scheduler.records import Demand, Entry
+from shoal.scheduler.state import State
+
+
+def is_stranded(state: State, demand: Demand, gone: Collection[str]) -> bool:
+    """Whether it could not run without these nodes, even if all others were empty and pools started theirs."""
+
+    def could_run(entry: Entry) -> bool:
+        pool = entry.partition.pool
+        rest = pool.everyone & ~pool.named(Placement(nodes=tuple(gone)))
+        # Its queue's ceilings are shares of the nodes that are present, and do not bind inside a job's own lease.
+        if not (rest & ~pool.present or demand.request.home) and excess(entry, entry.shape.need, lambda share: {}):
+            return False
+        return fits_when_empty(entry.shape, pool, among=rest)
+
+    return demand.app.running and not any(map(could_run, all_candidates(state, demand)))
