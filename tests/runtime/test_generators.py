@@ -165,8 +165,9 @@ def test_a_paused_stream_gives_way_to_other_callers_of_its_actor(kind, concurren
 
 
 @pytest.mark.init(num_gpus=1)
-def test_a_paused_stream_gives_way_to_another_process_that_needs_its_gpu():
-    items = stream.options(num_gpus=1).remote(lambda: range(100))
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_paused_stream_gives_way_to_a_task_that_needs_its_gpu(nested):
+    items, needy = stream.options(num_gpus=1).remote(lambda: range(100)), echo.options(num_gpus=1)
     eventually(items.next_ready)
-    assert shoal.get(run.remote(lambda: shoal.get(echo.options(num_gpus=1).remote(1))), timeout=20) == 1
+    assert shoal.get(run.remote(lambda: shoal.get(needy.remote(1))) if nested else needy.remote(1), timeout=20) == 1
     assert values(items) == list(range(100))

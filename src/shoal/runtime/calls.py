@@ -95,7 +95,7 @@ class Route(Protocol):
     def cancel(self, call: Call, force: bool, recursive: bool) -> None: ...
     def blockers(self, call: Call) -> list[Blocker | Call]: ...
     def is_starving(self) -> bool:
-        """Whether it has calls and no worker for them."""
+        """Whether it has calls, and no worker for them but what generators hold."""
 
 
 class Calls:

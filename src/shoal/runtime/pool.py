@@ -110,7 +110,8 @@ class Pool:
         return [] if call.waiting else [Blocker("request", self._session.process, need=self.need)]
 
     def is_starving(self) -> bool:
-        return bool(self._queue) and not self.leases
+        streams = (lease.calls and isinstance(lease.calls[0].others, Stream) for lease in self.leases)
+        return bool(self._queue) and all(streams)  # a generator may wait for a reader who waits for these
 
     def wants_more(self) -> bool:
         return self._asked > len(self.leases)
