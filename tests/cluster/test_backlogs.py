@@ -11,11 +11,15 @@ from shoal.agent.work.output import Log
 from shoal.head.cluster import Member
 from shoal.head.core import Head
 from shoal.head.durable.journal import Journal
+from shoal.model import ids
 from shoal.model.config import Config
 from shoal.model.messages import FromProcess
-from shoal.model.messages.cluster import Credentials, Introduce, Output, Printed
+from shoal.model.messages.cluster import Credentials, Introduce, Output, Printed, ProcessGone
+from shoal.model.messages.groups import RemoveGroup
+from shoal.model.messages.leases import Blocked, Need, Release, Want
 from shoal.model.messages.membership import Holdings, Join, Received, Relay, Report
 from shoal.model.messages.programs import RecentOutput
+from shoal.model.resources import Resources
 from shoal.model.serials import Serials
 from shoal.wire.codec import decoder, encode
 from shoal.wire.tether import Tether
@@ -35,7 +39,7 @@ def test_a_head_that_saves_nothing_costs_an_agent_no_memory_for_relays_output_an
 
     uplink.open(written.append, Holdings(), lasting=True)
     assert len(written[-1]) < 1000
-    assert len(decoder(Report)(written[-1])[1].unsaved) == 4
+    assert [number for number, _ in decoder(Report)(written[-1])[1].unsaved] == [3]
 
     head = Head(Config(), journal=Journal(str(tmp_path / "head.db")))
     head.start(0)
@@ -45,6 +49,33 @@ def test_a_head_that_saves_nothing_costs_an_agent_no_memory_for_relays_output_an
     assert head.step(1) + head.step(2) == [(NODE, Received(4))]
     assert [person.user for person in head.cluster.users.values()] == ["ana"]
     head.cluster.journal.close()
+
+
+def test_a_head_that_saves_nothing_costs_an_agent_nothing_for_tasks_and_no_more_than_a_limit_for_the_rest(monkeypatch):
+    monkeypatch.setattr("shoal.agent.network.uplink.MAX_KEPT", 10_000)
+    uplink, written, saved = Uplink(), [], []
+    ana, bo = (ids.process_id(NODE, ids.new_app(ids.user_tag(name)), 0) for name in ("ana", "bo"))
+
+    def unsaved():
+        uplink.open(written.append, Holdings(), lasting=True)
+        return len(decoder(Report)(written[-1])[1].unsaved)
+
+    unsaved()
+    uplink.send(Introduce("ana", []), lambda: saved.append(True))
+    for lease in range(100):
+        for message in (Want(Need(Resources()), "f()", 1), Blocked(lease, True, False), Release(lease)):
+            uplink.send(FromProcess(ana, encode(message)))
+    assert unsaved() == 1
+
+    while uplink.has_room_for(ana):
+        uplink.send(FromProcess(ana, encode(RemoveGroup(bytes(26)))))
+    orders = unsaved()
+    assert orders < 100 and uplink.is_whole and uplink.has_room_for(bo)
+    while uplink.is_whole:
+        uplink.send(ProcessGone(bo))
+    assert unsaved() == orders
+    uplink.on_received(Received(decoder(Report)(written[-1])[1].count))
+    assert saved and uplink.is_whole and uplink.has_room_for(ana) and not unsaved()
 
 
 def test_a_flood_between_two_heartbeats_is_confirmed_as_it_arrives():

@@ -2,6 +2,7 @@
 
 import shoal
 from shoal.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from tests.runtime.support import PATIENCE_S
 
 SIZE = 200_000
 
@@ -37,6 +38,15 @@ class Asynchronous:
 
     async def first(self, refs):
         return (await refs[0])[0]
+
+
+def get(refs):
+    return shoal.get(refs, timeout=PATIENCE_S)
+
+
+def done(*refs):
+    """Wait without fetching, which would leave a copy."""
+    assert not shoal.wait(list(refs), num_returns=len(refs), timeout=PATIENCE_S)[1]
 
 
 def first(value):

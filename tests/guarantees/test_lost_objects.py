@@ -10,10 +10,10 @@ import shoal
 from shoal.client.visit import visit
 from shoal.exceptions import GetTimeoutError, ObjectReconstructionFailedError, OwnerDiedError
 from shoal.model.messages.services import ChangeNode
-from shoal.runtime import current, lineage
+from shoal.runtime import current
 from shoal.testing import Cluster
 from tests.cluster.work import Keeper, on, run
-from tests.guarantees.losses import SIZE, Asynchronous, add, count, first, large, make, near, place_of_copy
+from tests.guarantees.losses import SIZE, Asynchronous, add, count, done, first, get, large, make, near, place_of_copy
 from tests.runtime.support import GLANCE_S, PATIENCE_S, eventually, paused, wait_for_exit
 
 BUDGET = 20 * SIZE
@@ -35,15 +35,6 @@ def doomed(cluster):
     yield node
     if node in cluster.nodes:
         cluster.remove_node(node)
-
-
-def get(refs):
-    return shoal.get(refs, timeout=PATIENCE_S)
-
-
-def done(*refs):
-    """Wait without fetching, which would leave a copy."""
-    assert not shoal.wait(list(refs), num_returns=len(refs), timeout=PATIENCE_S)[1]
 
 
 def runs(board, *names):
@@ -262,23 +253,6 @@ def test_lineage_keeps_no_intermediate_value_or_actor_alive_and_goes_with_its_re
     assert budget.used > 0
     get(holder.keep.remote(None))
     eventually(lambda: budget.used == 0)
-
-
-def test_a_rerun_gives_up_on_a_node_that_stays_away_but_waits_for_one_that_is_busy(cluster, board, monkeypatch):
-    monkeypatch.setattr(lineage, "PATIENCE", 0.05)
-    doomed = cluster.add_node(num_cpus=2, resources={"card": 1, "rare": 1})
-    stranded = run.options(resources={"rare": 1}).remote(large, 1)
-    delayed = near(doomed, run, resources={"card": 1}).remote(large, 2)
-    done(stranded, delayed)
-    blocker = run.options(resources={"card": 1, "safe": 1}).remote(board.hold)
-    board.wait("task")
-    cluster.remove_node(doomed)
-    with pytest.raises(ObjectReconstructionFailedError, match=r"(?s)It waited 0.05 s.*rare.*1 away"):
-        get(stranded)
-    with pytest.raises(GetTimeoutError):
-        shoal.get(delayed, timeout=4 * lineage.PATIENCE)
-    board.release()
-    assert get([blocker, delayed]) == [None, large(2)]
 
 
 def test_a_timeout_covers_the_transfer_from_a_stalled_node(doomed):

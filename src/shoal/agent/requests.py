@@ -5,10 +5,17 @@ from typing import Any
 
 from shoal.agent.access import is_about
 from shoal.agent.network.post import Post
+from shoal.agent.network.uplink import MAX_KEPT
 from shoal.model import ids
 from shoal.model.messages import ForAgent, ForHead, ForProcess, FromProcess, Refusal
 from shoal.model.messages.cluster import NodeLost, Sync
 from shoal.wire.codec import Router, Sender, respond
+
+_UNSAVED = Refusal(
+    "ClusterError",
+    f"The head is away or its disk is full, and {MAX_KEPT >> 20} MiB of this account's orders on this node wait to be "
+    "saved. Begin again once it is mended.",
+)
 
 
 class Requests:
@@ -20,7 +27,7 @@ class Requests:
         self._from_here = Router(
             self._from_afar.handlers,
             {
-                ForHead: lambda sender, message: post.head.send(FromProcess(sender.process, message.payload)),
+                ForHead: self._on_for_head,
                 ForAgent: self._on_for_agent,
                 ForProcess: lambda sender, message: post.forward(message.process, message.payload),
             },
@@ -41,6 +48,12 @@ class Requests:
             respond(Sender(process, ticket), router.handlers[type(message)], message, self._post.tell)
         else:
             self._post.tell(process, Refusal("AccessError", "That belongs to another user."), ticket)
+
+    def _on_for_head(self, sender: Sender, message: ForHead) -> None:
+        if self._post.head.has_room_for(sender.process):
+            self._post.head.send(FromProcess(sender.process, message.payload))
+        else:
+            self._post.tell(sender.process, _UNSAVED)
 
     def _on_for_agent(self, sender: Sender, message: ForAgent) -> None:
         if message.node in self._post.lost:

@@ -128,9 +128,9 @@ class Residents:
     def on_process_gone(self, process: bytes) -> None:
         self._post.processes[process].finish()
         del self._post.processes[process]
-        self._post.head.send(ProcessGone(process))
         app = process[ids.APP]
         is_driver = app in self._apps and self._apps[app].driver == process
+        self._post.head.send(ProcessGone(process), keep=is_driver)
         if is_driver:
             self.arenas.seal(app)  # the program can still read its views, although it holds nothing any more
             if self._post.head.away:  # the program would wait for its last output

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 
 _decode_answer = decoder(Joined, Shutdown)
 _JOIN_TIMEOUT = 30.0
+_BEHIND = Shutdown("The head was restarted with too much of this node's work unsaved, so that work ends.", again=True)
 
 
 class Agent:
@@ -116,6 +117,7 @@ class Agent:
         self._from_head = Router(
             {
                 ForProcess: lambda message: post.forward(message.process, message.payload),
+                Printed: residents.on_printed,
                 Probe: self._on_probe,
                 Received: post.head.on_received,
                 OpenApp: residents.on_open_app,
@@ -177,6 +179,8 @@ class Agent:
 
         def on_answer(payload: bytes) -> None:
             reply = _decode_answer(payload)[1]
+            if isinstance(reply, Joined) and reply.received is None and not self.head.is_whole:
+                reply = _BEHIND
             answered.set_result(reply)
             if not isinstance(reply, Joined):
                 return connection.close()

@@ -236,7 +236,6 @@ class Cluster:
             preemptible=need.preemptible,
             restartable=need.restartable,
             max_wait=need.max_wait,
-            outwaits_others=need.outwaits_others,
             placement=self._placement(need, title, asker if kind is Kind.TASK else None),
             name=title,
             opportunistic=need.opportunistic and not need.group,

@@ -28,6 +28,7 @@ from shoal.head.work.actors import Actors
 from shoal.head.work.apps import Apps
 from shoal.head.work.deadlocks import Deadlocks
 from shoal.head.work.groups import Groups
+from shoal.head.work.long_waits import LongWaits
 from shoal.head.work.pools import Pools
 from shoal.model.config import Config
 from shoal.model.messages import FromProcess, Message
@@ -83,6 +84,7 @@ class Head:
             self.members,
             Devices(cluster, self.members),
             Draining(cluster),
+            LongWaits(cluster, self.pools),
             self.usage,
             self.meters,
             self.trends,
@@ -191,8 +193,6 @@ class Head:
 
     def _take(self, node: bytes, payload: bytes) -> None:
         if member := self.cluster.members.get(node):
-            if not payload:
-                return self._receipts.note(node)
             _, message = self._from_agents.decode(payload)
             try:
                 self._from_agents.handlers[type(message)](member, message)
@@ -201,7 +201,7 @@ class Head:
                     self._receipts.note(node)
 
     def on_report(self, member: Member, report: Report) -> None:
-        for payload in self._receipts.resume(member.id, report.first, report.unsaved):
+        for payload in self._receipts.resume(member.id, report.unsaved, report.count):
             self._attempt(partial(self._take, member.id, payload))
 
     def _attempt(self, event: Callable[[], None]) -> None:

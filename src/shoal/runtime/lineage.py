@@ -7,16 +7,19 @@ values that are already out never change, and a recipe goes with the last ref in
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from msgspec.structs import replace
 
 from shoal.model import ids
-from shoal.model.errors import ConfigError, ObjectLostError, ObjectReconstructionFailedError
+from shoal.model.errors import ConfigError, InfeasibleError, ObjectLostError, ObjectReconstructionFailedError
 from shoal.model.messages.custody import Missing, Survey
+from shoal.model.messages.deadlocks import Stalled
 from shoal.model.messages.leases import Need
 from shoal.model.messages.objects import SpareFreed, SpareWanted
 from shoal.runtime.calls import Call, Calls
@@ -29,7 +32,6 @@ from shoal.runtime.targets import STREAMING, Code, Target
 from shoal.runtime.traces import Budget, GoneError, Kept, Output, Traces
 
 BUDGET_VARIABLE = "SHOAL_LINEAGE_BYTES"
-PATIENCE = 60.0  # for which a rerun waits while no node that is up could hold it
 _DEFAULT_BUDGET = 256 * 2**20
 _RECIPE_BYTES = 2000  # with one output, and without its arguments
 _OUTPUT_BYTES = 600
@@ -62,6 +64,8 @@ class _Run:
         self.retries = call.retries  # at its start
         self.stream = call.others if isinstance(call.others, Stream) else None
         self.wanted: dict[int, list[Ref]] = {}  # by index
+        self.asked = math.inf  # when a reader first asked for one of those
+        self.needs: list[int] = []  # the serials of the runs that make its arguments
 
 
 class Lineage:
@@ -77,6 +81,7 @@ class Lineage:
         self._spares: weakref.WeakKeyDictionary[Ref, Output] = weakref.WeakKeyDictionary()
         self._lent: dict[bytes, Output] = {}  # the spares that the agent counts, and that nobody has asked for
         self._runs: dict[int, _Run] = {}  # by serial
+        self._launching: _Run | None = None
         self._objects.lend_spare = self._lend
         self._objects.on_node_lost = self._survey
         self._session.listen(
@@ -84,6 +89,7 @@ class Lineage:
                 SpareWanted: lambda message: self._rebuild_lent(message.object),
                 SpareFreed: self._on_freed,
                 Missing: self._on_missing,
+                Stalled: self._on_stalled,
             }
         )
 
@@ -147,10 +153,12 @@ class Lineage:
         return self._spares.get(spare) or self._lent.get(spare.binary())
 
     def _lend(self, ref: Ref) -> bool:
-        """Whether a pending ref that is about to leave this process is a spare."""
-        if output := self._spares.get(ref):
+        """Whether a pending ref that is about to leave this process is a spare that nobody has asked for."""
+        if (output := self._spares.get(ref)) and ref._call:
+            self.rebuild(ref)  # it goes as any pending ref does, so no reader there would be heard of
+        elif output:
             self._lent[ref.binary()] = output
-        return output is not None
+        return bool(output and not ref._call)
 
     def _on_freed(self, message: SpareFreed) -> None:
         self._lent.pop(message.object, None)
@@ -169,11 +177,17 @@ class Lineage:
         return self._take(output.spare) or output.local_spare()
 
     def _rebuild_lent(self, id: bytes) -> None:
-        if (spare := self._take(id)) is not None:
+        if (spare := self._take(id) or self._objects.shared.get(id)) is not None:
             self.rebuild(spare)
 
     def rebuild(self, spare: Ref) -> bool:
-        """Whether it is one of this process's spares."""
+        """For a reader. Gives whether it is one of this process's spares."""
+        own = self._fill(spare)
+        if spare._call and (run := self._runs.get(spare._call.serial)):
+            run.asked = min(run.asked, monotonic())
+        return own
+
+    def _fill(self, spare: Ref) -> bool:
         self._take(spare.binary())
         output = self._spares.get(spare)
         if output and spare._value is PENDING and spare._call is None:
@@ -197,7 +211,7 @@ class Lineage:
         missing = set(message.objects)
         for output in sorted(self._stranded(), key=lambda output: output.spare):
             if output.blob in missing and (spare := self._latest_spare(output)):
-                self.rebuild(spare)
+                self._fill(spare)
 
     # Running again
 
@@ -211,6 +225,21 @@ class Lineage:
             run = self._rerun(recipe)
         ref._call = run.call
         run.wanted.setdefault(index, []).append(ref)
+        if self._launching:
+            self._launching.needs.append(run.call.serial)
+
+    def _on_stalled(self, message: Stalled) -> None:
+        """What no reader waits for stays in line, since the room may be free by the time that one does."""
+        todo = [serial for serial, run in self._runs.items() if run.asked + message.patience <= monotonic()]
+        awaited: dict[int, Call] = {}
+        while todo:
+            if (run := self._runs.get(serial := todo.pop())) and serial not in awaited:
+                awaited[serial] = run.call
+                todo += run.needs
+        for call in awaited.values():
+            if call.key == message.need and not (call.done or call.link or call.waiting):
+                self._calls.finish(call, failure(InfeasibleError, message.text))
+                self._calls.route(call.key).cancel(call, force=False, recursive=False)
 
     def is_rerun(self, call: Call) -> bool:
         return call.serial in self._runs and not self._runs[call.serial].first
@@ -227,9 +256,8 @@ class Lineage:
                 run.stream.crowded = True
         recipe.retries -= 1
         code, (title, _, returns, retry_on, max_calls, _) = Code(calls, None), recipe.routine
-        need = recipe.key
-        if isinstance(need, Need) and need.max_wait is None:  # the lost node may have been the only one fit for it
-            need = replace(need, max_wait=PATIENCE, outwaits_others=True)
+        assert isinstance(recipe.key, Need)
+        need = replace(recipe.key, rebuilds=True)  # with a pool of its own, it queues behind none of its readers
         target = Target((title, code.number, returns, retry_on, max_calls, 0), need, recipe.retries, code=code)
         serial = next(objects.serials)
         call = Call(serial, target, (), None, ObjectRef(objects, serial))
@@ -240,16 +268,20 @@ class Lineage:
         elif returns > 1:
             call.others = [ObjectRef(objects, serial, index) for index in range(1, returns)]
         # After this action, so that a long chain needs no recursion.
-        self._session.reactor.run(self._launch, call, recipe.names, recipe.code.content + recipe.arguments.content)
-        return self._follow(recipe, call, first=False)
+        run = self._follow(recipe, call, first=False)
+        self._session.reactor.run(self._launch, run, recipe.code.content + recipe.arguments.content)
+        return run
 
-    def _launch(self, call: Call, names: tuple[str, ...], traces: list[Any]) -> None:
+    def _launch(self, run: _Run, traces: list[Any]) -> None:
+        call, names, self._launching = run.call, run.recipe.names, run
         assert call.target.code
         try:
             call.target.code.value, *values = self._traces.restore(traces)
         except GoneError as error:
             self._calls.pending[call.serial] = call
             return self._calls.finish(call, failure(ObjectLostError, str(error)))
+        finally:
+            self._launching = None
         count = len(values) - len(names)
         call.args, call.kwargs = tuple(values[:count]), dict(zip(names, values[count:], strict=True)) or None
         self._calls.begin(call, list(call.dependencies()))
@@ -284,6 +316,8 @@ def _unbuilt(recipe: Recipe, reason: str) -> Failure:
 def _reason(error: Failure) -> str:
     if issubclass(error.kind, ObjectLostError):
         return _NEEDS + error.text.rpartition(_NEEDS)[2]  # only the first cause, however long the chain
+    if error.kind is InfeasibleError:
+        return f"There is no room to run the task again. {error.text}"
     return f"Running the task again failed with {error.kind.__name__}.\n\n{error.text.rstrip()}"
 
 

@@ -160,7 +160,7 @@ class Objects:
 
     def export(self, refs: list[Ref]) -> None:
         while fresh := [ref for ref in dict.fromkeys(refs) if ref._hold is None]:
-            if spares := [ref for ref in fresh if ref._call is None and ref._value is PENDING and self.lend_spare(ref)]:
+            if spares := [ref for ref in fresh if ref._value is PENDING and self.lend_spare(ref)]:
                 self._session.send(DeclareSpares([self.share(ref).id for ref in spares]))
                 fresh = [ref for ref in fresh if ref._hold is None]
             holds = [self.share(ref) for ref in fresh]

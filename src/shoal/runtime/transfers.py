@@ -123,6 +123,8 @@ class Transfers:
         spare = spare_of(latest(ref._value))
         if spare is None or spare._value is not PENDING or self.locate(ref._value):
             return ref
+        if spare._call:
+            self._session.reactor.run(self.rebuild_own, spare)  # which notes that it is waited for
         return spare if spare._call or (spare._hold and spare._hold.fetching) else ref
 
     def _wait(self, transfers: set[Ref], timeout: float | None) -> None:

@@ -1,7 +1,7 @@
 """Numbered messages, of which each takes effect once and in order, however often it is sent and by whichever way."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 
 class Outgoing:
@@ -11,24 +11,19 @@ class Outgoing:
         self.first = 0  # the number of the first of `unconfirmed`
         self.unconfirmed: deque[bytes] = deque()
         self.size = 0  # of those, in bytes
-        self._callbacks: deque[tuple[int, Callable[[], None]]] = deque()
 
     @property
     def count(self) -> int:
         return self.first + len(self.unconfirmed)
 
-    def add(self, payload: bytes, on_confirmed: Callable[[], None] | None = None) -> None:
+    def add(self, payload: bytes) -> None:
         self.unconfirmed.append(payload)
         self.size += len(payload)
-        if on_confirmed:
-            self._callbacks.append((self.count, on_confirmed))
 
     def confirm(self, count: int) -> None:
         while self.first < count and self.unconfirmed:
             self.size -= len(self.unconfirmed.popleft())
             self.first += 1
-        while self._callbacks and self._callbacks[0][0] <= self.first:
-            self._callbacks.popleft()[1]()
 
 
 class Incoming:

@@ -144,11 +144,11 @@ class Leases:
     def _announce(self, lease: StartLease, worker: bytes, address: Address) -> None:
         if lease.holder:
             self._post.tell(lease.holder, Granted(lease.need, lease.lease, worker, address))
-        self._post.head.send(LeaseStarted(lease.lease, worker, address))
+        self._post.head.send(LeaseStarted(lease.lease, worker, address), keep=not lease.holder)
 
     def _report(self, lease: StartLease, reached: int, ending: Ending) -> None:
         self._host.cards.release(lease.lease)
-        self._post.head.send(LeaseEnded(lease.lease, ending, used=reached > 0))
+        self._post.head.send(LeaseEnded(lease.lease, ending, used=reached > 0), keep=not lease.holder)
         if lease.holder and ending.cause is not Cause.RELEASED:
             self._post.tell(lease.holder, Ended(lease.lease, reached, ending))
 

@@ -6,6 +6,7 @@ however busy the head is.
 """
 
 import math
+from collections.abc import Iterator
 from functools import partial
 
 from shoal.head.cluster import Cluster
@@ -33,12 +34,15 @@ class Receipts:
             self._unsaved.add(node)
             self._untold[node] = None
 
-    def resume(self, node: bytes, first: int, unsaved: list[bytes]) -> list[bytes]:
-        """Those of an agent's unconfirmed messages that have not taken effect."""
-        count = self.counts[node] = max(first, self.counts.get(node, 0))
+    def resume(self, node: bytes, unsaved: list[tuple[int, bytes]], count: int) -> Iterator[bytes]:
+        """Those of an agent's unconfirmed messages that have not taken effect. Each must before the next is taken."""
+        for number, payload in unsaved:
+            if number >= self.counts.get(node, 0):
+                self.counts[node] = number
+                yield payload
+        self.counts[node] = count
         if unsaved and self._journal.path:
             self._untold[node] = None
-        return unsaved[count - first :]
 
     def forget(self, node: bytes) -> None:
         self.counts.pop(node, None)

@@ -270,9 +270,18 @@ class Rooms:
         inner = dict.fromkeys(room.scheduler for room in self._by_request.values())
         return [request for scheduler in (self._main, *inner) for request in scheduler.waiting()]
 
-    def reason(self, request: Hashable) -> str:
+    def scheduler_of(self, request: Hashable) -> Scheduler:
         room = self._by_request.get(request)
-        return (room.scheduler if room else self._main).reason(request)
+        return room.scheduler if room else self._main
+
+    def reason(self, request: Hashable) -> str:
+        return self.scheduler_of(request).reason(request)
+
+    def is_stranded(self, request: Hashable, gone: Collection[str]) -> bool:
+        """Whether it needs one of these nodes or, in a group, a bundle that has no lease."""
+        if room := self._by_request.get(request):
+            gone = set(map(_bundle_name, range(len(room.bundles)))).difference(room.outer)
+        return self.scheduler_of(request).is_stranded(request, gone)
 
     def is_shut_out(self, request: Hashable, holders: Iterable[int]) -> bool:
         """Whether it waits, and would even if only these leases remained, but not if they went too."""

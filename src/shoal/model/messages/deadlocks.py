@@ -1,4 +1,4 @@
-"""How the head learns what blocked tasks are waiting for."""
+"""How the head learns what blocked tasks are waiting for, and says that a wait will not end."""
 
 from typing import Literal
 
@@ -39,3 +39,11 @@ class Explanation(Message):
 class Deadlocked(Message):
     serial: int
     text: str
+
+
+class Stalled(Message):
+    """Again and again, to a process whose rebuilding has no room, and none that would come free by itself."""
+
+    need: Need
+    text: str
+    patience: float  # for which a reader should still wait

@@ -45,7 +45,7 @@ class Need(Struct, frozen=True, cache_hash=True, array_like=True, gc=False):
     group: InGroup | None = None
     opportunistic: bool = False
     cpu_device: Tally | None = None  # bind it to the cores of this place in `NodeSpec.numa_nodes`
-    outwaits_others: bool = False  # `max_wait` applies only while no node that is up could hold it
+    rebuilds: bool = False  # its tasks run again, for results that were lost
 
 
 class Cause(StrEnum):

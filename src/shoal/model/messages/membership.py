@@ -55,8 +55,8 @@ class Holdings(Struct):
 class Report(Message):
     """An agent's answer to `Joined`. All that it sends after this, but for heartbeats, goes on with the numbering."""
 
-    first: int  # the number of the first of `unsaved`
-    unsaved: list[bytes]  # one that is empty only takes up its number
+    unsaved: list[tuple[int, bytes]]  # those that a journal may need, each with its number
+    count: int  # of all that it has sent
     holdings: Holdings
 
 

@@ -1,0 +1,153 @@
+"""Tells programs why their work has long had no room, and ends the waits that no other work's end would.
+
+Busy room comes free, so a wait for it is only explained. A request that needs a node which stays away is given up.
+The rebuilding of a value is not, since nobody may ever read that: its caller is told, and decides
+(`shoal.runtime.lineage`). So it is too when the room is kept by actors that only the same program could end.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from shoal.head.cluster import Cluster
+from shoal.head.part import Part
+from shoal.head.work.actor_state import Actor
+from shoal.head.work.groups import Group
+from shoal.head.work.pools import Pool, Pools
+from shoal.model import ids
+from shoal.model.messages.cluster import Output, Printed
+from shoal.model.messages.deadlocks import Stalled
+from shoal.model.units import format_duration
+from shoal.scheduler import Request
+
+_LONG = 10.0  # or `stall_timeout`, if that is less
+_LOOKS = 5  # in that time
+_MAX_JUDGED = 50  # requests in one look, in turn: judging one can cost a plan
+_OR_WAIT = 'With shoal.init(infeasible="wait") it would wait on.'
+
+
+@dataclass
+class _Wait:
+    request: Request
+    since: float
+    judged: float = -math.inf
+    hopeless_since: float = math.inf
+    told: str = ""  # the advice that it was last explained with, if it has been
+
+
+class LongWaits(Part):
+    def __init__(self, cluster: Cluster, pools: Pools) -> None:
+        self._cluster = cluster
+        self._rooms = cluster.rooms
+        self._pools = pools
+        self._waits: dict[Hashable, _Wait] = {}  # by request
+        self._due: float | None = None
+
+    def deadline(self) -> float | None:
+        return self._due
+
+    def before_pass(self) -> None:
+        settings, now = self._cluster.scheduler.config.scheduler, self._cluster.now
+        long = min(_LONG, settings.stall_timeout or _LONG)
+        if self._due is None:
+            self._due = now + long / _LOOKS if self._cluster.apps else None
+        elif now >= self._due:
+            waiting = [request for request in self._rooms.waiting() if _has_nothing(request.id)]
+            self._waits = {request.id: self._waits.get(request.id) or _Wait(request, now) for request in waiting}
+            self._due = now + long / _LOOKS if self._waits else None
+            if old := [wait for wait in self._waits.values() if wait.since + long <= now]:
+                self._judge(sorted(old, key=lambda wait: wait.judged)[:_MAX_JUDGED])
+
+    def _judge(self, waits: list[_Wait]) -> None:
+        cluster = self._cluster
+        # A pool replaces its nodes, and an administrator who drains one is taken to resume it.
+        nodes = [member for name, member in cluster.nodes.items() if name not in cluster.guests]
+        away = [member.name for member in nodes if member.id not in cluster.members]
+        closed = away + [member.name for member in nodes if member.draining]
+        kept, moving = self._survey()
+        said = {(_asker(wait.request).app, _name(wait.request), wait.told) for wait in self._waits.values()}
+        for wait in waits:
+            wait.judged, request, asker = cluster.now, wait.request, _asker(wait.request)
+            if asker.app not in cluster.apps:
+                continue
+            rebuilds = isinstance(asker, Pool) and asker.need.rebuilds
+            if self._is_stranded(asker, closed if rebuilds and not request.home else away):
+                advice = self._on_hopeless(wait, "No node that is up could hold it.", "rejoin_timeout")
+            elif self._is_walled_in(asker, kept):
+                advice = "The room that it needs is held by actors or placement groups that only you can end."
+                advice = self._on_hopeless(wait, advice, "stall_timeout" if rebuilds else "")
+            else:
+                wait.hopeless_since = math.inf
+                advice = "" if asker.app in moving else "It starts when there is room."
+            if advice and (asker.app, _name(request), advice) not in said:
+                said.add((asker.app, _name(request), advice))
+                self._explain(request, advice, rebuilds=rebuilds)
+            wait.told = advice or wait.told
+
+    def _survey(self) -> tuple[dict[bytes | str, set[int]], set[bytes]]:
+        """The leases of actors and groups, by application or if detached by user; and those that have running tasks."""
+        kept: dict[bytes | str, set[int]] = {}
+        moving: set[bytes] = set()
+        for id, lease in self._rooms.leases.items():
+            holder = lease.request.id
+            if isinstance(holder, Pool) and id not in self._pools.lending.blocked:
+                moving.add(holder.app)
+            elif isinstance(holder, Actor | Group) and (app := self._cluster.apps.get(holder.app)):
+                ending = isinstance(holder, Actor) and holder.stop
+                kept.setdefault(holder.app if app.driver else app.user, set()).update(() if ending else (id,))
+        return kept, moving
+
+    def _is_stranded(self, asker: Pool | Actor | Group, gone: list[str]) -> bool:
+        """Work in a group is so only if it needs a bundle that the group cannot replace."""
+        if not self._rooms.is_stranded(asker, gone):
+            return False
+        group = None if isinstance(asker, Group) else (asker if isinstance(asker, Pool) else asker.spec).need.group
+        groups = (id for id in self._waits if isinstance(id, Group))
+        return group is None or any(it.id == group.id and self._rooms.is_stranded(it, gone) for it in groups)
+
+    def _is_walled_in(self, asker: Pool | Actor | Group, kept: dict[bytes | str, set[int]]) -> bool:
+        own = kept.get(asker.app, set()) | kept.get(self._cluster.apps[asker.app].user, set())
+        return bool(own) and self._rooms.scheduler_of(asker).is_walled_in(asker, own, self._cluster.now)
+
+    def _on_hopeless(self, wait: _Wait, cause: str, setting: str) -> str:
+        """`setting` names the time after which such a wait ends, if it does. Gives what to tell the program."""
+        cluster, request, asker = self._cluster, wait.request, _asker(wait.request)
+        app, limit = cluster.apps[asker.app], getattr(cluster.scheduler.config.scheduler, setting, 0)
+        # What is detached waits as a job does, and a group keeps the bundles that it has.
+        lasting = (app.driver is None and not isinstance(asker, Pool)) or (isinstance(asker, Group) and asker.was_ready)
+        if not limit or lasting or app.program.wait_if_infeasible or request.max_wait is not None:
+            wait.hopeless_since = math.inf
+            return cause
+        wait.hopeless_since = min(wait.hopeless_since, cluster.now)
+        if cluster.now >= wait.hopeless_since + limit:
+            text = f"It waited {format_duration(limit)} ({setting}). {cause} {self._rooms.reason(asker)} {_OR_WAIT}"
+            if isinstance(asker, Pool) and asker.need.rebuilds:
+                cluster.tell(asker.holder, Stalled(asker.need, text, limit))
+            else:
+                self._rooms.withdraw(asker)
+                cluster.owner(request).on_give_up(request, f"{_name(request)} cannot start. {text}")
+        return f"{cause} It fails if that lasts for {format_duration(limit)} more."
+
+    def _explain(self, request: Request, advice: str, *, rebuilds: bool) -> None:
+        apps, asker = self._cluster.apps, _asker(request)
+        name = f"Rebuilding a lost result of {_name(request)}" if rebuilds else _name(request)
+        text = f"{name} is waiting. {self._rooms.reason(asker)} {advice}\n"
+        callers = [watcher[ids.APP] for watcher in asker.watchers] if isinstance(asker, Actor) else []
+        for audience in sorted({apps[id].audience for id in (asker.app, *callers) if id in apps}):
+            notice = Printed(audience, Output(0, "shoal", True, text.encode(errors="replace")))
+            self._cluster.outbox.append((audience[ids.NODE], notice))
+
+
+def _has_nothing(id: Hashable) -> bool:
+    """Whether it is a program's request, and none of its work can go on."""
+    return isinstance(id, Actor | Group) or (isinstance(id, Pool) and not id.held)
+
+
+def _asker(request: Request) -> Pool | Actor | Group:
+    assert isinstance(request.id, Pool | Actor | Group)
+    return request.id
+
+
+def _name(request: Request) -> str:
+    """A pool's request outlasts the task that it was made for."""
+    return request.id.title if isinstance(request.id, Pool) else request.name
