@@ -66,9 +66,11 @@ class Bulk:
         except OSError:
             return secure.sendall(b"\0")
         with source:
+            secure.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)  # or each record of 16 KiB leaves by itself
             secure.sendall(b"\1")
             for chunk in source.read():
                 secure.sendall(chunk)
+            secure.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
 
     # Taking
 
