@@ -2,7 +2,8 @@
 
 import pytest
 
-from shoal.exceptions import ConfigError, NodeDiedError, UnknownJobError
+from shoal.exceptions import AccessError, ConfigError, NodeDiedError, UnknownJobError
+from shoal.model.messages.jobs import ReadShortLogs, ShortLogs
 from tests.scheduler.support import queue
 
 DAY = 86400
@@ -104,3 +105,18 @@ def test_the_workload_has_each_element_that_ran_from_when_it_could_start(world):
 def test_usage_counts_an_attempt_from_its_start(world):
     world.ann.submit()
     assert [each.attempts for each in world.ann.usage()] == [1]
+
+
+def test_an_arrays_logs_come_in_order_whether_the_head_has_them_whole_or_not(world):
+    id = world.ann.submit(array=range(4), retries=1)
+    world.exit(f"{id}_0", 1, log=b"a")
+    world.exit(f"{id}_0", log=b"b")
+    world.exit(f"{id}_1", log=b"end", size=10**6)
+    world.exit(f"{id}_2")
+    world.exit(f"{id}_3", log=b"c")
+    world.cut(world.nodes["a"])
+    pieces = [(piece.job[-1], piece.attempt, piece.data, piece.missing) for piece in world.ann.logs(id)]
+    assert pieces == [("0", 1, b"a", 0), ("0", 2, b"b", 0), ("1", 1, b"end", 10**6 - 3), ("3", 1, b"c", 0)]
+    assert [piece.data for piece in world.ann.logs(id, attempt=2)] == [b"b"]
+    with pytest.raises(AccessError):
+        world.bob.put(ReadShortLogs(id, 0, 4))(ShortLogs)

@@ -31,7 +31,8 @@ def print_json(value: object, indent: int | None = 2) -> None:
 
     import msgspec
 
-    print(json.dumps(msgspec.to_builtins(value), indent=indent), flush=True)
+    json.dump(msgspec.to_builtins(value), sys.stdout, indent=indent)  # `dumps` would take many times the memory
+    print(flush=True)
 
 
 def print_table(

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Literal, Self, TypeVar, Unpack, get_args
 
 from shoal.client.jobs.logs import LogPiece, read_attempt
@@ -22,6 +23,8 @@ from shoal.model.messages.jobs import (
     Order,
     PastJobs,
     ReadJobLog,
+    ReadShortLogs,
+    ShortLogs,
     ShowJob,
     WaitForJob,
 )
@@ -35,6 +38,7 @@ T = TypeVar("T")
 
 _SLICE = 5.0  # of a wait with a timeout, which a restarted head would otherwise begin again in full
 _AGENT_RESTART = 30.0  # seconds for which `wait` and `logs` bear with this machine's agent being away
+_SHORT_LOGS = 250  # elements whose logs are asked for together
 
 
 class JobClient:
@@ -172,13 +176,22 @@ class JobClient:
         if rank is not None and not 0 <= rank < details.num_nodes:
             raise ConfigError(f"Job {details.id} has no rank {rank}: its last is {details.num_nodes - 1}.")
         if details.elements:
-            for element in self.elements(id):
-                if element.attempt >= (attempt or 1) or (follow and not element.done):
-                    yield from self._logs(ask(ShowJob(element.id), JobDetails), follow, attempt, rank)
+            yield from self._array_logs(details.id, follow, attempt, rank)
         elif attempt is not None and (attempt < 1 or (attempt > details.attempt and (details.done or not follow))):
             raise ConfigError(f"Job {details.id} has no attempt {attempt}: it has had {details.attempt}.")
         else:
             yield from self._logs(details, follow, attempt, rank)
+
+    def _array_logs(self, id: str, follow: bool, attempt: int | None, rank: int | None) -> Iterator[LogPiece]:
+        ask, elements = self._insist if follow else self._ask, self.elements(id)
+        while page := list(islice(elements, _SHORT_LOGS)):
+            short = ask(ReadShortLogs(id, split_id(page[0].id)[1], len(page)), ShortLogs)
+            for element in page:
+                if element.id in short:
+                    pieces = (LogPiece(element.id, *log) for log in short[element.id])
+                    yield from (it for it in pieces if attempt in (None, it.attempt) and rank in (None, it.rank))
+                elif element.attempt >= (attempt or 1) or (follow and not element.done):
+                    yield from self._logs(ask(ShowJob(element.id), JobDetails), follow, attempt, rank)
 
     def _logs(self, details: JobDetails, follow: bool, attempt: int | None, rank: int | None) -> Iterator[LogPiece]:
         ask, read = self._insist if follow else self._ask, set[int]()

@@ -7,11 +7,13 @@ from shoal.head.jobs.book import Book
 from shoal.head.jobs.records import Rank
 from shoal.head.jobs.watches import Watches
 from shoal.model.errors import NodeDiedError
-from shoal.model.messages.attempts import LogChunk, ReadAttemptLog
-from shoal.model.messages.jobs import ReadJobLog
+from shoal.model.jobs import LIVE, job_id
+from shoal.model.messages.attempts import LOG_TAIL, LogChunk, ReadAttemptLog
+from shoal.model.messages.jobs import ReadJobLog, ReadShortLogs, ShortLogs
 from shoal.wire.codec import LATER, Sender, answer
 
 _AT_ONCE = 64  # reads by one process, as far as they are remembered
+_MOST_SHORT = 8 * 2**20  # bytes of short logs in one answer
 
 
 class Logs:
@@ -45,6 +47,24 @@ class Logs:
             return LogChunk(message.offset, b"", final=False) if expired or rank.ending else LATER
 
         return self._watches.add(sender, found, look, message.wait)
+
+    def on_read_short(self, sender: Sender, message: ReadShortLogs) -> ShortLogs:
+        record, room, logs = self._book.find_own(sender, message.id, "read its log").record, _MOST_SHORT, ShortLogs()
+        for found in self._book.elements(record, message.first, message.limit):
+            assert found.element
+            attempts = enumerate(found.element.attempts, 1)
+            ranks = [(number, *each) for number, attempt in attempts for each in enumerate(attempt.ranks)]
+            sizes = [rank.log_size for *_, rank in ranks if rank.log_size is not None and rank.log_size <= LOG_TAIL]
+            if found.state in LIVE or len(sizes) < len(ranks) or sum(sizes) > room:
+                continue
+            room -= sum(sizes)
+            pieces = [(number, place, rank.node, self._tail(rank)) for number, place, rank in ranks if rank.log_size]
+            if sum(len(data) for *_, data in pieces) == sum(sizes):  # or else some have expired
+                logs[job_id(record.id, found.index)] = pieces
+        return logs
+
+    def _tail(self, rank: Rank) -> bytes:
+        return (self._book.history.log(rank.lease, rank.node) or (0, b""))[1]
 
     def _member(self, rank: Rank) -> Member | None:
         member = self._cluster.nodes.get(rank.node)

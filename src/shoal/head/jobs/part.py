@@ -21,7 +21,7 @@ from shoal.model import ids
 from shoal.model.errors import AdmissionError, ConfigError, OutOfDiskError
 from shoal.model.jobs import LIVE, MAX_ELEMENTS, WHOLE, JobReport, job_id, split_id
 from shoal.model.messages.attempts import AttemptEnded, BatchEnded, ExpireLogs, Stopping
-from shoal.model.messages.jobs import CancelJob, ReadJobLog, SubmitJob, check_command
+from shoal.model.messages.jobs import CancelJob, ReadJobLog, ReadShortLogs, SubmitJob, check_command
 from shoal.model.messages.leases import Cause, Ending, LeaseEnded, LeaseStarted
 from shoal.model.messages.membership import Join
 from shoal.scheduler import Kind, Lease, Request
@@ -48,6 +48,7 @@ class Jobs(Part):
             SubmitJob: self._on_submit,
             CancelJob: self._on_cancel,
             ReadJobLog: self._logs.on_read,
+            ReadShortLogs: self._logs.on_read_short,
             **self._reports.handlers,
         }
         self.agent_handlers = {

@@ -103,6 +103,17 @@ class ReadJobLog(Message):
     last: Count | None = None  # its node may skip all but this many bytes at the end
 
 
+class ReadShortLogs(Message):
+    """The answer is `ShortLogs`, for those of these elements that have ended and whose logs the head has whole."""
+
+    id: str
+    first: Count  # an index
+    limit: Annotated[int, Meta(ge=0, le=MAX_PAGE)]
+
+
+ShortLogs = dict[str, list[tuple[int, int, str, bytes]]]  # by element: the attempt, rank, node and data of each
+
+
 class GetUsage(Message):
     """The answer is a list of `Usage`."""
 
