@@ -12,7 +12,9 @@ The exit status is 1 if a target is missed.
 
 import argparse
 import contextlib
+import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -82,6 +84,24 @@ def shoal_rate(home: Home, count: int, rounds: int) -> float:
             "us",
         )
     return rate
+
+
+def bare_rate(count: int, rounds: int) -> float:
+    """The machine's limit: one loop for each CPU that only spawns and waits."""
+
+    def loop() -> None:
+        program, environ = str(shutil.which("true")), dict(os.environb)
+        for _ in range(count // CPUS):
+            os.waitpid(os.posix_spawn(program, ["true"], environ), 0)
+
+    def loops() -> None:
+        processes = [multiprocessing.get_context("fork").Process(target=loop) for _ in range(CPUS)]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+
+    return count / statistics.median(seconds(loops) for _ in range(rounds))
 
 
 class _Unsynced(Journal):
@@ -196,6 +216,7 @@ def main() -> int:
         os.environ["SHOAL_HOME"] = home.path
         os.environ.pop("SHOAL_ADDRESS", None)
         if "shoal" in args.systems:
+            show("A bare loop of spawns", bare_rate(args.jobs, args.rounds), "jobs/s")
             with standing_cluster():
                 show("Shoal", ours := shoal_rate(home, args.jobs, args.rounds), "jobs/s")
         if "hyperqueue" in args.systems:
