@@ -12,7 +12,7 @@ from shoal.exceptions import GetTimeoutError, ObjectReconstructionFailedError, O
 from shoal.model.messages.services import ChangeNode
 from shoal.runtime import current
 from shoal.testing import Cluster
-from tests.cluster.work import Keeper, on, run
+from tests.cluster.work import Keeper, Plain, on, run
 from tests.guarantees.losses import SIZE, Asynchronous, add, count, done, first, get, large, make, near, place_of_copy
 from tests.runtime.support import GLANCE_S, PATIENCE_S, eventually, paused, wait_for_exit
 
@@ -265,6 +265,17 @@ def test_a_timeout_covers_the_transfer_from_a_stalled_node(doomed):
     assert get([ref, unread]) == [large(1), 2]
 
 
+def test_transfers_from_a_stalled_node_hold_up_none_from_another(doomed):
+    stalled = [near(doomed, run, max_retries=0).remote(large, number) for number in range(40)]
+    other = on("safe", run).remote(large, 1)
+    done(*stalled, other)
+    with paused(doomed.pid):
+        with pytest.raises(GetTimeoutError):
+            shoal.get(stalled, timeout=0.05)
+        assert get(other) == large(1)
+    assert get(stalled) == [large(number) for number in range(40)]  # so its node had not been given up by then
+
+
 def test_draining_goes_on_across_restarts_of_the_head(cluster, doomed, board):
     actor = near(doomed, Keeper).remote()
     early = actor.run.remote(large, 1)
@@ -289,6 +300,7 @@ def test_removing_a_drained_node_loses_nothing_and_reruns_nothing(cluster, doome
     result, made = actor.run.remote(large, 1), near(doomed, make).remote(board, "made", 2)
     nested = get(actor.run.remote(lambda: [shoal.put([shoal.put(large(3)), shoal.put("small")])]))
     (child,) = get(near(doomed, run).remote(lambda: [on("safe", run).remote(lambda: board.hold() or large(4))]))
+    lasting = get(actor.run.remote(lambda: on("safe", Plain)()))
     done(result, made, holder.keep.remote(actor.run.remote(lambda: [shoal.put(large(5))])))
     board.wait("task")
     drain(cluster, doomed)
@@ -303,7 +315,8 @@ def test_removing_a_drained_node_loses_nothing_and_reruns_nothing(cluster, doome
     # The heir is drained in turn, with no other node left, so the copies go to the program's gateway.
     safe = cluster.nodes[0]
     kept = get(holder.give.remote())
-    shoal.kill(holder)
+    assert get(lasting.node()) == safe.node_id
+    shoal.kill(holder), shoal.kill(lasting)
     drain(cluster, safe)
     eventually(lambda: state(safe) == "drained")
     cluster.remove_node(safe)
