@@ -184,8 +184,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reset(self) -> None:
         self.clear_memo()
         self.reducer = self._slab = None
-        for part in (self.pieces, self.buffers, self.refs, self.ordinary, self.globals_ref):
-            part.clear()
+        self.pieces.clear()
+        self.buffers.clear()
+        self.refs.clear()
+        self.ordinary.clear()
+        self.globals_ref.clear()
 
 
 def holder_of_most(values: Iterable[Any]) -> bytes | None:
@@ -226,12 +229,15 @@ class Values:
         pickler.dump(value)
         pieces, refs = pickler.pieces, tuple(pickler.refs)
         length = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
-        buffers = pickler.raw_buffers() if pickler.buffers else ()
-        private = pickler.private and bool(buffers)
-        if length + sum(map(len, buffers)) < large or inline:
-            encoded: Any = b"".join(pieces), (list if private else tuple)(map(bytes, buffers)), refs, None
+        if length < large and not pickler.buffers:
+            encoded: Any = b"".join(pieces), (), refs, None
         else:
-            encoded = self._store(pieces, buffers, refs, private)
+            buffers = pickler.raw_buffers()
+            private = pickler.private and bool(buffers)
+            if length + sum(map(len, buffers)) < large or inline:
+                encoded = b"".join(pieces), (list if private else tuple)(map(bytes, buffers)), refs, None
+            else:
+                encoded = self._store(pieces, buffers, refs, private)
         pickler.reset()
         if length < 4096:  # a pickler's memo never shrinks, and a large one is slow to clear
             self._picklers.append(pickler)
@@ -276,15 +282,15 @@ class Values:
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, list[Ref]]:
         """The encoded arguments, with top-level refs left in place, and those refs."""
-        refs = []
-
-        def encode(value: Any) -> Any:
-            if type(value) is not ObjectRef:
-                return self.encode(value)
-            current.of(value)
-            refs.append(value)
-            return value
-
-        # Not by `map`, which would take a StopIteration from pickling for its own end.
-        encoded = tuple([encode(value) for value in args])
-        return encoded, {name: encode(value) for name, value in kwargs.items()} or None, refs
+        encoded, refs = [], []
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            kind = type(value)
+            if kind is ObjectRef:
+                current.of(value)
+                refs.append(value)
+            elif kind not in SCALARS:
+                value = self.encode(value)
+            encoded.append(value)
+        if kwargs:
+            return tuple(encoded[: len(args)]), dict(zip(kwargs, encoded[len(args) :], strict=True)), refs
+        return tuple(encoded), None, refs

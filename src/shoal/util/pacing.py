@@ -7,6 +7,7 @@ import shoal
 
 _QUICK = 0.05  # seconds from handing a call over to seeing its result
 _MOST = 1024
+_STRIDE = 4  # by which the window grows while it is far from full
 
 
 def capacity(options: Mapping[str, Any], cluster: Mapping[str, float] | None = None) -> int | None:
@@ -32,6 +33,6 @@ class Window:
 
     def note(self, seconds: float) -> None:
         if seconds < _QUICK:
-            self.size += self.size < _MOST
+            self.size += _STRIDE if seconds < _QUICK / 10 and self.size < _MOST - _STRIDE else self.size < _MOST
         elif self.size > self.least:
             self.size -= 1
