@@ -101,9 +101,11 @@ class Tasks:
 
     def start(self, function: Function, form: int, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
         began = monotonic()
-        if calling.is_settled(function):
-            return self._settled(function).remote(form, *map(writable, args), **_named(kwargs)), began
-        return self._any.remote(writable(function), form, *map(writable, args), **_named(kwargs)), began
+        if not calling.is_settled(function):
+            return self._any.remote(writable(function), form, *map(writable, args), **_named(kwargs)), began
+        if len(args) == 1 and not kwargs:  # the usual call, which unpacking would slow by a tenth
+            return self._settled(function).remote(form, writable(args[0])), began
+        return self._settled(function).remote(form, *map(writable, args), **_named(kwargs)), began
 
     def finish(self, ticket: Any, error: BaseException | None) -> None:
         self._window.note(monotonic() - ticket)

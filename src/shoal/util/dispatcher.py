@@ -21,8 +21,7 @@ from shoal.util.calling import ONE, InitializerFailed
 from shoal.util.crews import Function
 from shoal.util.futures import Callbacks, CallFuture, as_raised, failed, outcome_of
 from shoal.util.loose import LooseCall, Pending
-
-_LOOSE = 4  # calls for each that can run, which is all the chunks of a map
+from shoal.util.pacing import CHUNKS_EACH
 
 
 def _broken(reason: BaseException) -> BrokenExecutor:
@@ -92,7 +91,7 @@ class Dispatcher:
         with self._lock:
             if not (self._waiting or self._closed or self._fault):
                 try:
-                    if (quick or len(self._loose) < _LOOSE * self.limit) and self._crew.may_queue():
+                    if (quick or len(self._loose) < CHUNKS_EACH * self.limit) and self._crew.may_queue():
                         ref, _ = self._crew.start(function, form, args, kwargs)
                         self._loose[ref] = None
                         return LooseCall(self, ref)

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from shoal.util.futures import failed
 from shoal.util.loose import Pending
-from shoal.util.pacing import Window
+from shoal.util.pacing import CHUNKS_EACH, Window
 from shoal.util.results import deadline_in, error_of, terminated
 
 Send = Callable[[Any, bool], Pending]
@@ -35,6 +35,7 @@ class Feed:
         self._calls: deque[Pending] = deque()  # that are done or, if order counts, all that have been made
         self._out: deque[float] = deque()  # when each call that has not been taken was made
         self._window = Window(_AHEAD * processes)
+        self._first = CHUNKS_EACH * processes
         self._lazy = self._reading = True
         self._paused = False  # whether the thread waits for room
         self._fresh = True  # whether it has begun to read since a result was last asked for
@@ -43,14 +44,13 @@ class Feed:
 
     def _read(self, source: Iterator[Any], send: Send, on_fed: Callable[[Feed], None]) -> None:
         window = self._window
+        size = self._first  # then the window's at each pause: chasing one that grows would leave no pauses
         try:
             for piece in source:
-                self._add(send(piece, self._lazy and window.size > window.least))
-                if len(self._out) >= window.size:
-                    with self._lock:
-                        self._paused = self._lazy and not self._wants_more()
-                        self._has_calls.notify_all()
-                        self._has_room.wait_for(lambda: not self._paused)
+                self._add(send(piece, self._lazy and size > window.least))
+                if len(self._out) >= size:
+                    self._pause(_HEAD_START if size < window.least else None)
+                    size = window.size
                 if not self._reading:
                     break
         except Exception as error:
@@ -58,6 +58,14 @@ class Feed:
         finally:
             self._stop()
             on_fed(self)
+
+    def _pause(self, timeout: float | None) -> None:
+        """The first is short, and only gives the first calls the time to prove quick."""
+        with self._lock:
+            self._paused = self._lazy and (timeout is not None or not self._wants_more())
+            self._has_calls.notify_all()
+            self._has_room.wait_for(lambda: not self._paused, timeout)
+            self._paused = False
 
     def _wants_more(self) -> bool:
         return 2 * len(self._out) <= self._window.size
@@ -108,7 +116,7 @@ class Feed:
                 if self._fresh and deadline is None:
                     self._fresh = False
                     self._has_calls.wait_for(lambda: self._paused or not self._reading, _HEAD_START)
-                if not self._has_calls.wait_for(self._can_take, deadline and deadline - monotonic()):
+                if not calls and not self._has_calls.wait_for(self._can_take, deadline and deadline - monotonic()):
                     raise multiprocessing.TimeoutError
                 if not calls:
                     raise StopIteration

@@ -14,11 +14,10 @@ from shoal.util.crews import Function
 from shoal.util.dispatcher import Dispatcher
 from shoal.util.imap import Feed, IMapIterator
 from shoal.util.loose import Pending
+from shoal.util.pacing import CHUNKS_EACH
 from shoal.util.results import AsyncResult, Callback, with_callbacks
 
 __all__ = ["AsyncResult", "JoinableQueue", "Pool", "TimeoutError"]
-
-_CHUNKS_EACH = 4  # of a map, for each process
 
 
 def _check_chunksize(chunksize: int) -> int:
@@ -113,7 +112,7 @@ class Pool:
     ) -> AsyncResult:
         self._check_running()
         calls = list(iterable)
-        size = -(-len(calls) // (_CHUNKS_EACH * self._processes)) if chunksize is None else chunksize
+        size = -(-len(calls) // (CHUNKS_EACH * self._processes)) if chunksize is None else chunksize
         batches = [calls[at : at + size] for at in range(0, len(calls), _check_chunksize(size))] if calls else []
         if callback or error_callback:
             futures: list[Pending] = [self._calls.submit(func, (batch,), {}, form) for batch in batches]

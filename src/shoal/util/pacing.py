@@ -5,6 +5,7 @@ from typing import Any
 
 import shoal
 
+CHUNKS_EACH = 4  # of a map, for each process. So many calls may leave before any has proved quick.
 _QUICK = 0.05  # seconds from handing a call over to seeing its result
 _MOST = 1024
 _STRIDE = 4  # by which the window grows while it is far from full
