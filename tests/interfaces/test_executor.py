@@ -282,3 +282,8 @@ def test_a_result_that_exits_when_it_is_unpickled_fails_only_its_own_future():
     with shoal.Executor(1) as executor:
         assert type(executor.submit(Unloadable, "SystemExit").exception(PATIENCE_S)) is SystemExit
         assert executor.submit(abs, -1).result() == 1
+
+
+def test_its_futures_have_all_the_state_that_this_python_gives_a_future():
+    with shoal.Executor() as executor:
+        assert vars(executor.submit(int)).keys() >= vars(cf.Future()).keys()

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 import shoal
+from shoal.runtime import pickling
 from tests.runtime.calls import Actor, echo, run
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -322,3 +323,15 @@ def test_many_small_arrays_arrive_as_a_few_would(count, writable):
         with pytest.raises(ValueError):
             got[-1].flags.writeable = True
     assert shoal.get(ref)[-1].tolist() == [1, 1]
+
+
+def test_a_worker_encodes_what_it_makes_as_its_caller_registered():
+    class Locked:
+        def __init__(self, number):
+            self.number, self.lock = number, (number for _ in ())  # which cannot be pickled
+
+    shoal.register_class(Locked, lambda locked: locked.number, Locked)
+    try:
+        assert shoal.get(shoal.remote(lambda: Locked(3)).remote()).number == 3
+    finally:
+        del pickling.coders[Locked]

@@ -30,7 +30,7 @@ class Slab:
         self.place = place  # among the value's buffers, where a stand-in is until the slab is full
         self.pieces: list[Any] = []
         self._size = 0
-        self._array_kind = sys.modules["numpy"].ndarray
+        self._ndarray = sys.modules["numpy"].ndarray
 
     def add(self, array: Any) -> Any:
         """What `reducer_override` gives for a plain array."""
@@ -39,7 +39,7 @@ class Slab:
         if gap := -size % _ALIGNMENT:
             self.pieces.append(bytes(gap))
         self._size += size + gap
-        return self._array_kind, (array.shape, array.dtype.char, self, offset)
+        return self._ndarray, (array.shape, array.dtype.char, self, offset)
 
     def __reduce__(self) -> Any:
         # As an array of bytes: over a bare buffer, a read-only array could be made writable.

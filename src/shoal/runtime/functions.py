@@ -6,14 +6,16 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
-from shoal.runtime import current, values
+from shoal.runtime import current
 from shoal.runtime.options import WINDOW, Options, checked, need_of, routine_of
+from shoal.runtime.pickling import coders
 from shoal.runtime.refs import ObjectRef
 from shoal.runtime.signatures import Signature, parameters_of
 from shoal.runtime.targets import Code, Target
 
 if TYPE_CHECKING:
     from shoal.runtime.core import Runtime
+    from shoal.runtime.values import Values
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -44,7 +46,7 @@ class Definition:
         if code is None or code.calls is not runtime.calls:
             self._code = None
             subject = self.subject or (code and load_code(runtime.values, code.value))
-            code = self._code = Code(runtime.calls, runtime.values.encode((subject, values.coders)))
+            code = self._code = Code(runtime.calls, runtime.values.encode((subject, coders)))
         return code
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,9 +62,9 @@ class Definition:
         self._code = Code(current.get().calls, encoded) if encoded else None
 
 
-def load_code(decoder: values.Values, encoded: Any) -> Callable[..., Any]:
-    subject, coders = decoder.decode(encoded)
-    values.coders.update(coders)
+def load_code(decoder: Values, encoded: Any) -> Callable[..., Any]:
+    subject, registered = decoder.decode(encoded)
+    coders.update(registered)
     return subject  # type: ignore[no-any-return]
 
 

@@ -1,0 +1,162 @@
+"""How the objects inside a value are pickled: refs by their place in a list, buffers apart, and code by value."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import marshal
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType, MethodDescriptorType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+
+from shoal.runtime import arrays, current, tensors
+from shoal.runtime.objects import Ref
+from shoal.runtime.refs import ObjectRef
+
+_FEW_BUFFERS = 8  # in one value, beyond which small arrays share one
+
+Coder = Callable[[Any], Any]
+coders: dict[type, tuple[Coder, Coder]] = {}
+
+
+def _restore(cls: type, coder: tuple[Coder, Coder], state: object) -> Any:
+    coders.setdefault(cls, coder)  # so that it can be sent on from here
+    return coder[1](state)
+
+
+class _Loading(threading.local):
+    refs: tuple[Ref, ...] = ()
+
+
+_loading = _Loading()
+
+
+def _ref_at(place: int) -> Ref:
+    return _loading.refs[place]
+
+
+# Classes that travel by value. Those defined here keep their attributes and methods when a copy comes back.
+_defined_here: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+
+
+def _fill_class(cls: type, filling: tuple[Callable[[type, Any], None], Any]) -> None:
+    if not _defined_here.setdefault(cls, False):
+        fill, state = filling
+        fill(cls, state)
+
+
+def _reduce_class(cls: type, reduced: Any) -> Any:
+    if reduced is NotImplemented or len(reduced) < 6:
+        return reduced
+    _defined_here.setdefault(cls, True)
+    make, args, state, _, _, fill = reduced
+    return make, args, (fill, state), None, None, _fill_class
+
+
+def array_kind() -> Any:
+    return getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+def _reduce_arrow(arrow: Any, array: Any) -> Any:
+    """Arrow pickles a slice with all the buffers that it was cut from."""
+    with contextlib.suppress(arrow.ArrowException):  # not every type can be measured
+        if array.get_total_buffer_size() > 2 * array.nbytes + 1024:
+            return arrow.concat_arrays([array]).__reduce__()
+    return NotImplemented
+
+
+def _own_reducer(kind: Any) -> Coder | None:
+    """What `pickle` would come to call for a built-in kind, after look-ups that take a third of its time."""
+    if kind in copyreg.dispatch_table or kind.__dictoffset__ or kind.__reduce_ex__ is not object.__reduce_ex__:
+        return None
+    reduce = kind.__reduce__
+    return reduce if type(reduce) is MethodDescriptorType and reduce is not object.__reduce__ else None
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    dispatch_table = copyreg.dispatch_table  # cloudpickle's is a `ChainMap`, which costs a microsecond for each object
+
+    def __init__(self) -> None:
+        self.ordinary: dict[type, Coder | None] = {}  # kinds in this value that need no second look
+        self.pieces: list[Any] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.refs: list[Ref] = []
+        self.private = False  # whether each reader must get buffers of its own
+        self.reducer: Coder | None = None
+        self._slab: arrays.Slab | None = None
+        super().__init__(SimpleNamespace(write=self.pieces.append), 5, self.buffers.append)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in self.ordinary:
+            reduce = self.ordinary[kind]
+            return reduce(value) if reduce else NotImplemented
+        return self._reduce_unusual(kind, value)
+
+    def _reduce_unusual(self, kind: type, value: Any) -> Any:
+        if kind is ObjectRef:
+            current.of(value)
+            self.refs.append(value)
+            return _ref_at, (len(self.refs) - 1,)
+        if self.reducer and (reduced := self.reducer(value)) is not NotImplemented:
+            return reduced
+        if kind in coders:
+            return _restore, (kind, coders[kind], coders[kind][0](value))
+        if kind is array_kind():
+            if not self.reducer:
+                self.ordinary[kind] = self._reduce_array
+            return self._reduce_array(value)
+        if kind is CodeType:
+            # cloudpickle would drop the file's name, and with it the source lines of remote tracebacks.
+            return marshal.loads, (marshal.dumps(value),)
+        if (arrow := sys.modules.get("pyarrow")) and issubclass(kind, getattr(arrow, "Array", ())):
+            return _reduce_arrow(arrow, value)
+        if (torch := sys.modules.get("torch")) and issubclass(kind, getattr(torch, "Tensor", ())):
+            self.private = True
+            return tensors.reduce(value)
+        if kind is not FunctionType and not issubclass(kind, type):
+            if reduce := cloudpickle.Pickler.dispatch_table.maps[0].get(kind):
+                return reduce(value)
+            if not self.reducer:
+                self.ordinary[kind] = _own_reducer(kind)
+            return NotImplemented
+        if value is _ref_at or value is arrays.rebuild:
+            return NotImplemented
+        reduced = cloudpickle.Pickler.reducer_override(self, value)
+        return _reduce_class(value, reduced) if issubclass(kind, type) else reduced
+
+    def _reduce_array(self, array: Any) -> Any:
+        if len(self.buffers) < _FEW_BUFFERS or not (0 < array.nbytes <= arrays.SMALL and arrays.is_plain(array)):
+            return arrays.reduce(array, writable=self.private)
+        if self._slab is None:
+            self._slab = arrays.Slab(len(self.buffers))
+        return self._slab.add(array)
+
+    def raw_buffers(self) -> list[memoryview]:
+        buffers = [buffer.raw() for buffer in self.buffers]
+        if self._slab:
+            buffers[self._slab.place] = memoryview(b"".join(self._slab.pieces))
+        return buffers
+
+    def reset(self) -> None:
+        self.clear_memo()
+        self.reducer = self._slab = None
+        self.pieces.clear()
+        self.buffers.clear()
+        self.refs.clear()
+        self.ordinary.clear()
+        self.globals_ref.clear()
+
+
+def loads_with_refs(data: Any, buffers: Iterable[Any], refs: tuple[Ref, ...]) -> Any:
+    outer, _loading.refs = _loading.refs, refs
+    try:
+        return pickle.loads(data, buffers=buffers)
+    finally:
+        _loading.refs = outer
