@@ -8,6 +8,7 @@ The rebuilding of a value is not, since nobody may ever read that: its caller is
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from shoal.head.cluster import Cluster
 from shoal.head.part import Part
@@ -17,13 +18,18 @@ from shoal.head.work.pools import Pool, Pools
 from shoal.model import ids
 from shoal.model.messages.cluster import Output, Printed
 from shoal.model.messages.deadlocks import Stalled
+from shoal.model.messages.leases import Need
 from shoal.model.units import format_duration
 from shoal.scheduler import Request
 
 _LONG = 10.0  # or `stall_timeout`, if that is less
 _LOOKS = 5  # in that time
-_MAX_JUDGED = 50  # requests in one look, in turn: judging one can cost a plan
+# In one look; the rest have their turn in the next. A plan takes 25 ms among 2,000 nodes full of actors.
+_MAX_JUDGED = 200
+_MAX_PLANS = 4
 _OR_WAIT = 'With shoal.init(infeasible="wait") it would wait on.'
+
+_Asker = Pool | Actor | Group
 
 
 @dataclass
@@ -66,14 +72,15 @@ class LongWaits(Part):
         closed = away + [member.name for member in nodes if member.draining]
         kept, moving = self._survey()
         said = {(_asker(wait.request).app, _name(wait.request), wait.told) for wait in self._waits.values()}
-        for wait in waits:
+        plans: dict[Hashable, bool] = {}
+        for wait in takewhile(lambda _: len(plans) < _MAX_PLANS, waits):
             wait.judged, request, asker = cluster.now, wait.request, _asker(wait.request)
             if asker.app not in cluster.apps:
                 continue
             rebuilds = isinstance(asker, Pool) and asker.need.rebuilds
             if self._is_stranded(asker, closed if rebuilds and not request.home else away):
                 advice = self._on_hopeless(wait, "No node that is up could hold it.", "rejoin_timeout")
-            elif self._is_walled_in(asker, kept):
+            elif self._is_walled_in(asker, kept, plans):
                 advice = "The room that it needs is held by actors or placement groups that only you can end."
                 advice = self._on_hopeless(wait, advice, "stall_timeout" if rebuilds else "")
             else:
@@ -97,17 +104,20 @@ class LongWaits(Part):
                 kept.setdefault(holder.app if app.driver else app.user, set()).update(() if ending else (id,))
         return kept, moving
 
-    def _is_stranded(self, asker: Pool | Actor | Group, gone: list[str]) -> bool:
+    def _is_stranded(self, asker: _Asker, gone: list[str]) -> bool:
         """Work in a group is so only if it needs a bundle that the group cannot replace."""
         if not self._rooms.is_stranded(asker, gone):
             return False
-        group = None if isinstance(asker, Group) else (asker if isinstance(asker, Pool) else asker.spec).need.group
+        group = need.group if (need := _need(asker)) else None
         groups = (id for id in self._waits if isinstance(id, Group))
         return group is None or any(it.id == group.id and self._rooms.is_stranded(it, gone) for it in groups)
 
-    def _is_walled_in(self, asker: Pool | Actor | Group, kept: dict[bytes | str, set[int]]) -> bool:
-        own = kept.get(asker.app, set()) | kept.get(self._cluster.apps[asker.app].user, set())
-        return bool(own) and self._rooms.scheduler_of(asker).is_walled_in(asker, own, self._cluster.now)
+    def _is_walled_in(self, asker: _Asker, kept: dict[bytes | str, set[int]], plans: dict[Hashable, bool]) -> bool:
+        kind = asker.app, _need(asker) or asker
+        owners = [kept[id] for id in (asker.app, self._cluster.apps[asker.app].user) if id in kept]
+        if owners and kind not in plans:
+            plans[kind] = self._rooms.scheduler_of(asker).is_walled_in(asker, set().union(*owners), self._cluster.now)
+        return plans.get(kind, False)
 
     def _on_hopeless(self, wait: _Wait, cause: str, setting: str) -> str:
         """`setting` names the time after which such a wait ends, if it does. Gives what to tell the program."""
@@ -143,9 +153,13 @@ def _has_nothing(id: Hashable) -> bool:
     return isinstance(id, Actor | Group) or (isinstance(id, Pool) and not id.held)
 
 
-def _asker(request: Request) -> Pool | Actor | Group:
-    assert isinstance(request.id, Pool | Actor | Group)
+def _asker(request: Request) -> _Asker:
+    assert isinstance(request.id, _Asker)
     return request.id
+
+
+def _need(asker: _Asker) -> Need | None:
+    return asker.need if isinstance(asker, Pool) else asker.spec.need if isinstance(asker, Actor) else None
 
 
 def _name(request: Request) -> str:
