@@ -14,6 +14,7 @@ from shoal.scheduler.nodes import Node
 from shoal.scheduler.pacing import Timers
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import App, Claim, Demand, Entry, Tenancy, Waiter
+from shoal.scheduler.shares import QueueShare
 from shoal.scheduler.sublet import Sublets
 from shoal.scheduler.types import Action, Lease
 
@@ -51,6 +52,7 @@ class Ledger(Struct, eq=False):
     fall_backs: Timers[Demand] = field(default_factory=Timers)
     reviews: Timers[Claim] = field(default_factory=Timers)
     displacements: Timers[Tenancy] = field(default_factory=Timers)
+    put_off: dict[Claim, float] = {}  # reviews that are late on purpose, each with the time at which it was due
 
     # Work for the next pass.
     actions: list[Action] = []
@@ -58,6 +60,8 @@ class Ledger(Struct, eq=False):
     outdated_at: float = 0.0
     stirred: bool = False  # something has happened that may let a request make a claim
     ripe: dict[Claim, None] = {}  # may be ready, although no node has gained room
+    # Claims that only a maximum keeps from starting, by its queue and resource, and the amount that they need.
+    stalled: dict[tuple[QueueShare, str, int], dict[Claim, None]] = {}
     hopeless: dict[Demand, None] = {}  # made impossible by the removal of a node
     newcomers: list[Entry] = []  # have started to wait
     new_tasks: list[Tenancy] = []  # task leases that are new or newly charged

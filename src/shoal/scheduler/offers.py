@@ -1,8 +1,9 @@
 """Granting the room that there is: from jobs' own leases, to claims, then from blocked leases and down the tree."""
 
+import heapq
 import math
 from functools import reduce
-from operator import or_
+from operator import attrgetter, or_
 
 from shoal.scheduler.amounts import CPU, GPU, plus
 from shoal.scheduler.gangs import arrange_now
@@ -13,12 +14,13 @@ from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.records import App, Claim, Entry, Right
 from shoal.scheduler.reservations import Reserver
-from shoal.scheduler.shares import Share
+from shoal.scheduler.shares import QueueShare, Share
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import spare_on
 from shoal.scheduler.verdicts import Excess, Limit, NoRoom
 
 _NO_ROOM = NoRoom()
+_turn = attrgetter("turn")
 
 
 class Offers:
@@ -76,13 +78,28 @@ class Offers:
                     claims[hold.claim] = None
             if partition.pool.freed:
                 claims.update((claim, None) for claim in partition.reservations if len(claim.holds) != 1)
-        for claim in sorted(claims, key=lambda claim: claim.turn):
-            if claim in state.claims:
-                self._serve(claim, now)
+        while turns := sorted({**claims, **self._unstalled()}, key=_turn):
+            claims = {}
+            for claim in turns:
+                if claim in state.claims:
+                    self._serve(claim, now)
+
+    def _unstalled(self) -> dict[Claim, None]:
+        """As many of the claims that wait for a maximum as now fit under it."""
+        stalled = self._state.stalled
+        ready: list[Claim] = []
+        for (queue, name, amount), claims in list(stalled.items()):
+            if not claims:
+                del stalled[queue, name, amount]
+            elif self._is_mine(next(iter(claims)).entry.partition):
+                fitting = (queue.caps[name] - queue.used[name]) // amount if name in queue.caps else len(claims)
+                ready += heapq.nsmallest(fitting, claims, key=_turn) if fitting > 0 else ()
+        return dict.fromkeys(ready)
 
     def _serve(self, claim: Claim, now: float) -> None:
         state, entry = self._state, claim.entry
         reserved = claim.right is Right.RESERVATION
+        claim.unstall()
         spots = self._held_spots(claim)
         if spots is None and reserved and len(claim.holds) > 1 and not self._shortage(entry):
             # A gang may fit partly in the room that it holds and partly elsewhere.
@@ -107,8 +124,12 @@ class Offers:
             state.grant(entry, spots, now, claim)
         elif reserved:
             state.drop(claim)
+        elif over.limit is Limit.MAXIMUM and not entry.partition.host:
+            assert isinstance(over.share, QueueShare)
+            claim.stalled = state.stalled.setdefault((over.share, over.resource, need[over.resource]), {})
+            claim.stalled[claim] = None
         else:
-            state.ripe[claim] = None
+            state.ripe[claim] = None  # many things can lift the other ceilings, so each pass asks again
 
     def _place_in_reserved(self, entry: Entry, reservations: list[Claim], now: float) -> list[Spot] | None:
         pool = entry.partition.pool

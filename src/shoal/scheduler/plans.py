@@ -23,7 +23,8 @@ Price = tuple[float, float]
 Option = tuple[Price, Spot, list[Tenancy]]  # a spot, and the leases that must go for it
 
 _COMPARED = 8  # the cheapest of this many workable nodes is taken
-_MANY = 32
+_MANY = 32  # claims of one request, from which on it takes the first workable node
+_PRICED = 32  # leases that are compared, at least, for room under a ceiling
 _SECOND_SEARCH = 5000  # the steps that it may take, beyond twice those of the first
 
 
@@ -352,17 +353,25 @@ class Planner:
             own = [other for other in leaving if other.spot.node is node]
             returned = (self.freed(t).need.get(CPU, 0) - whole(t).need.get(CPU, 0) for t in own)
             need = with_cpus(need, need[CPU] - max(0, spare_on(entry.demand.app, node) + sum(returned)))
-        priced = None
+        # The suspects are priced a batch at a time, so that the cost seldom follows the size of the cluster.
+        warned = [other for other in self.previous.victims if not other.released] if self.previous else []
+        unpriced = filterfalse(self.forecast.leaving.__contains__, chain(warned, self.suspects()))
+        priced: list[tuple[Price, Tenancy]] = []
         while over := excess(entry, need, self.use):
-            priced = self._priced(self.suspects()) if priced is None else priced
-            for _, tenancy in priced:
-                self.steps += 1
-                useful = over.resource in tenancy.spot.need and over.share in tenancy.seat.charged
-                useful = useful and tenancy not in self.forecast.leaving and over.resource in self.freed(tenancy).need
-                if useful and self.entitled(tenancy):
-                    self._mark([member for member in self.company(tenancy) if member not in self.forecast.leaving])
-                    break
+            if victim := next((other for _, other in priced if self._lowers(other, over)), None):
+                self._mark([member for member in self.company(victim) if member not in self.forecast.leaving])
+            elif batch := list(islice(unpriced, max(_PRICED, len(priced)))):
+                priced += self._priced(batch)
             else:
                 self.refusal = over
                 return False
         return True
+
+    def _lowers(self, tenancy: Tenancy, over: Excess) -> bool:
+        """Whether the lease may be taken, and that would make room under the ceiling."""
+        self.steps += 1
+        if tenancy in self.forecast.leaving or over.share not in tenancy.seat.charged:
+            return False
+        return (
+            over.resource in tenancy.spot.need and over.resource in self.freed(tenancy).need and self.entitled(tenancy)
+        )

@@ -19,6 +19,8 @@ from shoal.scheduler.shares import QueueShare, Seat, Share
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Warn
 
+_PLANNERS: dict[Right, type[Planner]] = {kind.right: kind for kind in (Booking, Guarantee, Fairness)}
+_ROUTINE_STEPS = Budget.PER_SECOND // 5  # a second, for the reviews that nothing has called for
 _CROWD = 32  # with more than this waiting, an idle lease is taken to be of use to somebody
 
 
@@ -179,51 +181,69 @@ class Reclaimer:
         order, claim.since = (previous.turn[1], previous.since) if previous else (next(state.arrivals), planner.now)
         claim.turn = (-1 if isinstance(planner, Fairness) and planner.jumps_ahead else claim.right, order)
         state.hold(claim)
-        state.reviews.set(claim, self._press(claim, planner))
+        if not (previous and claim.is_like(previous)):
+            for changed in filter(None, (previous, claim)):
+                state.disturb(changed)
+        self._set_review(claim, planner)
         self._changed = True
         return claim
+
+    def _set_review(self, claim: Claim, planner: Planner) -> None:
+        """A warning or an eviction is never late. Other reviews share a fixed cost, however many claims there are."""
+        state, now = self._state, planner.now
+        urgent, routine = self._press(claim, planner)
+        affordable = min(urgent, now + len(state.claims) * planner.steps / _ROUTINE_STEPS)
+        if routine < affordable:
+            state.put_off[claim] = routine
+        state.reviews.set(claim, max(affordable, min(urgent, routine)))
 
     def _review(self, claim: Claim, now: float) -> None:
         """Plan the claim anew. This is also how every condition for an eviction is checked at the moment of it."""
         state, demand = self._state, claim.entry.demand
-        state.drop(claim)
         self._changed = True
         if claim.right is Right.RESERVATION:
+            state.drop(claim)
             demand.lapses += 1
             demand.lapsed_until = now + YIELD_WAIT
             return
-        kinds: dict[Right, type[Planner]] = {Right.BOOKING: Booking, Right.GUARANTEE: Guarantee}
+        state.lift(claim)
         for entry in sorted(demand.entries, key=lambda entry: entry.shape.key != claim.entry.shape.key):
             if claim.right is Right.GUARANTEE and not is_owed(
                 entry.seat.leaf, entry.shape, state.forecasts[Right.GUARANTEE]
             ):
                 continue
-            if self.claim(kinds.get(claim.right, Fairness)(state, entry, now, claim)):
+            if self.claim(_PLANNERS[claim.right](state, entry, now, claim)):
                 return
+        state.disturb(claim)
         state.stirred = True
 
-    def _press(self, claim: Claim, planner: Planner) -> float:
-        """Do what is due to the claim's victims, and tell when to look at it again."""
+    def _press(self, claim: Claim, planner: Planner) -> tuple[float, float]:
+        """Do what is due to the claim's victims. Tells when more will be due, and when to look for a better plan."""
         state, now = self._state, planner.now
         for victim in claim.victims:
             if victim.yields:
                 state.ask_back(victim, now)
         asked = [victim.asked for victim in claim.victims if victim.asked is not None]
-        waits = [start + wait for start in asked for wait in (PROMPT, YIELD_WAIT) if start + wait > now]
-        if isinstance(planner, Guarantee):
-            doomed = [v for v in claim.victims if planner.must_be_evicted(v) and v.lease.request.preemptible]
-            state.unwanted.update((victim, None) for victim in doomed if state.is_untold(victim))
-            running = [victim for victim in doomed if victim not in state.unwanted]
-            deadlines = [self._warn(victim, planner) for victim in running]
-            if running and max(deadlines) > now:
-                waits.append(max(deadlines))
-            elif len(doomed) == len(claim.victims):
-                for victim in running:
-                    state.evict(victim, _why(claim.entry, victim), preempted=True)
-            if not claim.victims:  # it rides on the evictions of other claims
-                beside = [other for hold in claim.holds for other in hold.spot.node.tenancies.values()]
-                waits += [other.deadline for other in beside if other.deadline is not None and other.deadline > now]
-        return min(waits, default=now + (YIELD_WAIT if claim.victims or isinstance(planner, Guarantee) else PROMPT))
+        slow, overdue = ([start + wait for start in asked if start + wait > now] for wait in (PROMPT, YIELD_WAIT))
+        if not isinstance(planner, Guarantee):
+            return math.inf, min((*slow, *overdue), default=now + (YIELD_WAIT if claim.victims else PROMPT))
+        due = overdue + self._warn_or_evict(claim, planner)
+        return min(due, default=math.inf), min(slow, default=math.inf if due else now + YIELD_WAIT)
+
+    def _warn_or_evict(self, claim: Claim, planner: Guarantee) -> list[float]:
+        """Gives the deadlines that the claim waits for."""
+        state, now = self._state, planner.now
+        if not claim.victims:  # it rides on the evictions of other claims
+            beside = [other for hold in claim.holds for other in hold.spot.node.tenancies.values()]
+            return [other.deadline for other in beside if other.deadline is not None and other.deadline > now]
+        doomed = [v for v in claim.victims if planner.must_be_evicted(v) and v.lease.request.preemptible]
+        state.unwanted.update((victim, None) for victim in doomed if state.is_untold(victim))
+        running = [victim for victim in doomed if victim not in state.unwanted]
+        if (last := max([self._warn(victim, planner) for victim in running], default=now)) > now:
+            return [last]
+        for victim in running if len(doomed) == len(claim.victims) else ():
+            state.evict(victim, _why(claim.entry, victim), preempted=True)
+        return []
 
     def _warn(self, victim: Tenancy, planner: Guarantee) -> float:
         deadline = planner.standing_deadline(victim)

@@ -218,7 +218,7 @@ class Right(IntEnum):
 class Claim:
     """Room held for one lease, or one gang, until the leases that are in the way have gone."""
 
-    __slots__ = ("entry", "holds", "refusal", "right", "since", "starts", "turn", "victims")
+    __slots__ = ("entry", "holds", "refusal", "right", "since", "stalled", "starts", "turn", "victims")
 
     def __init__(self, entry: Entry, right: Right, spots: list[Spot], victims: list[Tenancy]) -> None:
         self.entry = entry
@@ -230,6 +230,23 @@ class Claim:
         self.since = 0.0  # when it was first made; renewing it keeps that and its turn
         self.starts = math.inf  # for a reservation, when time limits will have freed its room
         self.refusal: Excess | None = None  # the ceiling that last kept it from starting
+        self.stalled: dict[Claim, None] | None = None  # where in `State.stalled` it is
+
+    def unstall(self) -> None:
+        if self.stalled:
+            del self.stalled[self]
+            self.stalled = None
+
+    def is_like(self, other: Claim) -> bool:
+        """Whether it holds the same room, and takes the same leases that are not ending anyway."""
+        ours, theirs = (
+            (
+                [hold.spot for hold in claim.holds],
+                {lease for lease in claim.victims if not (lease.ending or lease.released)},
+            )
+            for claim in (self, other)
+        )
+        return ours == theirs and self.turn == other.turn
 
 
 class Hold:

@@ -41,6 +41,7 @@ class State(Ledger):
             if alike and alike[0].shape.need == old.shape.need and claim.right is not Right.RESERVATION:
                 claim.entry = alike[0]
                 self.reviews.set(claim, now)
+                self.put_off.pop(claim, None)
             else:
                 self.drop(claim)
 
@@ -348,7 +349,23 @@ class State(Ledger):
             self._promise(claim, 1)
 
     def drop(self, claim: Claim) -> None:
+        self.lift(claim)
+        self.disturb(claim)
+
+    def disturb(self, claim: Claim) -> None:
+        """It has come, gone or changed, so the reviews of the claims beside it can be put off no longer."""
+        if self.put_off:
+            spots = [hold.spot for hold in claim.holds] + [victim.spot for victim in claim.victims]
+            for node in dict.fromkeys(spot.node for spot in spots):
+                for hold in node.holds:
+                    if (due := self.put_off.pop(hold.claim, None)) is not None:
+                        self.reviews.set(hold.claim, due)
+
+    def lift(self, claim: Claim) -> None:
+        """Drop a claim that may be made again at once."""
         entry = claim.entry
+        claim.unstall()
+        self.put_off.pop(claim, None)
         del self.claims[claim]
         entry.demand.claims.remove(claim)
         self.ripe.pop(claim, None)
