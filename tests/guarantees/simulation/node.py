@@ -229,13 +229,13 @@ class Life:
         self.leases[start.lease] = start, started
         if start.holder:
             self.tell(start.holder, encode(Granted(start.need, start.lease, started.worker, Address())))
-        self.uplink.send(started)
+        self.uplink.send(started, keep=not start.holder)
 
     def end_lease(self, lease, ending):
         if self.alive and lease in self.leases:
             start, _ = self.leases.pop(lease)
             self._judge.on_over(self.node, lease)
-            self.uplink.send(LeaseEnded(lease, ending, used=True))
+            self.uplink.send(LeaseEnded(lease, ending, used=True), keep=not start.holder)
             if start.holder and ending.cause is not Cause.RELEASED:
                 self.tell(start.holder, encode(Ended(lease, 0, ending)))
 
