@@ -47,8 +47,9 @@ class Keeper:
 
 class Keepers:
     def __init__(self, spared: set[int]) -> None:
-        """`spared` is kept equal to the ids of all living keepers."""
+        """`spared` is kept equal to the ids of all living keepers, together with others that are given the same set."""
         self.pids = spared
+        self._own: set[int] = set()
         self._loop = asyncio.get_running_loop()
         self._idle: list[Keeper] = []  # the most recently used is last
         self._unused = 0  # how many at its start have been idle since the timer was set
@@ -93,6 +94,7 @@ class Keepers:
     def adopt(self, pid: int) -> Keeper:
         keeper = Keeper(pid)
         self.pids.add(pid)
+        self._own.add(pid)
         self._loop.add_reader(keeper.pidfd, self.on_gone, keeper)
         return keeper
 
@@ -117,6 +119,7 @@ class Keepers:
         self._loop.remove_reader(keeper.pidfd)
         os.close(keeper.pidfd)
         self.pids.discard(keeper.pid)
+        self._own.discard(keeper.pid)
 
     def _dismiss_unused(self) -> None:
         unused, self._idle = self._idle[: self._unused], self._idle[self._unused :]
@@ -127,9 +130,9 @@ class Keepers:
 
     def close(self, busy: set[int]) -> None:
         """End all but the busy ones."""
-        for pid in self.pids - busy:
+        for pid in self._own - busy:
+            self.pids.discard(pid)
             with contextlib.suppress(ChildProcessError):
                 if not os.waitpid(pid, os.WNOHANG)[0]:
                     os.kill(pid, signal.SIGKILL)
                     os.waitpid(pid, 0)
-        self.pids &= busy

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from shoal import linux
 from shoal.agent import sharing
 from shoal.agent.apps import Account
-from shoal.agent.keeper.terms import Exit
+from shoal.agent.keeper.terms import SHORT_GRACE, Exit
 from shoal.agent.machine.binding import Binding
 from shoal.agent.work.workers import lease_environ
 from shoal.model.messages.attempts import AttemptEnded, OpenJob, StartAttempt
@@ -51,6 +51,7 @@ class Orders:
             "environ": common[1],
             "variables": [f"{name}={value}".encode() for name, value in ours.items()],
             "folder": folder,
+            "other_folders": [],
             "umask": command.umask & 0o777,
             "account": (account.uid, account.gid, account.groups) if account else None,
             "cores": self._binding.cores(attempt.gpus, attempt.resources.cpus),
@@ -58,7 +59,8 @@ class Orders:
             "log": log,
             "terminal": log is None and command.terminal is not None,
             "snapshot": snapshot,
-            "tied": self._tied or log is None,  # a foreground job's streams pass through the agent
+            # A foreground job's streams pass through the agent.
+            "tied": SHORT_GRACE if self._tied or log is None else None,
         }
 
     def _inherited(self, job: OpenJob, folder: bytes, replaced: Iterable[str]) -> bytes:

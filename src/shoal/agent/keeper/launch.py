@@ -88,9 +88,10 @@ class _Command:
     def spawn(self, order: Order, streams: list[int]) -> int:
         name, node = order["argv"][0], order["node"]
         try:
-            os.chdir(order["folder"])
+            _enter(order["folder"], *order["other_folders"])
         except OSError as error:
-            advice = ". Submit from a folder that the nodes share, or use --snapshot" * (error.errno == errno.ENOENT)
+            of_job = error.errno == errno.ENOENT and order["job"] > 0
+            advice = ". Submit from a folder that the nodes share, or use --snapshot" * of_job
             text = f"could not enter {os.fsdecode(order['folder'])!r} on {node}: {error.strerror}{advice}"
             raise CannotStart(text, 126) from None
         try:
@@ -105,6 +106,15 @@ class _Command:
             ) from None
 
 
+def _enter(folder: bytes, *others: bytes) -> None:
+    try:
+        os.chdir(folder)
+    except OSError:
+        if not others:
+            raise
+        _enter(*others)
+
+
 def _find(name: bytes, path: bytes) -> bytes:
     """As a shell does: the first that can be run, or else one that cannot, so that the error says why."""
     if b"/" in name:
@@ -114,4 +124,4 @@ def _find(name: bytes, path: bytes) -> bytes:
         for folder in folders:
             if os.access(candidate := (folder or b".") + b"/" + name, mode) and not os.path.isdir(candidate):
                 return candidate
-    raise OSError(errno.ENOENT, "there is no such command on the job's PATH")
+    raise OSError(errno.ENOENT, "there is no such command on its PATH")

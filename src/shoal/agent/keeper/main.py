@@ -114,7 +114,7 @@ class _Attempt:
 
     def _fail(self, text: str, code: int | None) -> None:
         self._exit.failure, self._exit.code = text, code
-        self._say(f"the job {text}.")
+        self._say(f"the command {text}.")
 
     def _point_out_results(self) -> None:
         if folder := self._order["snapshot"]:
@@ -139,7 +139,7 @@ class _Attempt:
         poll.register(self._signals, select.POLLIN)
         if log:
             poll.register(log.pipe, select.POLLIN)
-        if self._order["tied"]:
+        if self._order["tied"] is not None:
             poll.register(_AGENT, select.POLLIN)
         timeout: float | None = _AT_ONCE
         recorded = False
@@ -160,7 +160,7 @@ class _Attempt:
                     self._on_signal(signum)
             if _AGENT in ready:
                 poll.unregister(_AGENT)
-                self._stop(SHORT_GRACE)
+                self._stop(self._order["tied"])
             timeout = self._kill_if_due() or (None if recorded else _AT_ONCE)
         while log and select.select([log.pipe], [], [], 0)[0]:
             log.copy()

@@ -18,11 +18,12 @@ if TYPE_CHECKING:
     class Order(TypedDict):
         """Travels with descriptors: the record, then three streams if there is no log, then the snapshot if any."""
 
-        job: int
+        job: int  # negative for a command of the lease API
         argv: list[bytes]
         environ: bytes  # NAME=VALUE for what is the same in all the job's attempts, with null bytes between
         variables: list[bytes]  # and for the rest
         folder: bytes
+        other_folders: list[bytes]  # tried in turn if that cannot be entered
         umask: int
         account: tuple[int, int, list[int]] | None
         cores: tuple[int, ...]
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
         log: str | None
         terminal: bool
         snapshot: str | None  # the user's own folder, to unpack it in
-        tied: bool  # whether it ends when its agent does
+        tied: float | None  # if it ends when its agent does, its grace then
 
 
 # Real-time signals, by number because C libraries disagree on the first.
