@@ -38,7 +38,7 @@ class _Wait:
     since: float
     judged: float = -math.inf
     hopeless_since: float = math.inf
-    told: str = ""  # the advice that it was last explained with, if it has been
+    told: tuple[str, ...] = ()  # the advice that it has been explained with
 
 
 class LongWaits(Part):
@@ -65,13 +65,15 @@ class LongWaits(Part):
                 self._judge(sorted(old, key=lambda wait: wait.judged)[:_MAX_JUDGED])
 
     def _judge(self, waits: list[_Wait]) -> None:
-        cluster = self._cluster
+        cluster, settings = self._cluster, self._cluster.scheduler.config.scheduler
         # A pool replaces its nodes, and an administrator who drains one is taken to resume it.
         nodes = [member for name, member in cluster.nodes.items() if name not in cluster.guests]
         away = [member.name for member in nodes if member.id not in cluster.members]
         closed = away + [member.name for member in nodes if member.draining]
         kept, moving = self._survey()
-        said = {(_asker(wait.request).app, _name(wait.request), wait.told) for wait in self._waits.values()}
+        said = {
+            (_asker(wait.request).app, _name(wait.request), it) for wait in self._waits.values() for it in wait.told
+        }
         plans: dict[Hashable, bool] = {}
         for wait in takewhile(lambda _: len(plans) < _MAX_PLANS, waits):
             wait.judged, request, asker = cluster.now, wait.request, _asker(wait.request)
@@ -82,14 +84,16 @@ class LongWaits(Part):
                 advice = self._on_hopeless(wait, "No node that is up could hold it.", "rejoin_timeout")
             elif self._is_walled_in(asker, kept, plans):
                 advice = "The room that it needs is held by actors or placement groups that only you can end."
-                advice = self._on_hopeless(wait, advice, "stall_timeout" if rebuilds else "")
+                ends = rebuilds and settings.stall_timeout and asker.app not in moving  # a task may yet end an actor
+                advice = self._on_hopeless(wait, advice, "stall_timeout" if ends else "")
             else:
                 wait.hopeless_since = math.inf
                 advice = "" if asker.app in moving else "It starts when there is room."
             if advice and (asker.app, _name(request), advice) not in said:
                 said.add((asker.app, _name(request), advice))
                 self._explain(request, advice, rebuilds=rebuilds)
-            wait.told = advice or wait.told
+            if advice not in wait.told:
+                wait.told += (advice,)
 
     def _survey(self) -> tuple[dict[bytes | str, set[int]], set[bytes]]:
         """The leases of actors and groups, by application or if detached by user; and those that have running tasks."""
@@ -125,7 +129,7 @@ class LongWaits(Part):
         app, limit = cluster.apps[asker.app], getattr(cluster.scheduler.config.scheduler, setting, 0)
         # What is detached waits as a job does, and a group keeps the bundles that it has.
         lasting = (app.driver is None and not isinstance(asker, Pool)) or (isinstance(asker, Group) and asker.was_ready)
-        if not limit or lasting or app.program.wait_if_infeasible or request.max_wait is not None:
+        if not setting or lasting or app.program.wait_if_infeasible or request.max_wait is not None:
             wait.hopeless_since = math.inf
             return cause
         wait.hopeless_since = min(wait.hopeless_since, cluster.now)
