@@ -76,6 +76,16 @@ def test_a_rebuilding_waits_for_room_that_a_task_holds_unless_that_task_waits_fo
     assert get(reader) == 1
 
 
+def test_a_task_that_reads_a_lost_value_by_a_future_lends_its_cpus_to_the_rebuilding(cluster, board):
+    doomed = cluster.add_node(num_cpus=4)
+    done(ref := near(doomed, run, num_cpus=4).remote(large, 1))
+    reader = on("safe", run, num_cpus=4).remote(lambda: (shoal.wait([ref]) and board.hold()) or ref.future().result())
+    board.wait("task")
+    cluster.remove_node(doomed)
+    board.release()
+    assert get(reader) == large(1)
+
+
 def test_what_only_a_node_that_stays_away_could_hold_is_explained_and_then_fails(cluster, board, is_told):
     rare = cluster.add_node(name="rare", num_cpus=4, resources={"rare": 10})
     read, unread = (on("rare", run).remote(large, n) for n in range(2))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.runtime.blocking import Blocking
 from shoal.runtime.objects import Objects, Ref
+from shoal.runtime.places import spare_of
 from shoal.runtime.values import Values
 from shoal.wire.reactor import Reactor
 
@@ -72,7 +73,8 @@ class Futures:
         encoded, obstacle = self._values.transfers.pursue(encoded)
         if obstacle is not None:  # other futures must not wait behind it
             again = partial(self._hand_to_thread, lambda ref: self._settle(future, encoded), obstacle)
-            self._reactor.run(self._objects.when_ready, obstacle, again)
+            rebuilding = obstacle is spare_of(encoded)  # which may need this task's CPUs
+            self._reactor.run(self._when_ready if rebuilding else self._objects.when_ready, obstacle, again)
         elif future.set_running_or_notify_cancel():
             try:
                 future.set_result(self._values.open(encoded))
