@@ -134,6 +134,7 @@ class Pools(Part):
         pool = self._pool_of.get(lease)
         if pool and pool.holder == holder:
             del pool.held[lease], self._pool_of[lease]
+            self._adopted.discard(lease)
             if lease in self._rooms.leases:
                 self._released[lease] = holder
 
@@ -205,7 +206,6 @@ class Pools(Part):
         self.lending.unblock(lease.id)
         self._released.pop(lease.id, None)
         self._overdue.pop(lease.id, None)
-        self._adopted.discard(lease.id)
 
     def before_pass(self) -> None:
         self.lending.tick()
@@ -236,6 +236,7 @@ class Pools(Part):
         for pool in self.by_holder.pop(process, {}).values():
             self._rooms.withdraw(pool)
             self._cluster.allowances.give_back(pool)
+            self._adopted.difference_update(pool.held)
             for id in pool.held:
                 del self._pool_of[id]
                 if lease := self._rooms.leases.get(id):
