@@ -147,3 +147,15 @@ def test_these_go_one_at_a_time(batching, options):
     world.ann.submit(array=range(20), **options)
     world.run_out()
     assert (len(world.ran), world.timers) == (20, [])
+
+
+def test_a_batch_is_lost_whole_with_its_node_and_only_what_ran_is_charged(batching):
+    world = batching(cpus=1, rejoin_timeout=100)
+    id, index = world.mid_batch()
+    size = 1 + len(world.processes[f"{id}_{index}"].followers)
+    world.timers.clear()
+    world.cut(world.nodes["a"])
+    world.step(100)
+    lost = [each for each in world.ann.elements(id) if each.state is JobState.FAILED]
+    assert len(lost) == size and all("did not come back" in each.reason for each in lost)
+    assert world.ann.usage()[0].lost_cpu_hours * 3600 == pytest.approx(100, abs=0.1)

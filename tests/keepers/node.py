@@ -90,8 +90,9 @@ class Node:
         if isinstance(message, Join):
             self.here = message.attempts
         elif isinstance(message, Report):
-            for payload in message.unsaved:
+            for _, payload in message.unsaved:
                 self._take(payload)
+            self.count = message.count
         else:
             self.count += 1
             for report in message.reports if isinstance(message, BatchEnded) else [message]:
