@@ -282,5 +282,6 @@ class Life:
 
     def lose(self, node):
         self.lost.add(node)
+        self.uplink.losses.append(node)
         for process in list(self.processes.values()):
             self._world.after(0, process.on_node_lost, node)

@@ -77,6 +77,7 @@ class Post:
     def lose(self, node: bytes) -> None:
         if node != self.node and node not in self.lost:
             self.lost.add(node)
+            self.head.losses.append(node)
             for callback in self.on_node_lost:
                 callback(node)
             asyncio.get_running_loop().call_soon(self._announce_loss, node)

@@ -60,6 +60,7 @@ class Uplink:
         self._write: Callable[[bytes], None] | None = None
         self._lasting = True
         self.away = True
+        self.losses: list[bytes] = []  # of nodes, heard of since the head last saved
 
     @property
     def is_whole(self) -> bool:
@@ -103,11 +104,12 @@ class Uplink:
     def open(self, write: Callable[[bytes], None], holdings: Holdings, *, lasting: bool) -> None:
         """Call this on `Joined`. A head that is not `lasting` saves nothing, and is never replaced."""
         self._write, self._lasting, self.away = write, lasting, False
-        write(encode(Report([(kept.number, kept.payload) for kept in self._kept], self._count, holdings)))
+        write(encode(Report([(kept.number, kept.payload) for kept in self._kept], self._count, holdings, self.losses)))
         if not lasting:
             self.on_received(Received(self._count))
 
     def on_received(self, message: Received) -> None:
+        self.losses.clear()
         if message.count >= self._dropped:
             self._dropped = 0
         while self._kept and self._kept[0].number < message.count:

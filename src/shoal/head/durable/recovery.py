@@ -75,8 +75,9 @@ class Recovery:
         return not self.has_reported(node) and self._joins.pop(node) is not None
 
     def finish(self) -> list[bytes]:
-        """Gives the nodes that have joined too late to count."""
+        """Gives the nodes that have joined and do not count."""
         head, cluster = self._head, self._cluster
+        self._uphold_losses()
         absent = self._restore_nodes()
         holdings = {node: report.holdings for node, report in self._reports.items()}
         cluster.scheduler.restore_usage(head.usage.load(), cluster.now)
@@ -92,6 +93,20 @@ class Recovery:
         self._resume(holdings)
         self._bury_the_dead()
         return [node for node in self._joins if node not in self._reports]
+
+    def _uphold_losses(self) -> None:
+        """A node never again hears one that it was told is lost, so the two cannot both stay.
+
+        It is believed about the other only if it could speak for all the other's users anyway.
+        """
+        for node, report in list(self._reports.items()):
+            for lost in report.losses:
+                if node in self._reports and lost in self._reports:
+                    witness, accounts = self._joins[node][0], self._joins[lost][0].accounts
+                    believed = witness.name not in self._cluster.guests and (
+                        witness.accounts is None or (accounts is not None and set(accounts) <= set(witness.accounts))
+                    )
+                    del self._reports[lost if believed else node]
 
     def _restore_nodes(self) -> list[Member]:
         """Gives those that were present and have not come back."""
