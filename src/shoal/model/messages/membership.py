@@ -58,7 +58,7 @@ class Report(Message):
     unsaved: list[tuple[int, bytes]]  # those that a journal may need, each with its number
     count: int  # of all that it has sent
     holdings: Holdings
-    losses: list[bytes] = []  # the nodes that the last head said were lost, and may not have saved as such
+    losses: list[bytes]  # the nodes that the last head said were lost, and may not have saved as such
 
 
 class Received(Message):
