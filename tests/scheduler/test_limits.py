@@ -97,16 +97,6 @@ def test_a_request_is_given_up_after_its_longest_wait():
     assert cluster.release(lease) == []
 
 
-def test_a_request_that_outwaits_others_is_given_up_only_once_no_node_that_is_up_could_hold_it():
-    cluster = Cluster().node("big", cpus=2).node("small", cpus=1)
-    cluster.start("app", 2)
-    id = cluster.ask("app", 2, max_wait=5, outwaits_others=True)
-    assert cluster.run() == cluster.wait(5) == cluster.wait(5) == []
-    cluster.scheduler.lose_node("big", cluster.now)
-    (action,) = cluster.wait(5)
-    assert isinstance(action, GiveUp) and action.request.id == id
-
-
 def test_the_minimum_allocation_rounds_requests_up():
     cluster = Cluster(min_allocation={"cpus": 1, "memory": "1GiB"}).node(cpus=4, gib=8)
     assert cluster.start("app", 0.5, gib=1.5)[0].resources == size(1, gib=2)
@@ -218,3 +208,15 @@ def test_a_queue_borrows_while_only_firm_work_keeps_its_firm_request_out():
     cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node(cpus=8)
     assert len(cluster.start("a", 2, count=3, preemptible=False)) == 2
     assert len(cluster.start("a", 1, count=10)) == 4
+
+
+def test_a_request_is_stranded_by_nodes_that_are_gone_and_never_by_what_its_queue_uses():
+    cluster = Cluster(queue("app", "50%", max="50%")).node("one", cpus=4).node("two", cpus=4)
+    cluster.start("app", 4)
+    ordinary, idle = cluster.ask("app", 3), cluster.ask("app", 1, opportunistic=True)
+    cluster.run()
+    assert not any(cluster.scheduler.is_stranded(id, []) for id in (ordinary, idle))
+    cluster.scheduler.lose_node("two", cluster.now)
+    assert not cluster.scheduler.is_stranded(ordinary, [])
+    assert cluster.scheduler.is_stranded(ordinary, ["two"])  # half of what is left is too little
+    assert not cluster.scheduler.is_stranded(idle, ["two"])

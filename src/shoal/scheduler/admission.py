@@ -3,7 +3,8 @@
 from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from itertools import count
+from functools import lru_cache
+from itertools import accumulate, count
 
 from shoal.model.config import Config
 from shoal.model.errors import AdmissionError
@@ -12,6 +13,12 @@ from shoal.scheduler.records import App
 
 def _rank(app: App) -> tuple[int, int]:
     return -app.priority, app.arrival
+
+
+@lru_cache(maxsize=4096)
+def _lineage(queue: str) -> tuple[str, ...]:
+    """The names of the queues from the top down to this one."""
+    return tuple(accumulate(queue.split("."), "{}.{}".format))
 
 
 class Admission:
@@ -34,7 +41,7 @@ class Admission:
             if most is not None and present >= most and not restored:
                 raise AdmissionError(f"{who} has {present} applications and allows {most}. Try again when one ends.")
         app = self.apps[id] = App(id, user, leaf.name, priority, next(self._arrivals))
-        self.admitted.update(self._queues(app))
+        self._count_in(app, 1)
         if self.obstacle(app):
             self._hold(app)
         else:
@@ -61,10 +68,10 @@ class Admission:
 
     def remove(self, app: App) -> None:
         del self.apps[app.id]
-        self.admitted.subtract(self._queues(app))
+        self._count_in(app, -1)
         self._presumed.pop(app, None)
         if app.running:
-            self._running.subtract([*self._queues(app), (app.queue, app.user)])
+            self._set_running(app, False)
         else:
             self._stop_holding(app)
 
@@ -106,7 +113,9 @@ class Admission:
 
     def _set_running(self, app: App, running: bool) -> None:
         app.running = running
-        (self._running.update if running else self._running.subtract)([*self._queues(app), (app.queue, app.user)])
+        for key in (*_lineage(app.queue), (app.queue, app.user)):
+            self._running[key] += 1 if running else -1
 
-    def _queues(self, app: App) -> list[str]:
-        return [queue.name for queue in self.config.path(self.config.by_name[app.queue])]
+    def _count_in(self, app: App, sign: int) -> None:
+        for queue in _lineage(app.queue):
+            self.admitted[queue] += sign

@@ -82,9 +82,9 @@ def _with_guaranteed(entry: Entry, host: QueueShare, use: Use) -> Use:
     return both
 
 
-def lasting_excess(entry: Entry) -> Excess | None:
-    """A ceiling that the entry breaks even in an empty queue, with every node present."""
-    leaf = entry.partition.queues_in_full[entry.seat.app.queue]
+def lasting_excess(entry: Entry, *, in_full: bool = True) -> Excess | None:
+    """A ceiling that the entry breaks even in an empty queue: with every node present, or with those that are."""
+    leaf = entry.partition.queues_in_full[entry.seat.app.queue] if in_full else entry.seat.leaf
     return next(_excesses(entry, leaf, entry.shape.need, lambda share: {}), None)
 
 

@@ -94,14 +94,7 @@ class Passes:
         if state.give_ups.next() > now:
             return False
         censuses: dict[Shape, str] = {}
-        due = []
-        for demand in list(state.give_ups.due(now)):
-            if demand.request.outwaits_others and (
-                demand.waits or any(entry.shape.nodes & entry.partition.pool.open for entry in demand.entries)
-            ):
-                state.restart_patience(demand, now)
-            else:
-                due.append(demand)
+        due = list(state.give_ups.due(now))
         # All are explained first: a withdrawal can lift the verdict on another.
         for demand, why in [(demand, why_waiting(state, demand, censuses)) for demand in due]:
             state.actions.append(GiveUp(demand.request, f"It waited {demand.request.max_wait:g} s. {why}"))

@@ -21,6 +21,7 @@ from shoal.scheduler.types import Warn
 
 _PLANNERS: dict[Right, type[Planner]] = {kind.right: kind for kind in (Booking, Guarantee, Fairness)}
 _ROUTINE_STEPS = Budget.PER_SECOND // 5  # a second, for the reviews that nothing has called for
+_FEW = 8  # requests of one application, beyond one for each node, that are planned without a look at all nodes first
 _CROWD = 32  # with more than this waiting, an idle lease is taken to be of use to somebody
 
 
@@ -107,7 +108,9 @@ class Reclaimer:
             for seat in map(itemgetter(-1), share.line()):
                 if not (seat.offer | seat.parked) & owed:
                     continue
-                self._budget.spend(2 + len(seat.lanes) // 4)
+                self._budget.spend(1 + len(seat.lanes) // 4)
+                if seat.waiting == 1 and not self._wants(seat.fronts[0][-1], Right.GUARANTEE):
+                    continue  # as most jobs of a backlog, which have made their claims
                 closed = {shape for shape in seat.lanes if not shape.bit & owed}
                 for entry in seat.entries(closed):
                     self._budget.spend(5)
@@ -137,7 +140,10 @@ class Reclaimer:
 
     def _serve_fairness(self, partition: Partition, seat: Seat, now: float) -> None:
         alone = seat.uses_all_of(partition.root)
-        for lane in seat.lanes.values():
+        reach = None  # the shapes that are worth a plan, once that is worth finding out
+        for shape, lane in seat.lanes.items():
+            if reach is not None and not shape.bit & reach:
+                continue
             soon = math.inf  # the best priority of those whose turn is about to come, which no worse one may pass
             for place in lane:
                 entry: Entry = place[-1]
@@ -155,6 +161,14 @@ class Reclaimer:
                         self._agenda.append(partial(self._serve_fairness, partition, seat))
                         return
                     claimed = bool(self.claim(Fairness(self._state, entry, now)))
+                if not claimed and seat.waiting > _FEW + len(partition.pool.nodes):
+                    planner = Fairness(self._state, entry, now)
+                    reach = planner.within_reach(seat.leaf.wanted) if reach is None else reach
+                    self._give_up(planner)
+                    if not reach:
+                        return
+                    if not shape.bit & reach:
+                        break
                 if not claimed and not entry.demand.held and not entry.shape.key.yields:
                     break  # those behind it have no better right
 
@@ -170,10 +184,10 @@ class Reclaimer:
         """Hold room by the planner's plan, if it finds one."""
         state, demand = self._state, planner.entry.demand
         claim = planner.plan()
-        self._budget.spend(planner.steps)
         if claim is None:
-            self._retry_at = min(self._retry_at, planner.retry_at)
+            self._give_up(planner)
             return None
+        self._budget.spend(planner.steps)
         weakest = max(demand.claims, key=lambda other: other.right, default=None)
         if weakest and (weakest.right is Right.RESERVATION or len(demand.claims) >= demand.count):
             state.drop(weakest)
@@ -187,6 +201,10 @@ class Reclaimer:
         self._set_review(claim, planner)
         self._changed = True
         return claim
+
+    def _give_up(self, planner: Planner) -> None:
+        self._budget.spend(planner.steps)
+        self._retry_at = min(self._retry_at, planner.retry_at)
 
     def _set_review(self, claim: Claim, planner: Planner) -> None:
         """A warning or an eviction is never late. Other reviews share a fixed cost, however many claims there are."""

@@ -36,7 +36,7 @@ class Reserver:
         before = len(partition.reservations)
         for leaf in partition.root.leaves():
             self._budget.spend(8)
-            first = self._first_elsewhere(leaf, entry) if leaf.reservations else next(leaf.seats()).heads()[0]
+            first = self._first_elsewhere(leaf, entry) if leaf.reservations else next(leaf.seats()).fronts[0][-1]
             if first and first.demand is not entry.demand:
                 self.reserve(first, now, against_firm=leaf is entry.seat.leaf and not entry.shape.key.preemptible)
             if leaf is entry.seat.leaf or len(partition.reservations) >= most:

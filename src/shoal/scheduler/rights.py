@@ -75,6 +75,27 @@ class _Asking(Planner):
         use = self.forecast.least if self.right is Right.GUARANTEE else self.forecast.use
         return all(queue.level(use(queue)) > 1 for queue in queues)
 
+    def _might_be_entitled(self, tenancy: Tenancy) -> bool:
+        """True for every lease that a plan for any of the asker's shapes could take."""
+        return tenancy.yields
+
+    def _at_best(self, node: Node, room: Room) -> Room | None:
+        """`room` with all that might be taken. None where CPUs are sublet, which makes it depend on who asks."""
+        at_best = room.copy()
+        for tenancy in node.tenancies.values():
+            if tenancy.lent or tenancy.loans or tenancy.blocked:
+                return None
+            if tenancy not in self.forecast.leaving and self._might_be_entitled(tenancy):
+                at_best.add(tenancy.spot)
+        self.steps += 2 * len(node.tenancies)
+        return at_best
+
+    def _reach_of_nodes(self, among: int) -> Counter[int]:
+        """The nodes, counted by which of these shapes they might take."""
+        shapes, pool = self.entry.partition.shapes, self.entry.partition.pool
+        rooms = (self._at_best(node, self.room(node)) for node in pool.each(pool.open))
+        return Counter(among if room is None else among & shapes.fitting(room) for room in rooms)
+
 
 class Booking(_Asking):
     right = Right.BOOKING
@@ -187,24 +208,9 @@ class Guarantee(_Asking):
         at_best = self._at_best(node, room)
         return at_best is not None and bool(node.lacks(at_best, part))
 
-    def _at_best(self, node: Node, room: Room) -> Room | None:
-        """`room` with all that might be taken. None where CPUs are sublet, which makes it depend on who asks."""
-        at_best = room.copy()
-        for tenancy in node.tenancies.values():
-            if tenancy.lent or tenancy.loans or tenancy.blocked:
-                return None
-            if tenancy not in self.forecast.leaving and self._might_be_entitled(tenancy):
-                at_best.add(tenancy.spot)
-        self.steps += 2 * len(node.tenancies)
-        return at_best
-
     def within_reach(self, among: int) -> int:
         """Those of these shapes for which its leaf might make a plan: one look at each node answers for them all."""
-        shapes, pool = self.entry.partition.shapes, self.entry.partition.pool
-        nodes: Counter[int] = Counter()  # by the shapes that they might take
-        for node in pool.each(pool.open):
-            at_best = self._at_best(node, self.room(node))
-            nodes[among if at_best is None else among & shapes.fitting(at_best)] += 1
+        shapes, nodes = self.entry.partition.shapes, self._reach_of_nodes(among)
         reach = reduce(or_, nodes, 0)
         for shape in shapes.each(reach):
             spread = shape.key.strategy is Strategy.STRICT_SPREAD
@@ -251,12 +257,22 @@ class Fairness(_Asking):
             return None
         return super().price(tenancy)
 
+    def _safe_until(self, tenancy: Tenancy) -> float:
+        """A lease that was long waited for is left alone for a while, or turns would be too short to use."""
+        return tenancy.lease.start + min(tenancy.waited, TURN if tenancy.seat is self.entry.seat else SLICE)
+
+    def _might_be_entitled(self, tenancy: Tenancy) -> bool:
+        return tenancy.yields and (tenancy.seat is not self.entry.seat or self._has_come(self._safe_until(tenancy)))
+
+    def within_reach(self, among: int) -> int:
+        """Those of these shapes for which its application might make a plan."""
+        if self.home or self.entry.partition.reservations:  # then the room depends on the request
+            return among
+        return reduce(or_, self._reach_of_nodes(among), 0)
+
     def entitled(self, tenancy: Tenancy) -> bool:
-        entry = self.entry
-        own = tenancy.seat is entry.seat
-        # A lease that was long waited for is left alone for a while, or turns would be too short to use.
-        safe_until = tenancy.lease.start + min(tenancy.waited, TURN if own else SLICE)
-        if own:
+        entry, safe_until = self.entry, self._safe_until(tenancy)
+        if tenancy.seat is entry.seat:
             return self._has_come(max(safe_until, starves_at(entry.demand, TURN)))
         if tenancy.guest > entry.shape.key.guest:
             return True

@@ -280,7 +280,7 @@ class UserShare(Share):
 class Seat(Share):
     """One application in one partition."""
 
-    __slots__ = ("app", "charged", "fifo", "lanes", "last_node", "last_spread", "leaf", "user")
+    __slots__ = ("app", "charged", "fifo", "fronts", "lanes", "last_node", "last_spread", "leaf", "user")
 
     def __init__(self, leaf: QueueShare, app: App) -> None:
         self.user = leaf.user(app.user)
@@ -289,6 +289,7 @@ class Seat(Share):
         self.leaf = leaf
         self.charged: tuple[Share, ...] = self.path  # everyone that its leases count against
         self.lanes: dict[Shape, list[Place]] = {}  # its waiting entries, each lane in order
+        self.fronts: list[Place] = []  # the first of each lane, in order
         self.last_spread = -1  # the place of the node that its spread requests got last
         self.last_node = 0  # the bit of the node that its opportunistic requests got last
         self.configure()
@@ -320,7 +321,11 @@ class Seat(Share):
         shape, leaf = entry.shape, self.leaf
         if lane := self.lanes.get(shape):
             insort(lane, entry.place)
+            if lane[0] is entry.place:
+                del self.fronts[bisect_left(self.fronts, lane[1])]
+                insort(self.fronts, entry.place)
         else:
+            insort(self.fronts, entry.place)
             self.lanes[shape] = [entry.place]
             leaf.lanes[shape] = leaf.lanes.get(shape, 0) + 1
             leaf.wanted |= shape.bit
@@ -331,7 +336,12 @@ class Seat(Share):
     def leave(self, entry: Entry) -> None:
         shape, leaf = entry.shape, self.leaf
         lane = self.lanes[shape]
-        del lane[bisect_left(lane, entry.place)]
+        if lane[0] is entry.place:
+            del lane[0], self.fronts[bisect_left(self.fronts, entry.place)]
+            if lane:
+                insort(self.fronts, lane[0])
+        else:
+            del lane[bisect_left(lane, entry.place)]
         if not lane:
             del self.lanes[shape]
             self.offer &= ~shape.bit
@@ -348,13 +358,10 @@ class Seat(Share):
 
     def first(self, wanted: int) -> Entry | None:
         wanted &= self.offer
-        best: Place = ()
-        for shape, lane in self.lanes.items():
-            if shape.bit & wanted and (not best or lane[0] < best):
-                best = lane[0]
-        if best:
-            entry: Entry = best[-1]
-            return entry
+        for place in self.fronts:
+            entry: Entry = place[-1]
+            if entry.shape.bit & wanted:
+                return entry
         self.offer ^= wanted
         return None
 
@@ -363,7 +370,7 @@ class Seat(Share):
 
     def heads(self) -> list[Entry]:
         """The first entry of each shape, in order."""
-        return [place[-1] for place in sorted([lane[0] for lane in self.lanes.values()])]
+        return [place[-1] for place in self.fronts]
 
     def entries(self, closed: set[Shape]) -> Iterator[Entry]:
         """Its entries in order, passing over the shapes that the caller adds to `closed`."""

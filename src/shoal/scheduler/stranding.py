@@ -5,7 +5,7 @@ from collections.abc import Collection
 from shoal.model.placement import Placement
 from shoal.scheduler.entries import all_candidates
 from shoal.scheduler.gangs import fits_when_empty
-from shoal.scheduler.limits import excess
+from shoal.scheduler.limits import lasting_excess
 from shoal.scheduler.records import Demand, Entry
 from shoal.scheduler.state import State
 
@@ -17,7 +17,7 @@ def is_stranded(state: State, demand: Demand, gone: Collection[str]) -> bool:
         pool = entry.partition.pool
         rest = pool.everyone & ~pool.named(Placement(nodes=tuple(gone)))
         # Its queue's ceilings are shares of the nodes that are present, and do not bind inside a job's own lease.
-        if not (rest & ~pool.present or demand.request.home) and excess(entry, entry.shape.need, lambda share: {}):
+        if not (rest & ~pool.present or demand.request.home) and lasting_excess(entry, in_full=False):
             return False
         return fits_when_empty(entry.shape, pool, among=rest)
 

@@ -33,7 +33,6 @@ class Request(Struct, frozen=True):
     opportunistic: bool = False  # it runs on idle room, outside its queue's guarantee, and yields to all other work
     lines_up: bool = True  # as an opportunistic job, it may wait on one node; if not, it waits for room anywhere
     home: int = 0  # the lease of the job that asks, in the same application: its room is used first
-    outwaits_others: bool = False  # `max_wait` begins again for as long as some node that is up could hold it
 
 
 class Lease(Struct, frozen=True):
