@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from shoal.model.config import Config
 from shoal.model.errors import AdmissionError, ConfigError
 from shoal.model.nodes import Gpu, NodeSpec
-from shoal.model.placement import Placement
+from shoal.model.placement import ANYWHERE, Placement
 from shoal.model.resources import UNIT, Resources, to_units
 from shoal.model.text import counted, shown
 from shoal.model.units import parse_duration, parse_number, parse_size
 from shoal.simulator.dates import read_dates
+from shoal.simulator.replay import queue_of
 from shoal.simulator.swf import read_swf
 from shoal.simulator.table import Columns, Row, Table
 from shoal.simulator.types import MAX_JOBS, MAX_NODES, Job, Note
@@ -40,6 +42,9 @@ _JOB_COLUMNS = Columns(
     text=("name", "queue", "user", "group", "gpu_model", "partition"),
     with_units=("memory", "submit", "duration", "time_limit", "max_wait"),
 )
+
+
+_size = lru_cache(maxsize=4096)(parse_size)
 
 
 def _ignore(note: str) -> None:
@@ -91,7 +96,7 @@ def _check_partitions(
 
     def has_partition(job: Job) -> bool:
         try:
-            queue = config.leaf(job.queue) if job.queue else config.default_queue(job.user, job.groups or ())
+            queue = queue_of(config, job.queue, job.user, job.groups)
         except AdmissionError:
             return True  # it is refused for that instead
         return bool(queue.default_partition)
@@ -130,6 +135,7 @@ def _read_csv(path: str | os.PathLike[str], nodes: Sequence[NodeSpec], config: C
         gpus = table.optional(row, "gpus", _cards) or 0
         resources = Resources(table.required(row, "cpus", _units), _memory(table, row), gpus)
         model = "|".join(models.match(name.strip()) for name in table.text(row, "gpu_model").split("|"))
+        placement = Placement(partitions.match(table.text(row, "partition")), gpu_model=model if gpus else "")
         return Job(
             table.required(row, "name", str),
             dates[index] if dates else table.required(row, "submit", parse_duration),
@@ -141,7 +147,7 @@ def _read_csv(path: str | os.PathLike[str], nodes: Sequence[NodeSpec], config: C
             priority=table.optional(row, "priority", lambda cell: _whole(cell, -(10**9), 10**9)) or 0,
             time_limit=table.optional(row, "time_limit", _limit) or None,
             max_wait=table.optional(row, "max_wait", _limit),
-            placement=Placement(partitions.match(table.text(row, "partition")), gpu_model=model if gpus else ""),
+            placement=ANYWHERE if placement == ANYWHERE else placement,  # the scheduler knows that one at a glance
         )
 
     return [job(index, row) for index, row in enumerate(table.rows)]
@@ -161,9 +167,10 @@ class _Spellings:
 
 
 def _memory(table: Table, row: Row) -> int:
-    return table.optional(row, "memory", parse_size) or 0
+    return table.optional(row, "memory", _size) or 0
 
 
+@lru_cache(maxsize=4096)
 def _units(cell: str) -> int:
     return to_units("The amount", parse_number(cell))
 

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 from shoal.model.config import Config, Queue
 from shoal.model.errors import AdmissionError, InfeasibleError
@@ -26,6 +27,19 @@ def replay(
     return _Replay(nodes, jobs, config, on_end).run(check)
 
 
+def queue_of(config: Config, name: str | None, user: str, groups: tuple[str, ...] | None) -> Queue:
+    """Raises `AdmissionError`."""
+    return config.leaf(name) if name else config.default_queue(user, groups or ())
+
+
+def _identity(config: Config, name: str, user: str, groups: tuple[str, ...] | None) -> tuple[str, Sequence[str]]:
+    """A workload seldom records groups, or even users. What it leaves out is taken to be in order."""
+    path = config.path(queue := config.by_name[name])
+    groups = tuple(group for q in path for group in q.groups or ()) if groups is None else groups
+    candidates = [user] if user else ["anyone", *(listed for q in path for listed in q.users or ())]
+    return next((each for each in candidates if config.may_submit(queue, each, groups)), candidates[0]), groups
+
+
 class _Active:
     """A job that has been admitted and has not ended."""
 
@@ -39,7 +53,8 @@ class _Replay:
     def __init__(
         self, nodes: Sequence[NodeSpec], jobs: Sequence[Job], config: Config, on_end: Callable[[Result], None]
     ) -> None:
-        self._config = config
+        self._queue_of = cache(partial(queue_of, config))
+        self._identity = cache(partial(_identity, config))
         self._on_end = on_end
         self._results = [Result(job) for job in jobs]
         self._arrivals = deque(sorted(enumerate(self._results), key=lambda item: item[1].job.submit))
@@ -81,11 +96,10 @@ class _Replay:
     def _submit(self, app: str, result: Result) -> None:
         job, now = result.job, self._now
         try:
-            queue = (
-                self._config.leaf(job.queue) if job.queue else self._config.default_queue(job.user, job.groups or ())
-            )
+            queue = self._queue_of(job.queue, job.user, job.groups)
             result.queue = queue.name
-            self._scheduler.add_application(app, *self._identity(job, queue), queue.name, job.priority, now)
+            identity = self._identity(queue.name, job.user, job.groups)
+            self._scheduler.add_application(app, *identity, queue.name, job.priority, now)
         except AdmissionError as error:
             result.attempts.append(Attempt(now, None, now, Outcome.REFUSED, reason=str(error)))
             self._on_end(result)
@@ -107,15 +121,6 @@ class _Replay:
                 self._scheduler.submit_gang(request, job.bundles, job.strategy, now)
         except InfeasibleError as error:
             self._end(app, Outcome.REFUSED, str(error))
-
-    def _identity(self, job: Job, queue: Queue) -> tuple[str, Sequence[str]]:
-        """A workload seldom records groups, or even users. What it leaves out is taken to be in order."""
-        path = self._config.path(queue)
-        groups = [group for q in path for group in q.groups or ()] if job.groups is None else job.groups
-        candidates = [job.user] if job.user else ["anyone", *(user for q in path for user in q.users or ())]
-        return next(
-            (user for user in candidates if self._config.may_submit(queue, user, groups)), candidates[0]
-        ), groups
 
     def _pass(self) -> bool:
         """Carry out one pass of the scheduler, and say whether that freed anything for another."""

@@ -6,7 +6,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import TypeVar
 
@@ -57,6 +57,7 @@ class Table:
         self._path = path
         self._columns = columns
         self._units: dict[str, str] = {}
+        self._amount = lru_cache(maxsize=4096)(self._plain)  # the same few sizes fill most rows
         text = read_utf8(path, MAX_FILE_BYTES)
         self._separator, header_row = self._find_header(text)
         records = islice(self._records(text, self._separator), header_row - 1, None)
@@ -150,7 +151,7 @@ class Table:
             raise self.error(row, column, "it has no value. Fill it in, or remove the row.")
         cell = self.text(row, column)
         try:
-            return parse(cell if column in self._columns.text else self._plain(column, cell))
+            return parse(cell if column in self._columns.text else self._amount(column, cell))
         except ValueError as error:
             raise self.error(row, column, str(error)) from None
 
@@ -165,10 +166,10 @@ class Table:
     def _plain(self, column: str, cell: str) -> str:
         """An amount with a decimal point, no grouping, and the unit of its column if it has none of its own."""
         cell = cell.removeprefix("'").replace("\N{MINUS SIGN}", "-")
-        if (rounded := re.fullmatch(r"\d[.,](\d+)E\+(\d\d)", cell)) and len(rounded[1]) < int(rounded[2]):
-            raise ValueError(f"{cell} has been rounded by a spreadsheet. Write it in full, or with a unit like 16GiB.")
         if cell.isdecimal():
             return cell + self._units[column]
+        if (rounded := re.fullmatch(r"\d[.,](\d+)E\+(\d\d)", cell)) and len(rounded[1]) < int(rounded[2]):
+            raise ValueError(f"{cell} has been rounded by a spreadsheet. Write it in full, or with a unit like 16GiB.")
         if not (amount := _AMOUNT.fullmatch(cell)) or not (readings := _readings(amount[1])):
             return cell
         if len(set(readings.values())) == 1:
