@@ -5,8 +5,10 @@ import random
 import pytest
 
 from shoal.model.placement import Strategy
-from shoal.scheduler.rights import Guarantee
-from tests.scheduler.support import ACTOR, TASK, Cluster, config, queue, size
+from shoal.scheduler import reclaim
+from shoal.scheduler.offers import Offers
+from shoal.scheduler.plans import Planner
+from tests.scheduler.support import ACTOR, TASK, Cluster, Pass, config, queue, size
 
 
 def halves(**keys):
@@ -284,13 +286,11 @@ def test_a_claim_does_not_make_its_queue_a_borrower():
     assert cluster.release(task).owners == ["a"]
 
 
-def test_a_backlog_of_many_shapes_that_cannot_reclaim_costs_one_plan(monkeypatch):
+def test_a_backlog_of_many_shapes_that_cannot_reclaim_costs_one_plan(plans):
     cluster = Cluster(queue("a", "50%"), queue("b", "50%")).node("gpu", 1, 2).node("cpu", 3, gib=1000)
     cluster.start("b", 1, 1, preemptible=False)
     for index in range(1, 40):
         cluster.ask(cluster.app(f"a{index}", "a"), index / 40, 1)
-    plans, plan = [], Guarantee.plan
-    monkeypatch.setattr(Guarantee, "plan", lambda planner: plans.append(planner) or plan(planner))
     assert cluster.run() == [] and len(plans) == 1
     assert cluster.start("a1", 1, 1) == [] and len(plans) == 1
 
@@ -303,3 +303,62 @@ def test_a_grant_that_would_be_undone_is_no_ground_for_evicting_from_its_queue()
     cluster.gang("a", [size(1)] * 2, Strategy.STRICT_SPREAD, nodes=("n0", "n1"), strict=True)
     actions = cluster.run()
     assert (actions.requests, actions.evicted) == ([large], [])
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, plan = [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda planner: made.append(planner) or plan(planner))
+    return made
+
+
+def large_cluster(*queues):
+    cluster = Cluster(*queues, preempt_grace=1)
+    for index in range(50):
+        cluster.node(f"n{index}", 8)
+    cluster.run = lambda: Pass(cluster.scheduler.schedule(cluster.now))  # a check after each pass would be slow
+    return cluster
+
+
+def test_a_backlog_of_evictions_is_prompt_and_then_costs_little(plans):
+    cluster = large_cluster(queue("a", "0%"), queue("b", "100%"))
+    cluster.start("a", 1, count=400)
+    cluster.ask("b", 1, count=400)
+    assert len(cluster.run().warned) == len(cluster.wait(1).evicted) == 400
+    plans.clear()
+    assert cluster.wait(2) == [] and len(plans) < 400
+    assert cluster.release(*cluster.held("a")).owners == ["b"] * 400
+    cluster.scheduler.check()
+
+
+def test_a_review_that_was_put_off_comes_once_the_claim_that_it_rides_on_is_withdrawn(monkeypatch):
+    monkeypatch.setattr(reclaim, "_ROUTINE_STEPS", 1)
+    cluster = halves().node(cpus=4)
+    (task,) = cluster.start("a", 4, kind=TASK)
+    first, _ = cluster.ask("b", 1), cluster.ask("b", 1)
+    assert cluster.run().asked == [task]
+    cluster.scheduler.withdraw(first)
+    assert cluster.run() == [] and cluster.wait(1).warned == [task]
+
+
+def test_claims_that_wait_for_a_maximum_are_tried_only_as_it_makes_room(monkeypatch):
+    cluster = large_cluster(queue("p", "50%", max="50%"), queue("p.a", "50%"), queue("p.b", "50%"))
+    cluster.start("a", 1, count=200)
+    cluster.ask("b", 1, count=100)
+    warned = cluster.run().warned
+    assert [lease.id for lease in warned] == list(range(200, 100, -1))
+    tries, serve = [], Offers._serve
+    monkeypatch.setattr(Offers, "_serve", lambda *args: tries.append(args) or serve(*args))
+    assert cluster.run() == [] and not tries
+    assert cluster.release(warned[0]).owners == ["b"] and len(tries) < 20
+    assert cluster.release(*warned[1:]).owners == ["b"] * 99
+    cluster.scheduler.check()
+
+
+def test_an_application_with_many_kinds_of_task_does_not_plan_for_each(plans):
+    cluster = Cluster().node(cpus=1, gib=100)
+    for index in range(100):
+        cluster.ask("app", 1, gib=index, kind=TASK)
+    (lease,) = cluster.run().granted
+    assert cluster.wait(0.06).asked == [lease] and len(plans) < 5
+    assert cluster.release(lease).requests == [1]

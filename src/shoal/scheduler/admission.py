@@ -113,8 +113,9 @@ class Admission:
 
     def _set_running(self, app: App, running: bool) -> None:
         app.running = running
-        for key in (*_lineage(app.queue), (app.queue, app.user)):
-            self._running[key] += 1 if running else -1
+        self._running[app.queue, app.user] += (sign := 1 if running else -1)
+        for queue in _lineage(app.queue):
+            self._running[queue] += sign
 
     def _count_in(self, app: App, sign: int) -> None:
         for queue in _lineage(app.queue):

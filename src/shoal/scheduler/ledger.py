@@ -13,7 +13,7 @@ from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.nodes import Node
 from shoal.scheduler.pacing import Timers
 from shoal.scheduler.partition import Partition
-from shoal.scheduler.records import App, Claim, Demand, Entry, Tenancy, Waiter
+from shoal.scheduler.records import App, Claim, Demand, Entry, Right, Tenancy, Waiter
 from shoal.scheduler.shares import QueueShare
 from shoal.scheduler.sublet import Sublets
 from shoal.scheduler.types import Action, Lease
@@ -43,6 +43,7 @@ class Ledger(Struct, eq=False):
     sublets: Sublets = field(default_factory=Sublets)
     asking_jobs: dict[App, None] = {}  # the inner applications with requests in line, and perhaps a few more
     claims: dict[Claim, None] = {}
+    claims_by_right: list[int] = field(default_factory=lambda: [0] * len(Right))
     # By `Right`. Each counts the claims of that right and the stronger ones.
     forecasts: tuple[Forecast, ...] = field(default_factory=lambda: (Forecast(), Forecast(), Forecast()))
     arrivals: Iterator[int] = field(default_factory=count)

@@ -20,7 +20,7 @@ from shoal.scheduler.state import State
 from shoal.scheduler.types import Warn
 
 _PLANNERS: dict[Right, type[Planner]] = {kind.right: kind for kind in (Booking, Guarantee, Fairness)}
-_ROUTINE_STEPS = Budget.PER_SECOND // 5  # a second, for the reviews that nothing has called for
+_ROUTINE_STEPS = Budget.PER_SECOND // 5  # a second and `Right`, for the reviews that nothing has called for
 _FEW = 8  # requests of one application, beyond one for each node, that are planned without a look at all nodes first
 _CROWD = 32  # with more than this waiting, an idle lease is taken to be of use to somebody
 
@@ -207,10 +207,10 @@ class Reclaimer:
         self._retry_at = min(self._retry_at, planner.retry_at)
 
     def _set_review(self, claim: Claim, planner: Planner) -> None:
-        """A warning or an eviction is never late. Other reviews share a fixed cost, however many claims there are."""
+        """No step towards an eviction is late. Other reviews share a fixed cost, however many claims there are."""
         state, now = self._state, planner.now
         urgent, routine = self._press(claim, planner)
-        affordable = min(urgent, now + len(state.claims) * planner.steps / _ROUTINE_STEPS)
+        affordable = min(urgent, now + state.claims_by_right[claim.right] * planner.steps / _ROUTINE_STEPS)
         if routine < affordable:
             state.put_off[claim] = routine
         state.reviews.set(claim, max(affordable, min(urgent, routine)))
@@ -245,8 +245,8 @@ class Reclaimer:
         slow, overdue = ([start + wait for start in asked if start + wait > now] for wait in (PROMPT, YIELD_WAIT))
         if not isinstance(planner, Guarantee):
             return math.inf, min((*slow, *overdue), default=now + (YIELD_WAIT if claim.victims else PROMPT))
-        due = overdue + self._warn_or_evict(claim, planner)
-        return min(due, default=math.inf), min(slow, default=math.inf if due else now + YIELD_WAIT)
+        due = slow + overdue + self._warn_or_evict(claim, planner)  # asking other tasks in time spares a warning
+        return (min(due), math.inf) if due else (math.inf, now + YIELD_WAIT)
 
     def _warn_or_evict(self, claim: Claim, planner: Guarantee) -> list[float]:
         """Gives the deadlines that the claim waits for."""

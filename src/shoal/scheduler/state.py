@@ -336,6 +336,7 @@ class State(Ledger):
     def hold(self, claim: Claim) -> None:
         entry = claim.entry
         self.claims[claim] = None
+        self.claims_by_right[claim.right] += 1
         entry.demand.claims.append(claim)
         keep_room(claim)
         if not entry.shape.key.preemptible and claim.right in (Right.GUARANTEE, Right.RESERVATION):
@@ -367,6 +368,7 @@ class State(Ledger):
         claim.unstall()
         self.put_off.pop(claim, None)
         del self.claims[claim]
+        self.claims_by_right[claim.right] -= 1
         entry.demand.claims.remove(claim)
         self.ripe.pop(claim, None)
         self.reviews.cancel(claim)
