@@ -28,6 +28,7 @@ class Wish(Struct, AppRequest, eq=False):
     framework: Framework
     request: LeaseRequest
     unserved: int = 0
+    key: bytes = b""  # in the journal, where they sort as they were made
 
     @property
     def app(self) -> bytes:
@@ -113,17 +114,21 @@ class Framework(Struct, eq=False):
 
 
 class FrameworkRecord(Struct):
-    """A framework as the journal keeps it. Each of its holdings is a record of its own."""
+    """A framework as the journal keeps it. Each of its wishes and holdings is a record of its own."""
 
     framework: Framework
-    wishes: list[tuple[LeaseRequest, int]]
     dropped: list[tuple[LeaseRequest, tuple[int, str]]]
 
     @classmethod
     def of(cls, framework: Framework) -> FrameworkRecord:
         bare = replace(framework, wishes={}, holdings={}, serials={}, fresh={}, deadlines={}, dropped={}, mourners=[])
-        wishes = [(request, wish.unserved) for request, wish in framework.wishes.items()]
-        return cls(bare, wishes, list(framework.dropped.items()))
+        return cls(bare, list(framework.dropped.items()))
+
+
+class WishRecord(Struct):
+    framework: bytes
+    request: LeaseRequest
+    unserved: int
 
 
 class HoldingRecord(Struct):

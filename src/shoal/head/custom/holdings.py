@@ -1,10 +1,11 @@
 """Turns frameworks' requests into the scheduler's, and follows each lease from its grant to its end."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from shoal.head.cluster import Cluster, Placed
-from shoal.head.custom.frameworks import Framework, FrameworkRecord, Holding, HoldingRecord, Wish
+from shoal.head.custom.frameworks import Framework, FrameworkRecord, Holding, HoldingRecord, Wish, WishRecord
 from shoal.model.errors import ShoalError
 from shoal.model.messages import applications as api
 from shoal.model.messages.applications import EndedLease, ExitStatus, OpenLease, Refused
@@ -28,6 +29,7 @@ class Holdings:
         self._scheduler = cluster.scheduler
         self._on_emptied = on_emptied
         self.on_app_closed = on_app_closed
+        self._keys = (serial.to_bytes(8) for serial in itertools.count())
         cluster.owners[Wish] = self
 
     # The journal
@@ -42,6 +44,12 @@ class Holdings:
     def restore(self, frameworks: Mapping[bytes, Framework]) -> list[Lease]:
         """Gives the leases for the scheduler to adopt. Those in a node's line are put back here."""
         cluster, leases = self._cluster, []
+        wishes = sorted(cluster.journal.load("wish", WishRecord).items())
+        for key, _ in wishes:
+            cluster.journal.forget("wish", key)
+        for _, wish in wishes:
+            if wish.framework in frameworks:
+                self.change(frameworks[wish.framework], wish.request, wish.unserved)
         for key, record in cluster.journal.load("holding", HoldingRecord).items():
             if (framework := frameworks.get(record.framework)) is None:
                 cluster.journal.forget("holding", key)
@@ -93,7 +101,8 @@ class Holdings:
         framework.wishes[request] = wish
 
     def _want(self, wish: Wish, count: int) -> None:
-        wish.unserved = count
+        wish.unserved, wish.key = count, wish.key or next(self._keys)
+        self._cluster.journal.save("wish", wish.key, partial(WishRecord, wish.app, wish.request, count))
         self._cluster.allowances.take(wish, wish.framework.user, "leases", number=count)
 
     def _take_back(self, framework: Framework, request: LeaseRequest, count: int) -> None:
@@ -106,6 +115,7 @@ class Holdings:
 
     def _forget(self, wish: Wish) -> None:
         wish.unserved = 0
+        self._cluster.journal.forget("wish", wish.key)
         self._cluster.allowances.give_back(wish)
         wish.framework.wishes.pop(wish.request, None)
         self._scheduler.withdraw(wish)

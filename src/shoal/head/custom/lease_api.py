@@ -17,6 +17,7 @@ from shoal.model.messages import Refusal
 from shoal.model.messages.applications import (
     Allocated,
     AllocateLeases,
+    Allocation,
     ApplicationReport,
     ApplicationState,
     ExitStatus,
@@ -70,8 +71,6 @@ class Applications(Part):
                 continue
             framework = self._running[id] = record.framework
             framework.heard, framework.dropped = cluster.now, dict(record.dropped)
-            for request, count in record.wishes:
-                self.holdings.change(framework, request, count)
         return [(lease, None) for lease in self.holdings.restore(self._running)]
 
     def on_recovered(self) -> None:
@@ -171,16 +170,20 @@ class Applications(Part):
     def _compose(self, framework: Framework) -> Allocated:
         now = self._cluster.now
         news = framework.take_news(now)
-        news.tokens = self._new_tokens(framework)
+        news.tokens = self._new_tokens(framework, news)
         if now >= framework.issued + self._settings.key_lifetime:
             framework.credential, framework.issued = self._random_bytes(SECRET_SIZE), now
         return Allocated(news, framework.take_refusals(), framework.credential)
 
-    def _new_tokens(self, framework: Framework) -> list[NodeToken]:
-        nodes = {held.lease.node_id: held.lease.node for held in framework.holdings.values() if not held.unwanted}
-        tokens = []
-        for node, name in nodes.items():
-            key = self.keys.current(node)
+    def _new_tokens(self, framework: Framework, news: Allocation) -> list[NodeToken]:
+        here, current = self._cluster.members, self.keys.current
+        good = {node: last for node, last in framework.serials.items() if node in here and current(node).serial == last}
+        leases, tokens = news.leases, []
+        if len(good) < len(framework.serials) or not good:  # only then do its older leases need any
+            leases = [held.lease for held in framework.holdings.values() if not held.unwanted]
+        framework.serials = good
+        for node, name in {lease.node_id: lease.node for lease in leases}.items():
+            key = current(node)
             if framework.serials.get(node) != key.serial:
                 framework.serials[node] = key.serial
                 tokens.append(node_tokens.sign(key, framework.id.hex(), name))
