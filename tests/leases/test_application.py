@@ -143,8 +143,7 @@ def test_a_command_has_its_cards_words_folder_and_environment(register, tmp_path
     assert (ended.lease, ended.status) == (second, 3)
     app.unregister()
     output, errors = capsys.readouterr()
-    assert output.startswith("(probe pid=")
-    assert output.endswith(f" on b) {second.gpu_ids[0]}|{second.id}|yes|100000|{tmp_path}|$HOME; *\n")
+    assert output == (f"(probe on b) {second.gpu_ids[0]}|{second.id}|yes|100000|{tmp_path}|$HOME; *\n")
     assert errors.endswith(" on b) oops\n")
 
 
@@ -173,6 +172,27 @@ def test_every_descendant_has_gone_when_a_lease_ends(app, board, how):
         app.release(granted) if how == "release" else os.kill(pids[0], signal.SIGKILL)
         assert ending(app).status == (-100 if how == "release" else 128 + signal.SIGKILL)
     assert not any(map(is_running, pids))
+
+
+def test_commands_share_a_keeper_and_nothing_else_and_end_with_it(register, board, tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir(gone)
+        patch.setenv("HOME", board.folder)
+        app = register()
+    gone.rmdir()
+    report = shell(f'echo "$PPID,$(pwd),$ONCE" >> {board.folder}/seen')
+    for options in ({"env": {"ONCE": "yes"}, "cwd": "/"}, {}):
+        app.launch(lease(app, **on("a")), report, **options)
+        assert ending(app).status == 0
+    first, second = (line.split(",") for line in board.read("seen"))
+    assert (first[1:], second) == (["/", "yes"], [first[0], board.folder, ""])
+
+    app.launch(lease(app, **on("a")), sleeper(board))
+    [pid] = board.wait("pid")
+    os.kill(int(first[0]), signal.SIGKILL)
+    assert ending(app).status == 128 + signal.SIGKILL
+    assert not is_running(pid)
 
 
 def test_stop_sends_sigterm_and_then_sigkill(app, board):

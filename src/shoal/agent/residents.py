@@ -67,7 +67,7 @@ class Residents:
         self._post = post
         self.cards = cards
         self.folders = Folders(options, cleanup, shared=shared)
-        self.spared: set[int] = set()  # the keepers of jobs, which outlive their agent
+        self.spared: set[int] = set()  # keepers: those of jobs outlive their agent
         cleanup.callback(linux.end_descendants, self.spared)
         self.memory = Memory(spec.name)
         self._serials = itertools.count()
@@ -89,6 +89,7 @@ class Residents:
         self.orphans = Orphans(post, self.objects, self._heir)
         self.custody = Custody(post, self.objects, self.replicas, self.orphans)
         self.leases = Leases(self, spec, post)
+        cleanup.callback(self.leases.commands.close)
 
     # Processes
 

@@ -33,6 +33,7 @@ from shoal.model.messages.applications import (
     Allocation,
     ApplicationReport,
     ApplicationState,
+    Command,
     Launch,
     Lease,
     NodeToken,
@@ -42,7 +43,6 @@ from shoal.model.messages.applications import (
     Unregister,
 )
 from shoal.model.messages.cluster import Admitted, Register
-from shoal.model.messages.leases import Command
 from shoal.model.requests import LeaseRequest, checked, whole_number
 from shoal.model.text import printable, shown
 

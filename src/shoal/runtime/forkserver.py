@@ -1,7 +1,7 @@
 """The process that an application's workers are forked from. It has one thread, and never imports users' code.
 
 Its standard input is a packet socket to the agent. It is a subreaper, so when that closes it can end every descendant.
-A command, an actor or a worker with GPUs also gets a keeper, a subreaper of its own, which reports the exit only
+An actor or a worker with GPUs also gets a keeper, a subreaper of its own, which reports the exit only
 after all its descendants have gone. What other workers leave in their process group is killed with them.
 """
 
@@ -21,12 +21,11 @@ from setproctitle import setproctitle
 from shoal import linux
 from shoal.model.messages import Message
 from shoal.model.messages.leases import End, Exited, Fork, Forked, Prepare
-from shoal.runtime import commands, worker
+from shoal.runtime import worker
 from shoal.wire.codec import decoder, encode
 
 _decode = decoder(Prepare, Fork, End)
-_GENTLY = signal.SIGUSR1  # asks a keeper to send SIGTERM; SIGTERM asks it to kill
-_KEEPER_SIGNALS = {signal.SIGTERM, signal.SIGCHLD, _GENTLY}
+_KEEPER_SIGNALS = {signal.SIGTERM, signal.SIGCHLD}  # the first asks it to kill
 
 
 class ForkServer:
@@ -63,8 +62,6 @@ class ForkServer:
                 _prepare(preparation)
             case Fork() as request:
                 self._fork(request, fds)
-            case End(id, gently=True) if id in self._pids:
-                os.kill(self._pids[id], _GENTLY)
             case End(id) if id in self._pids:
                 self._end(self._pids[id])
         return bool(payload)
@@ -120,11 +117,8 @@ class ForkServer:
             exited, status = os.waitpid(-1, os.WNOHANG)
             if exited == pid:
                 break
-            signum = None if exited else signal.sigwait(_KEEPER_SIGNALS)
-            if signum == signal.SIGTERM:
+            if not exited and signal.sigwait(_KEEPER_SIGNALS) == signal.SIGTERM:
                 os.kill(pid, signal.SIGKILL)
-            elif signum == _GENTLY:
-                (os.killpg if os.getpgid(pid) == pid else os.kill)(pid, signal.SIGTERM)
         linux.end_descendants()
         self._report(Exited(request.worker, os.waitstatus_to_exitcode(status)))
 
@@ -139,8 +133,6 @@ class ForkServer:
             os.close(fd)
         for fd in others:
             os.set_inheritable(fd, False)
-        if request.command:
-            commands.run(*others)
         worker.run(*others)
 
 

@@ -1,21 +1,20 @@
 """Leases that a framework holds on this node, and the one command that it may run in each."""
 
-import asyncio
 import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from shoal import linux
 from shoal.agent.machine.binding import Binding
 from shoal.agent.machine.cards import Cards
 from shoal.agent.network.post import Post
 from shoal.agent.work.memory import Memory, Work
-from shoal.agent.work.workers import Child, Workers, lease_environ
+from shoal.agent.work.workers import Workers, lease_environ
 from shoal.model import ids
 from shoal.model.errors import AccessError, LeaseError, ShoalError
 from shoal.model.messages.applications import CatchUp, Launch, NodeKey, OpenLease, StopCommand
@@ -24,25 +23,31 @@ from shoal.model.nodes import NodeSpec
 from shoal.wire import node_tokens
 from shoal.wire.codec import LATER, Sender, respond
 
+if TYPE_CHECKING:
+    from shoal.agent.keeper.terms import Exit
+    from shoal.agent.work.runs import Run, Runs
+
 
 class _Slot(Struct, eq=False):
     lease: OpenLease
     launch: Launch | None = None
-    child: Child | None = None
+    run: "Run | None" = None
     ending: Ending | None = None  # set once it is being stopped
-    timer: asyncio.TimerHandle | None = None
 
 
 class Commands:
     def __init__(
-        self, spec: NodeSpec, post: Post, apps: Mapping[bytes, Workers], cards: Cards, memory: Memory, binding: Binding
+        self, spec: NodeSpec, post: Post, apps: Mapping[bytes, Workers], cards: Cards, memory: Memory, spared: set[int]
     ) -> None:
         self._spec = spec
         self._post = post
         self._apps = apps
         self._cards = cards
         self._memory = memory
-        self._binding = binding
+        self._binding = Binding(spec)
+        self._spared = spared
+        self._runs: Runs | None = None  # until the first command, which most agents never see
+        self._closing: dict[bytes, tuple[set[int], Callable[[], None]]] = {}  # by application, with its last leases
         self._keys: deque[NodeKey] = deque(maxlen=2)
         self._slots: dict[int, _Slot] = {}
         self._doubts: deque[tuple[int, Callable[[], None]]] = deque()  # each with the serial of its `CatchUp`
@@ -108,61 +113,60 @@ class Commands:
             self._end(slot, Ending(Cause.CARD_TAKEN, "found its GPU in use"))
 
     def stop(self, lease: int, ending: Ending, grace: float = 0.0) -> None:
-        """An unknown lease is ignored. A later call can only bring the end nearer."""
+        """An unknown lease is ignored."""
         if (slot := self._slots.get(lease)) is None:
             return
         slot.ending = slot.ending or ending
-        if slot.child is None:
-            return self._end(slot, ending)
-        kill, loop = partial(self._apps[slot.lease.app].kill, slot.child), asyncio.get_running_loop()
-        if not grace > 0:
-            kill()
-        elif slot.timer is None or loop.time() + grace < slot.timer.when():
-            if slot.timer:
-                slot.timer.cancel()
-            slot.timer = loop.call_later(grace, kill)
-            kill(gently=True)
+        slot.run.stop(grace) if slot.run else self._end(slot, ending)
 
-    def close_app(self, app: bytes) -> None:
-        for id in [id for id, slot in self._slots.items() if slot.lease.app == app]:
+    def close_app(self, app: bytes, on_ended: Callable[[], None]) -> None:
+        if not (leases := [id for id, slot in self._slots.items() if slot.lease.app == app]):
+            return on_ended()
+        self._closing[app] = set(leases), on_ended
+        for id in leases:
             self.stop(id, Ending(Cause.KILLED, "ended with its application"))
+
+    def close(self) -> None:
+        if self._runs:
+            self._runs.close()
 
     # Processes
 
     def _start_if_ready(self, slot: _Slot) -> None:
-        lease, launch = slot.lease, slot.launch
+        lease, launch, node = slot.lease, slot.launch, self._spec.name
         if launch is None or lease.queued:
             return
-        workers = self._apps[lease.app]
-        chosen = {os.fsdecode(name) for name in launch.command.environ}
-        ours = lease_environ(self._spec, lease.gpus, lease.resources, workers.program, chosen)
-        ours |= {"SHOAL_APPLICATION_ID": lease.app.hex(), "SHOAL_LEASE_ID": str(lease.lease)}
-        ours["SHOAL_NODE"] = self._spec.name
-        command = replace(
-            launch.command,
-            environ=launch.command.environ | {os.fsencode(name): os.fsencode(value) for name, value in ours.items()},
-            cores=self._binding.cores(lease.gpus, lease.resources.cpus),
-        )
-        try:
-            slot.child = workers.launch(lease.lease.to_bytes(8), command, launch.title, partial(self._on_exit, slot))
-        except OSError as error:
-            self._end(slot, Ending(Cause.NO_WORKER, f"could not start on {self._spec.name}: {error}"))
-        else:
-            self._memory.watch(
-                slot, Work(slot.child.processes, lease.resources.memory, partial(self.stop, lease.lease))
-            )
+        if self._runs is None:
+            from shoal.agent.work.runs import Runs
 
-    def _on_exit(self, slot: _Slot, ending: Ending) -> None:
-        assert slot.child
-        if (code := slot.child.code) is not None:
-            status = code if code >= 0 else 128 - code
-            ending = Ending(Cause.FINISHED, f"ran its command, which {linux.describe_exit(code)}", status)
+            self._runs = Runs(node, self._spared)
+        app = self._apps[lease.app]
+        chosen = {os.fsdecode(name) for name in launch.command.environ}
+        ours = lease_environ(self._spec, lease.gpus, lease.resources, app.program, chosen)
+        ours |= {"SHOAL_APPLICATION_ID": lease.app.hex(), "SHOAL_LEASE_ID": str(lease.lease), "SHOAL_NODE": node}
+        cores = self._binding.cores(lease.gpus, lease.resources.cpus)
+        try:
+            slot.run = self._runs.start(launch, app, ours, cores, partial(self._on_exit, slot))
+        except OSError as error:
+            self._end(slot, Ending(Cause.NO_WORKER, f"could not start on {node}: {error}"))
+        else:
+            self._memory.watch(slot, Work(slot.run.processes, lease.resources.memory, partial(self.stop, lease.lease)))
+
+    def _on_exit(self, slot: _Slot, exit: "Exit") -> None:
+        if (code := exit.code) is None:
+            ending = Ending(Cause.NO_WORKER, exit.failure)
+        else:
+            text = exit.failure or f"ran its command, which {linux.describe_exit(code)}"
+            ending = Ending(Cause.FINISHED, text, code if code >= 0 else 128 - code)
         self._end(slot, slot.ending or ending)
 
     def _end(self, slot: _Slot, ending: Ending) -> None:
-        if slot.timer:
-            slot.timer.cancel()
-        del self._slots[slot.lease.lease]
+        id, app = slot.lease.lease, slot.lease.app
+        del self._slots[id]
         self._memory.forget(slot)
-        self._cards.release(slot.lease.lease)
-        self._post.head.send(LeaseEnded(slot.lease.lease, ending, used=slot.child is not None))
+        self._cards.release(id)
+        self._post.head.send(LeaseEnded(id, ending, used=slot.run is not None))
+        if app in self._closing:
+            (left := self._closing[app][0]).discard(id)
+            if not left:
+                self._closing.pop(app)[1]()

@@ -58,6 +58,7 @@ class Host(Protocol):
     orphans: Orphans
     cards: Cards
     memory: Memory
+    spared: set[int]
 
     def welcome(self, app: bytes) -> Welcome: ...
     def adopt(self, process: bytes, sock: socket.socket) -> None: ...
@@ -72,7 +73,7 @@ class Leases:
         self._binding = Binding(spec)
         self.apps: dict[bytes, Workers] = {}
         self._running: dict[int, Worker] = {}
-        self.commands = Commands(spec, post, self.apps, host.cards, host.memory, self._binding)
+        self.commands = Commands(spec, post, self.apps, host.cards, host.memory, host.spared)
         self.head_handlers = {StartLease: self._on_start, StopLease: self._on_stop, WarnLease: self._on_warn}
         self.open_handlers = {Revoke: self._on_revoke, Kill: self._on_kill}
         self.handlers = {Idle: self._on_idle, Leaving: self._on_leaving}
@@ -88,8 +89,7 @@ class Leases:
             del self.apps[app]
             on_closed()
 
-        self.commands.close_app(app)
-        self.apps[app].close(closed)
+        self.commands.close_app(app, partial(self.apps[app].close, closed))
 
     def running(self) -> list[tuple[StartLease, LeaseStarted]]:
         return [

@@ -1,13 +1,11 @@
-"""The workers and commands of one application on one node."""
+"""The workers of one application on one node."""
 
 import asyncio
 import contextlib
 import os
 import socket
 from collections.abc import Callable, Container, Sequence
-from functools import partial
-
-import msgspec
+from functools import cached_property, partial
 
 from shoal import linux
 from shoal.agent.apps import Account, LocalApp
@@ -19,7 +17,7 @@ from shoal.agent.work.output import Log, Pipe
 from shoal.model import cursor
 from shoal.model.messages.attempts import JobCommand
 from shoal.model.messages.cluster import Env, OpenApp, Output, Program
-from shoal.model.messages.leases import Address, Cause, Command, End, Ending, Exited, Fork, Forked, Prepare, StartLease
+from shoal.model.messages.leases import Address, Cause, End, Ending, Exited, Fork, Forked, Prepare, StartLease
 from shoal.model.nodes import NodeSpec
 from shoal.model.resources import UNIT, Resources
 from shoal.wire import tcp
@@ -42,16 +40,23 @@ def lease_environ(
     return environ
 
 
-class Child:
+class Worker:
     """A process that a fork server has made."""
 
-    def __init__(self, id: bytes, env: Env, title: str, log: Log) -> None:
+    def __init__(self, id: bytes, address: Address, env: Env, title: str, log: Log, *, kept: bool) -> None:
         self.id = id
         self.env = env
-        self.kept = True  # whether it has a keeper, which adopts its orphans
+        self.kept = kept  # whether it has a keeper, which adopts its orphans
         self.pid = 0  # until it is running
-        self.code: int | None = None  # once it has run and exited
         self.pipes = [Pipe(log, partial(self._output, title, stderr)) for stderr in (False, True)]
+        self.address = address
+        self.cursor = linux.memory_file("shoal-cursor")
+        self.lease: StartLease | None = None
+        self.reusable_for: object = None  # what a later lease must match; None if it ends with its first
+        self.memory = 0  # that its latest lease asked for
+        self.inherited = 0  # bytes that it had kept from leases which asked for another amount
+        self.ending: Ending | None = None  # why it is exiting, if that is known beforehand
+        self.timer: asyncio.TimerHandle | None = None
 
     def processes(self) -> list[int]:
         if not self.pid or not self.kept:
@@ -62,19 +67,6 @@ class Child:
 
     def _output(self, title: str, stderr: bool, data: bytes) -> Output:
         return Output(self.pid, title, stderr, data)
-
-
-class Worker(Child):
-    def __init__(self, id: bytes, address: Address, env: Env, title: str, log: Log) -> None:
-        super().__init__(id, env, title, log)
-        self.address = address
-        self.cursor = linux.memory_file("shoal-cursor")
-        self.lease: StartLease | None = None
-        self.reusable_for: object = None  # what a later lease must match; None if it ends with its first
-        self.memory = 0  # that its latest lease asked for
-        self.inherited = 0  # bytes that it had kept from leases which asked for another amount
-        self.ending: Ending | None = None  # why it is exiting, if that is known beforehand
-        self.timer: asyncio.TimerHandle | None = None
 
     def set_timer(self, delay: float | None = None, action: Callable[["Worker"], None] | None = None) -> None:
         if self.timer:
@@ -88,29 +80,35 @@ class Workers:
     ) -> None:
         self.program = app.program
         self.credentials = app.credentials
-        self._local = local
+        self.local = local
         self._node = node
         self.heir: bytes | None = None  # as its latest lease gave it
         self.by_id: dict[bytes, Worker] = {}
         self.idle: list[Worker] = []  # the most recently used is last
-        self._children: dict[bytes, tuple[Child, Callable[[Ending], None]]] = {}  # each with what its exit calls
         self._arena = arena
-        self._account: Account | None = None
         self._bundle: bytes | None = None
         self._on_exit = on_exit
         self._servers: dict[Env, ForkServer] = {}
         self._alive = 0  # fork servers that have not exited, those being stopped included
         self._on_closed: Callable[[], None] | None = None
 
+    @cached_property
+    def account(self) -> Account | None:
+        """Raises `OSError`."""
+        return Account.of(self.local.user)
+
+    @cached_property
+    def marks(self) -> Env:
+        return marks(self.local.user)
+
     def warm_up(self, env: Env) -> ForkServer:
         """Raises `OSError` if this node lacks the account or the interpreter."""
         if env not in self._servers:
-            self._account = Account.of(self._local.user)
             prepare = Prepare(self.program.folder, self._write_bundle(), self.credentials)
             server: ForkServer = ForkServer(
                 self.program,
-                env + marks(self._local.user),
-                self._account,
+                env + self.marks,
+                self.account,
                 self._on_news,
                 lambda *exit: self._on_server_exit(env, server, *exit),
             )
@@ -121,10 +119,10 @@ class Workers:
 
     def _write_bundle(self) -> bytes | None:
         if self.program.bundle:
-            path = os.path.join(os.fsencode(self._local.folder), b"code.zip")
+            path = os.path.join(os.fsencode(self.local.folder), b"code.zip")
             with open(path, "xb") as file:
-                if self._account:
-                    os.fchown(file.fileno(), self._account.uid, self._account.gid)
+                if self.account:
+                    os.fchown(file.fileno(), self.account.uid, self.account.gid)
                 file.write(self.program.bundle)
             self._bundle, self.program.bundle = path, b""
         return self._bundle
@@ -154,40 +152,22 @@ class Workers:
         """
         server = self.warm_up(env)
         listeners, address = [listen(path)], Address(os.fsencode(path))
-        hand_over(path, self._local.user)
+        hand_over(path, self.local.user)
         if hosts:
             listeners.append(tcp.listen(hosts[0]))
             address = Address(address.path, hosts[1], listeners[1].getsockname()[1])
         ours, theirs = socket.socketpair()
-        worker = self.by_id[id] = Worker(id, address, env, title, self._local.log)
-        worker.kept = kept
-        self._adopt(worker, partial(self._bury_worker, worker))
+        worker = self.by_id[id] = Worker(id, address, env, title, self.local.log, kept=kept)
+        if self.account:  # or else it could not open /dev/stdout and /dev/stderr
+            for pipe in worker.pipes:
+                os.fchown(pipe.entrance, self.account.uid, self.account.gid)
         fds = [*(pipe.entrance for pipe in worker.pipes), theirs.detach(), os.dup(worker.cursor), os.dup(self._arena)]
         server.send(Fork(id, kept), [*fds, *(listener.detach() for listener in listeners)])
         return worker, ours
 
-    def launch(self, id: bytes, command: Command, title: str, on_exit: Callable[[Ending], None]) -> Child:
-        """`on_exit` is called once the command and all its descendants have gone. Raises `OSError`."""
-        env = self.program.env_vars
-        server = self.warm_up(env)
-        with open(linux.memory_file("shoal-command"), "wb") as description:  # it may be too long for a packet
-            description.write(msgspec.msgpack.encode(command))
-            description.flush()
-            child = Child(id, env, title, self._local.log)
-            fds = [*(pipe.entrance for pipe in child.pipes), os.dup(description.fileno())]
-        self._adopt(child, on_exit)
-        server.send(Fork(id, kept=True, command=True), fds)
-        return child
-
-    def _adopt(self, child: Child, on_exit: Callable[[Ending], None]) -> None:
-        self._children[child.id] = child, on_exit
-        if self._account:  # or else it could not open /dev/stdout and /dev/stderr
-            for pipe in child.pipes:
-                os.fchown(pipe.entrance, self._account.uid, self._account.gid)
-
-    def kill(self, child: Child, *, gently: bool = False) -> None:
-        if server := self._servers.get(child.env):
-            server.send(End(child.id, gently))
+    def kill(self, worker: Worker) -> None:
+        if server := self._servers.get(worker.env):
+            server.send(End(worker.id))
 
     def close(self, on_closed: Callable[[], None]) -> None:
         self._on_closed = on_closed
@@ -197,14 +177,12 @@ class Workers:
             on_closed()
 
     def _on_news(self, news: Forked | Exited) -> None:
-        if news.worker not in self._children:
+        if (worker := self.by_id.get(news.worker)) is None:
             return
-        worker, _ = self._children[news.worker]
         if isinstance(news, Forked):
             worker.pid = news.pid
             offer_to_kernel(news.pid)
         elif worker.pid:
-            worker.code = news.code
             self._bury(worker, Ending(Cause.CRASHED, f"(pid {worker.pid}) {linux.describe_exit(news.code)}"))
         elif news.code < 0:  # which says nothing about whether the next can start
             self._bury(worker, Ending(Cause.CRASHED, f"{linux.describe_exit(news.code)} as it started"))
@@ -217,7 +195,7 @@ class Workers:
         self._alive -= 1
         if self._servers.get(env) is server:
             del self._servers[env]
-            for worker in [child for child, _ in self._children.values() if child.env == env]:
+            for worker in [worker for worker in self.by_id.values() if worker.env == env]:
                 if worker.pid or code < 0:
                     ending = Ending(Cause.CRASHED, f"lost its fork server, which {linux.describe_exit(code)}")
                 else:
@@ -226,13 +204,9 @@ class Workers:
         if self._on_closed and not self._alive:
             self._on_closed()
 
-    def _bury(self, child: Child, ending: Ending) -> None:
-        for pipe in child.pipes:
+    def _bury(self, worker: Worker, ending: Ending) -> None:
+        for pipe in worker.pipes:
             pipe.close()
-        _, on_exit = self._children.pop(child.id)
-        on_exit(ending)
-
-    def _bury_worker(self, worker: Worker, ending: Ending) -> None:
         self._on_exit(worker, ending)  # reads the worker's last messages, which still need to find it
         del self.by_id[worker.id]
         if worker in self.idle:

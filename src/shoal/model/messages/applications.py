@@ -5,7 +5,6 @@ from enum import IntEnum, StrEnum
 from msgspec import Struct
 
 from shoal.model.messages import Message
-from shoal.model.messages.leases import Command
 from shoal.model.requests import LeaseRequest
 from shoal.model.resources import Resources
 
@@ -98,7 +97,7 @@ class ApplicationReport(Struct, frozen=True):
 
 
 class RegisterFramework(Message):
-    """After `Register`: this application manages leases by itself. The answer is an `Registered`."""
+    """After `Register`: this application manages leases by itself. The answer is a `Registered`."""
 
     name: str
 
@@ -162,6 +161,12 @@ class KillApplication(Message):
 
 
 # From a framework to a lease's agent
+
+
+class Command(Struct):
+    argv: list[bytes]
+    environ: dict[bytes, bytes]  # on top of the program's
+    folder: bytes | None  # None for the program's
 
 
 class Launch(Message):

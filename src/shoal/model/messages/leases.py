@@ -246,24 +246,15 @@ class Prepare(Message):
     credentials: Credentials | None
 
 
-class Command(Struct):
-    argv: list[bytes]
-    environ: dict[bytes, bytes]  # on top of the program's
-    folder: bytes | None  # None for the program's
-    cores: tuple[int, ...] = ()  # to bind it to; the agent chooses them
-
-
 class Fork(Message):
     """Travels with the descriptors of the worker: stdout, stderr, control, cursor, arena and its listeners."""
 
     worker: bytes
     kept: bool  # whether the end of this worker must wait for the end of all its descendants
-    command: bool = False  # if so, the third and last descriptor is a file with the `Command` to become
 
 
 class End(Message):
     worker: bytes
-    gently: bool = False  # for a command: only send SIGTERM to its process group
 
 
 class Forked(Message):
