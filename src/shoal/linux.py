@@ -74,6 +74,14 @@ def describe_exit(code: int) -> str:
     return f"was killed by {names.get(-code, f'signal {-code}')}{hint}"
 
 
+def keep_freed_pages() -> None:
+    """Spare buffers of up to a few megabytes their page faults, which cost more than filling them does.
+
+    glibc gives freed memory straight back to the kernel until it has seen a larger block freed, so it is shown one.
+    """
+    bytes(2**22)
+
+
 def allow_many_files() -> None:
     """Each worker costs its callers and its agent a few descriptors, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from shoal import linux
 from shoal.client.devices import DeviceResolver
 from shoal.client.session import Session, greet
 from shoal.model import ids
@@ -44,6 +45,7 @@ class Runtime:
     def __init__(
         self, channel: Channel, welcome: Welcome, arena: int, namespace: str, scope: Scope, role: Role
     ) -> None:
+        linux.keep_freed_pages()
         self.namespace = namespace
         self.scope = scope
         self.session = session = Session(channel, welcome)
