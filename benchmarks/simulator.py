@@ -1,6 +1,6 @@
-"""The time and the memory of `shoal simulate`, as a workload grows tenfold and tenfold again.
+"""The time and the memory of `shoal simulate`, as a workload grows tenfold.
 
-    python -m benchmarks.simulator [--accasim PYTHON]
+    python -m benchmarks.simulator [--accasim PYTHON] [--sizes 3]
 
 The workloads are made up, from a fixed seed. Each run is the whole command, from its start until it has written the
 schedule. Its growth is that of what a job adds to a run of one job.
@@ -153,7 +153,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--accasim", metavar="PYTHON", type=os.path.abspath)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--sizes", type=int, choices=(1, 2, 3), default=3, help=f"from {JOBS:,} jobs up (default: 3)")
+    parser.add_argument(
+        "--sizes", type=int, choices=(1, 2, 3), default=2, help=f"tenfold steps from {JOBS:,} jobs (default: 2)"
+    )
     args = parser.parse_args()
     counts = [JOBS * 10**power for power in range(args.sizes)]
     verdicts = [measure(WORKLOADS[name], counts, args.accasim) for name in args.workloads]

@@ -336,7 +336,7 @@ class Machine(RuleBasedStateMachine):
             assert demand.claims or all(map(verdict_on, demand.entries)), "it waits, and nothing turned it down"
             for entry in demand.entries if len(demand.bundles) == 1 and not demand.claims else ():
                 if not refusal(entry, entry.shape.need, self.cluster.now):
-                    for node in entry.partition.pool.each(entry.shape.nodes & entry.partition.pool.open):
+                    for node in entry.partition.fleet.each(entry.shape.nodes & entry.partition.fleet.open):
                         room = node.unreserved() if demand.request.kind is Kind.TASK else node.free
                         if entry.shape.key.lines_up:
                             full = len(node.line) == SETTINGS["opportunistic_line"]

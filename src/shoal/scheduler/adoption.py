@@ -14,7 +14,7 @@ from shoal.model.placement import ANYWHERE
 from shoal.model.resources import UNIT
 from shoal.scheduler.amounts import CPU, amounts_of, dominant, with_cpus
 from shoal.scheduler.displacement import real_room, told
-from shoal.scheduler.entries import all_candidates, home_of, time_limit_of
+from shoal.scheduler.entries import all_candidates, partition_of, time_limit_of
 from shoal.scheduler.homes import home_on
 from shoal.scheduler.lines import join_line
 from shoal.scheduler.nodes import Node, Spot
@@ -33,12 +33,12 @@ def adopt(state: State, demand: Demand, lease: Lease, host: Node, in_gang: bool,
     if lease.opportunistic:
         partition = state.twin_of(partition)
     request, need = lease.request, amounts_of(lease.resources)
-    yields, guest = request.kind is Kind.TASK, partition.name != home_of(state, demand)
+    yields, guest = request.kind is Kind.TASK, partition.name != partition_of(state, demand)
     limit = time_limit_of(state, demand)
     key = ShapeKey((lease.resources,), None, ANYWHERE, 0, limit, yields, request.preemptible, guest, 0, False)
     entry = Entry(demand, partition, partition.shapes.get(key))
-    spot = Spot(partition.pool.nodes[host.place], need, lease.gpus)
-    tenancy = state.place(Tenancy.of(lease, entry, spot, dominant(need, partition.pool.capacity), 0.0))
+    spot = Spot(partition.fleet.nodes[host.place], need, lease.gpus)
+    tenancy = state.place(Tenancy.of(lease, entry, spot, dominant(need, partition.fleet.capacity), 0.0))
     inner = demand.app if demand.app.parent else demand.app.inner.get(lease.id)  # a job may come back after its work
     _lodge_anew(state, inner, spot.node)
     all_classes = (host.twin or host).idle
@@ -59,9 +59,9 @@ def adopt_queued(state: State, demand: Demand, lease: Lease, host: Node) -> bool
     """Tells whether it could ever start there as it is."""
     for entry in all_candidates(state, demand):
         part = entry.shape.parts[0]
-        here = host.twin and host.twin.pool is entry.partition.pool and part.nodes & host.bit
+        here = host.twin and host.twin.fleet is entry.partition.fleet and part.nodes & host.bit
         if here and entry.shape.key.lines_up and part.resources == lease.resources:
-            join_line(state, Waiter(lease, entry, entry.partition.pool.nodes[host.place]))
+            join_line(state, Waiter(lease, entry, entry.partition.fleet.nodes[host.place]))
             return True
     return False
 

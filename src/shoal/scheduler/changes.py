@@ -69,7 +69,7 @@ def _promote_waiter(state: State, waiter: Waiter, now: float) -> bool:
 def _move(state: State, old: Tenancy, now: float) -> bool:
     """Take a running lease from a node to its twin, or back."""
     partition = old.partition.host or state.twin_of(old.partition)
-    node = partition.pool.nodes[old.spot.node.place]
+    node = partition.fleet.nodes[old.spot.node.place]
     if old.loans or old.lent or old.inside or lodgers(old) or _overlaps(old, node if node.host else old.spot.node):
         return False
     entry, spot = Entry(old.demand, partition, old.shape), Spot(node, old.spot.need, old.spot.cards)

@@ -104,7 +104,7 @@ class Displacer:
         withheld = dict(state.withheld_under_caps)
         for node in nodes:
             withheld.update((tenancy, None) for tenancy in node.tenancies.values() if tenancy.withheld)
-            if node.pool.crowded & node.bit:
+            if node.fleet.crowded & node.bit:
                 self._end_overlaps(node, now)
                 self._overlap(node)
                 self._clear(node, now)
@@ -193,7 +193,7 @@ class Displacer:
                 continue
             nesting = {tenancy.demand.app for tenancy in tenancies if _may_be_nested(tenancy)}
             counted: dict[Tenancy, Amounts] = {}
-            for other in partition.pool.opportunists:
+            for other in partition.fleet.opportunists:
                 if share in other.seat.charged:
                     counted[other] = other.spot.need
                     if other.demand.app in nesting and (other.blocked or other.doubled):
@@ -231,7 +231,7 @@ class Displacer:
         for member in gang if over else ():
             if any((queue, name) in over for queue in member.seat.leaf.capped for name in member.spot.need):
                 return
-        if rooms.admit([member for member in gang if member.spot.node.pool.crowded & member.spot.node.bit]):
+        if rooms.admit([member for member in gang if member.spot.node.fleet.crowded & member.spot.node.bit]):
             for member in gang:
                 self._tell(member, now)
 

@@ -32,7 +32,7 @@ def entries_for(state: State, demand: Demand, now: float) -> list[Entry]:
         for reach in range(demand.reach, widest):
             if now < demand.since + (reach + 1) * wait:
                 entries = _within(state, demand, reaches, reach)
-                if any(entry.shape.nodes & entry.partition.pool.open for entry in entries):
+                if any(entry.shape.nodes & entry.partition.fleet.open for entry in entries):
                     return entries
     return _within(state, demand, reaches, widest)
 
@@ -41,7 +41,7 @@ def _within(state: State, demand: Demand, reaches: list[Placement], reach: int) 
     demand.reach, demand.widening = reach, reach < len(reaches) - 1
     entries = [entry for entry in candidates(state, demand, reaches[reach]) if _is_possible(entry)]
     for entry in entries:
-        entry.preferred = tuple(map(entry.partition.pool.named, reaches[:reach]))
+        entry.preferred = tuple(map(entry.partition.fleet.named, reaches[:reach]))
     return entries
 
 
@@ -81,7 +81,7 @@ def _reaches(state: State, placement: Placement) -> list[Placement]:
     return [ANYWHERE if reach == ANYWHERE else reach for reach in reaches]  # shapes are found faster by identity
 
 
-def home_of(state: State, demand: Demand) -> str:
+def partition_of(state: State, demand: Demand) -> str:
     return demand.request.placement.partition or state.config.by_name[demand.app.queue].default_partition
 
 
@@ -92,9 +92,9 @@ def time_limit_of(state: State, demand: Demand) -> float | None:
 
 def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
     request, queue = demand.request, state.config.by_name[demand.app.queue]
-    home = home_of(state, demand)
-    partitions = [state.partitions[home]] if home in state.partitions and queue.may_use(home) else []
-    if not home and request.preemptible and len(state.partitions) > 1:
+    own = partition_of(state, demand)
+    partitions = [state.partitions[own]] if own in state.partitions and queue.may_use(own) else []
+    if not own and request.preemptible and len(state.partitions) > 1:
         partitions += [partition for partition in state.partitions.values() if partition.shared]
     if request.opportunistic:
         partitions = [state.twin_of(partition) for partition in partitions if queue.opportunistic]
@@ -110,10 +110,10 @@ def candidates(state: State, demand: Demand, reach: Placement) -> list[Entry]:
                 time_limit,
                 request.kind is _TASK,
                 request.preemptible,
-                partition.name != home,
-                partition.pool.closed_to(demand.app.user),
+                partition.name != own,
+                partition.fleet.closed_to(demand.app.user),
                 request.opportunistic and request.lines_up and request.kind is Kind.JOB and len(demand.bundles) == 1,
-                request.time_limit or 0 if partition.pool.outlook.lifetimes else 0,
+                request.time_limit or 0 if partition.fleet.outlook.lifetimes else 0,
             )
             entries.append(Entry(demand, partition, partition.shapes.get(key)))
     return entries
@@ -123,5 +123,5 @@ def _card_sizes(partition: Partition, demand: Demand) -> list[int]:
     """The sizes of card of which `gpu_memory` can be a fraction, smallest first; or 0 if it only picks cards."""
     if demand.strategy or demand.bundles[0].gpus:
         return [0]
-    sizes = {gpu.memory for node, _ in partition.pool.builds() for gpu in node.spec.gpus}
+    sizes = {gpu.memory for node, _ in partition.fleet.builds() for gpu in node.spec.gpus}
     return sorted(size for size in sizes if size >= demand.request.placement.gpu_memory) or [0]

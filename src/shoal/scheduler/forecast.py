@@ -3,7 +3,8 @@
 from shoal.model.config import Amounts
 from shoal.scheduler.amounts import Tally, add, plus, tally
 from shoal.scheduler.records import Tenancy
-from shoal.scheduler.shares import Seat, Share
+from shoal.scheduler.seats import Seat
+from shoal.scheduler.shares import Share
 
 
 def _charge(changes: dict[Share, Tally], seat: Seat, need: Amounts, sign: int) -> None:

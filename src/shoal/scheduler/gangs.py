@@ -13,7 +13,7 @@ from shoal.model.placement import Strategy
 from shoal.scheduler.nodes import Node, Part, Room, Spot
 
 if TYPE_CHECKING:
-    from shoal.scheduler.pool import Pool
+    from shoal.scheduler.fleet import Fleet
     from shoal.scheduler.shapes import Shape
 
 # The spots for a part on a set of nodes, best first. Each must count as taken for as long as the generator rests at it.
@@ -80,14 +80,14 @@ def _search(parts: list[Part], strategy: Strategy, among: int, options: Options,
 
 
 def fits_when_empty(
-    shape: Shape, pool: Pool, start: Callable[[Node], Room] = lambda node: node.empty.copy(), among: int = -1
+    shape: Shape, fleet: Fleet, start: Callable[[Node], Room] = lambda node: node.empty.copy(), among: int = -1
 ) -> bool:
     """Whether the shape fits if each node has the room that `start` gives it."""
     rooms: dict[Node, Room] = {}
 
     def options(part: Part, among: int) -> Generator[Spot, None, None]:
         tried = set()
-        for node in pool.each(among):
+        for node in fleet.each(among):
             room = rooms.get(node) or rooms.setdefault(node, start(node))
             spot = node.fit(room, part)
             # Of nodes that are equal in every way, trying one is enough.
@@ -99,10 +99,12 @@ def fits_when_empty(
                 finally:
                     room.add(spot)
 
-    return arrange(shape, pool.everyone & among, options) is not None
+    return arrange(shape, fleet.everyone & among, options) is not None
 
 
-def arrange_now(shape: Shape, pool: Pool, among: int, borrowable: int, first: First | None = None) -> list[Spot] | None:
+def arrange_now(
+    shape: Shape, fleet: Fleet, among: int, borrowable: int, first: First | None = None
+) -> list[Spot] | None:
     """Spots in room that is free."""
     special = first[0].bit if first else 0
 
@@ -116,7 +118,7 @@ def arrange_now(shape: Shape, pool: Pool, among: int, borrowable: int, first: Fi
                     yield spot
                 finally:
                     room.add(spot)
-        while spot := pool.find(part, nodes, borrowable):
+        while spot := fleet.find(part, nodes, borrowable):
             nodes ^= spot.node.bit
             spot.node.occupy(spot)
             try:
@@ -124,4 +126,4 @@ def arrange_now(shape: Shape, pool: Pool, among: int, borrowable: int, first: Fi
             finally:
                 spot.node.occupy(spot, -1)
 
-    return arrange(shape, among, options, pool.with_room(shape.whole, among) | borrowable | special)
+    return arrange(shape, among, options, fleet.with_room(shape.whole, among) | borrowable | special)

@@ -45,21 +45,21 @@ class Growth:
         old, nodes = self._prospects.pop(pool, (spec, []))
         while len(nodes) > (count if old == spec else 0):
             node = nodes.pop()
-            node.pool.outlook.prospects ^= node.bit
+            node.fleet.outlook.prospects ^= node.bit
             self._roster.remove(node, now)
         while len(nodes) < count:
             name = f"{pool}#{len(nodes) + 1}"  # no real node has such a name
             self._roster.add(replace(spec, name=name), now)
             nodes.append(node := self._state.nodes[name])
             self._roster.lose(node, now)
-            node.pool.outlook.prospects |= node.bit
+            node.fleet.outlook.prospects |= node.bit
         if nodes:
             self._prospects[pool] = spec, nodes
 
     def describe(self, pool: str, note: str, lifetime: float, now: float) -> None:
         """`note` is added to the reasons of the requests that the pool could serve."""
         for partition in self._state.partitions.values():
-            outlook = partition.pool.outlook
+            outlook = partition.fleet.outlook
             outlook.notes[pool] = note
             if outlook.lifetimes.get(pool) != lifetime:
                 outlook.lifetimes[pool] = lifetime
@@ -68,11 +68,11 @@ class Growth:
     def set_times_left(self, seconds: Mapping[str, float], now: float) -> None:
         """By node. Work whose own time limit is longer does not start there."""
         for partition in self._state.partitions.values():
-            outlook, layers = partition.pool.outlook, (partition, self._state.twins.get(partition.name))
+            outlook, layers = partition.fleet.outlook, (partition, self._state.twins.get(partition.name))
             limits = {shape.key.lasts for layer in layers if layer for shape in layer.shapes.each(layer.shapes.all)}
             before = list(map(outlook.ending_within, limits))
             nodes = (node for name in seconds if (node := self._state.nodes.get(name)))
-            outlook.set_times_left([(seconds[node.name], node.bit) for node in nodes if node.pool is partition.pool])
+            outlook.set_times_left([(seconds[node.name], node.bit) for node in nodes if node.fleet is partition.fleet])
             if before != list(map(outlook.ending_within, limits)):
                 self._state.outdate(now)
 
@@ -94,7 +94,7 @@ class Growth:
             counts[entry.shape] += count
             entries[entry.shape] = entry
         for shape in sorted(counts, key=_bulk, reverse=True)[:_MAX_SHAPES]:
-            nodes = entries[shape].partition.pool
+            nodes = entries[shape].partition.fleet
             if len(shape.parts) == 1:
                 lots.place(nodes, shape.parts[0], counts[shape])
             else:
@@ -107,7 +107,7 @@ class Growth:
         """What a pool could serve, as far as the ceilings allow. Opportunistic work, being in no partition, is not."""
         planned: defaultdict[Share, Tally] = defaultdict(tally)
         for partition in state.partitions.values():
-            prospects = partition.pool.outlook.prospects
+            prospects = partition.fleet.outlook.prospects
             for entry in partition.waiting:
                 demand = entry.demand
                 # Even where no node can be added, a gang needs those that are idle to stay until the rest are.
@@ -123,7 +123,7 @@ class Growth:
 def _first_choice(entries: list[Entry]) -> Entry:
     """A request grows a partition that it may only borrow from if it can run nowhere else."""
     own = [entry for entry in entries if not entry.shape.key.guest] or entries
-    return next((entry for entry in own if entry.shape.nodes & entry.partition.pool.outlook.prospects), own[0])
+    return next((entry for entry in own if entry.shape.nodes & entry.partition.fleet.outlook.prospects), own[0])
 
 
 def _bulk(shape: Shape) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from shoal.scheduler.homes import add_unused, beyond, fit_at, no_room, unused
 from shoal.scheduler.limits import refusal
 from shoal.scheduler.nodes import Node, Room, Spot
 from shoal.scheduler.records import Entry, Right, Tenancy
-from shoal.scheduler.shares import Seat
+from shoal.scheduler.seats import Seat
 from shoal.scheduler.sublet import spare_on
 
 
@@ -29,7 +29,7 @@ def first_at_home(
             (room, held), spots = _room(entry, home), None
             if len(shape.parts) > 1:
                 first = node, room, partial(fit_at, home)
-                spots = arrange_now(shape, entry.partition.pool, shape.nodes, 0, first)
+                spots = arrange_now(shape, entry.partition.fleet, shape.nodes, 0, first)
             elif spot := fit_at(home, room, shape.parts[0], min(sublet, shape.parts[0].resources.cpus)):
                 spots = None if has_better(entry, node, now) else [spot]
             if spots and not refusal(entry, beyond(home, spots, held=held), now):

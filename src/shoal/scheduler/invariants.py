@@ -58,7 +58,7 @@ def _check_node(state: State, node: Node) -> None:
             room.add(spot, -1)
     _require(_same_room(room, node.idle), f"The idle room of node {node.name} disagrees with its leases.")
     _require(not (node.away and (node.tenancies or node.line)), f"Node {node.name} is away and has leases.")
-    _require(node.bit & node.pool.open or not node.holds, f"Room is held on node {node.name}, which is closed.")
+    _require(node.bit & node.fleet.open or not node.holds, f"Room is held on node {node.name}, which is closed.")
     for hold in node.holds:
         _require(node.idle.barred.isdisjoint(hold.spot.cards), f"A card of {node.name} in outside use is promised.")
         _require(hold.claim in state.claims, f"Node {node.name} holds room for nobody.")
@@ -67,17 +67,17 @@ def _check_node(state: State, node: Node) -> None:
 
 
 def _check_twin(state: State, twin: Partition) -> None:
-    host, pool = state.partitions[twin.name], twin.pool
-    running = [tenancy for node in pool.nodes.values() for tenancy in node.tenancies.values()]
-    crowded = sum(node.bit for node in pool.nodes.values() if node.tenancies)
-    _require(set(running) == set(host.pool.opportunists) and crowded == host.pool.crowded, "Opportunists are lost.")
-    _require((pool.open, pool.present) == (host.pool.open, host.pool.present), "A node and its twin differ.")
-    for node in pool.nodes.values():
+    host, fleet = state.partitions[twin.name], twin.fleet
+    running = [tenancy for node in fleet.nodes.values() for tenancy in node.tenancies.values()]
+    crowded = sum(node.bit for node in fleet.nodes.values() if node.tenancies)
+    _require(set(running) == set(host.fleet.opportunists) and crowded == host.fleet.crowded, "Opportunists are lost.")
+    _require((fleet.open, fleet.present) == (host.fleet.open, host.fleet.present), "A node and its twin differ.")
+    for node in fleet.nodes.values():
         here = twin.lines.at_least(len(node.line)) & ~twin.lines.at_least(len(node.line) + 1)
         _require(here & node.bit, f"The line of node {node.name} is miscounted.")
         _require(not any(waiter.lease.gpus for waiter in node.line.values()), "A lease in a line has cards.")
     both: defaultdict[Share, Tally] = defaultdict(tally)
-    for tenancy in [*running, *(tenancy for node in host.pool.nodes.values() for tenancy in told(node))]:
+    for tenancy in [*running, *(tenancy for node in host.fleet.nodes.values() for tenancy in told(node))]:
         nested = tenancy.lease.opportunistic and tenancy.demand.app.overlaps
         for queue in host.queues[tenancy.demand.app.queue].queues:
             add(both[queue], with_cpus(tenancy.spot.need, 0) if nested else tenancy.spot.need)
@@ -164,5 +164,9 @@ def _check_demands(state: State) -> None:
         for entry in demand.entries:
             waiting.update(entry.seat.path)
     _require(all(share.waiting == number for share, number in waiting.items()), "A line miscounts its requests.")
+    for seat in {entry.seat for demand in state.demands.values() for entry in demand.entries}:
+        _require(seat.fronts == sorted(lane[0] for lane in seat.lanes.values()), "A lane's first is listed wrongly.")
+    listed = [*state.put_off, *(claim for claims in state.stalled.values() for claim in claims)]
+    _require(all(claim in state.claims for claim in listed), "A claim that has ended is still listed.")
     claims = sum(len(demand.claims) for demand in state.demands.values())
     _require(claims == len(state.claims), "Room is held for a request that is gone.")

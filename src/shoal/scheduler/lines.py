@@ -15,7 +15,7 @@ def shortest_line(entry: Entry, among: int) -> Node | None:
     part, partition = entry.shape.parts[0], entry.partition
     for tier in partition.lines.tiers(among & part.nodes):
         for nodes in (*entry.preferred, tier):
-            for node in partition.pool.each(tier & nodes):
+            for node in partition.fleet.each(tier & nodes):
                 if node.could_hold(part):
                     return node
     return None

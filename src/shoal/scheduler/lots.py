@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from shoal.model.placement import Strategy
+from shoal.scheduler.fleet import Fleet
 from shoal.scheduler.nodes import Node, Part, Room
-from shoal.scheduler.pool import Pool
 from shoal.scheduler.shapes import Shape
 
 
@@ -45,10 +45,10 @@ class Lots:
     def awaited(self) -> set[str]:
         return {node.name for node in self._rooms}
 
-    def place(self, nodes: Pool, part: Part, count: int) -> None:
+    def place(self, nodes: Fleet, part: Part, count: int) -> None:
         self._elsewhere(nodes, [part], self._here(nodes, [part], count))
 
-    def place_gang(self, nodes: Pool, shape: Shape) -> bool:
+    def place_gang(self, nodes: Fleet, shape: Shape) -> bool:
         """All of it or none.
 
         What free room and new nodes cannot hold, it must get from busy nodes. It still needs the others meanwhile, or
@@ -86,7 +86,7 @@ class Lots:
         return room, most
 
     def _here(
-        self, nodes: Pool, parts: list[Part], count: int, taken: set[Node] | None = None, *, emptied: bool = False
+        self, nodes: Fleet, parts: list[Part], count: int, taken: set[Node] | None = None, *, emptied: bool = False
     ) -> int:
         """Use nodes that have joined. Gives how many copies are left over. With `taken`, no node gets a second."""
         among = nodes.open if emptied else nodes.with_room(parts[0], nodes.open) | nodes.open & nodes.held
@@ -105,7 +105,7 @@ class Lots:
                         taken.add(node)
         return count
 
-    def _elsewhere(self, nodes: Pool, parts: list[Part], count: int, apart: bool = False) -> int:
+    def _elsewhere(self, nodes: Fleet, parts: list[Part], count: int, apart: bool = False) -> int:
         """The same for nodes that have not. Those that will be started anyway go first."""
         wants_gpus = any(part.gpus for part in parts)
 
@@ -115,7 +115,7 @@ class Lots:
 
         for place in sorted(range(len(self._lots)), key=cost) if count else ():
             lot = self._lots[place]
-            suits = lot.sample.pool is nodes and all(part.nodes & lot.sample.bit for part in parts)
+            suits = lot.sample.fleet is nodes and all(part.nodes & lot.sample.bit for part in parts)
             if not suits or (apart and lot.mark == self._gangs):
                 continue
             pieces, left = [], lot.nodes

@@ -14,7 +14,7 @@ from shoal.scheduler.amounts import GPU, Tally, amounts_of, tally, with_cpus
 from shoal.scheduler.wiring import Wiring, wiring_of
 
 if TYPE_CHECKING:
-    from shoal.scheduler.pool import Pool
+    from shoal.scheduler.fleet import Fleet
     from shoal.scheduler.records import Hold, Tenancy, Waiter
 
 
@@ -118,6 +118,7 @@ class Node:
         "bit",
         "draining",
         "empty",
+        "fleet",
         "free",
         "holds",
         "host",
@@ -125,7 +126,6 @@ class Node:
         "line",
         "name",
         "place",
-        "pool",
         "spec",
         "tenancies",
         "twin",
@@ -133,10 +133,10 @@ class Node:
         "wiring",
     )
 
-    def __init__(self, spec: NodeSpec, pool: Pool, place: int) -> None:
+    def __init__(self, spec: NodeSpec, fleet: Fleet, place: int) -> None:
         self.spec = spec
         self.name = spec.name
-        self.pool = pool
+        self.fleet = fleet
         self.place = place
         self.bit = 1 << place
         self.away = False
@@ -184,19 +184,19 @@ class Node:
         self.idle.add(spot, -sign)
         if self.free is not self.idle:
             self.free.add(spot, -sign)
-        self.pool.changed.add(self)
+        self.fleet.changed.add(self)
         if self.twin:
             self.twin.occupy(spot, sign)
 
     def gain(self) -> None:
         """Note that room has come free."""
-        self.pool.freed[self] = None
+        self.fleet.freed[self] = None
         if self.twin:
             self.twin.gain()
 
     def unreserved(self) -> Room:
         """The free room for work that may ignore a reservation."""
-        if not self.pool.reserved & self.bit:
+        if not self.fleet.reserved & self.bit:
             return self.free
         room = self.free.copy()
         for hold in self.holds:

@@ -6,8 +6,8 @@ from functools import reduce
 from operator import attrgetter, or_
 
 from shoal.scheduler.amounts import CPU, GPU, plus
+from shoal.scheduler.claims import free_room, keep_room
 from shoal.scheduler.gangs import arrange_now
-from shoal.scheduler.holds import free_room, keep_room
 from shoal.scheduler.home_offers import first_at_home
 from shoal.scheduler.limits import excess, in_use, refusal
 from shoal.scheduler.nodes import Node, Room, Spot
@@ -43,7 +43,7 @@ class Offers:
                 self._sublet(app, now)
             leases = len(state.tenancies)
             for partition in self._partitions.values():
-                if partition.waiting or partition.pool.freed or partition.shapes.blocked:
+                if partition.waiting or partition.fleet.freed or partition.shapes.blocked:
                     self._offer(partition, now)
             # A grant can clear the way for a sublet, lift a user limit in another partition that the request waited
             # in, or end a claim and so free the room that it held.
@@ -51,7 +51,7 @@ class Offers:
                 state.sublets.apps or state.asking_jobs or len(self._partitions) > 1
             )
             for partition in self._partitions.values():
-                again = again or bool(partition.pool.freed)
+                again = again or bool(partition.fleet.freed)
 
     def _is_mine(self, partition: Partition) -> bool:
         return self._partitions.get(partition.name) is partition
@@ -73,10 +73,10 @@ class Offers:
         claims = {claim: None for claim in state.ripe if self._is_mine(claim.entry.partition)}
         state.ripe = {claim: None for claim in state.ripe if claim not in claims}
         for partition in self._partitions.values():
-            for node in partition.pool.freed:
+            for node in partition.fleet.freed:
                 for hold in node.holds:
                     claims[hold.claim] = None
-            if partition.pool.freed:
+            if partition.fleet.freed:
                 claims.update((claim, None) for claim in partition.reservations if len(claim.holds) != 1)
         while turns := sorted({**claims, **self._unstalled()}, key=_turn):
             claims = {}
@@ -132,14 +132,14 @@ class Offers:
             state.ripe[claim] = None  # many things can lift the other ceilings, so each pass asks again
 
     def _place_in_reserved(self, entry: Entry, reservations: list[Claim], now: float) -> list[Spot] | None:
-        pool = entry.partition.pool
-        freed = pool.freed.copy()
+        fleet = entry.partition.fleet
+        freed = fleet.freed.copy()
         for claim in reservations:
             free_room(claim)
         spots = self._place(entry, now)
         for claim in reservations:
             keep_room(claim)
-        pool.freed = freed
+        fleet.freed = freed
         return spots
 
     def _end_wait_for_ceiling(self, claim: Claim, now: float) -> None:
@@ -184,7 +184,7 @@ class Offers:
     def _sublet(self, app: App, now: float) -> None:
         for partition, seat in app.seats.items():
             if seat.lanes and self._is_mine(partition):
-                for node in [node for node in app.lenders if node.pool is partition.pool and not node.draining]:
+                for node in [node for node in app.lenders if node.fleet is partition.fleet and not node.draining]:
                     while seat.lanes and node in app.lenders:
                         if not (found := self._first_to_sublet(seat.heads(), node, spare_on(app, node), now)):
                             break
@@ -209,8 +209,8 @@ class Offers:
     # Free room
 
     def _offer(self, partition: Partition, now: float) -> None:
-        shapes, pool, root = partition.shapes, partition.pool, partition.root
-        freed, pool.freed = pool.freed, {}
+        shapes, fleet, root = partition.shapes, partition.fleet, partition.root
+        freed, fleet.freed = fleet.freed, {}
         if not root.waiting:
             shapes.blocked = 0
             return
@@ -238,9 +238,9 @@ class Offers:
                                 woken[spot.node] = mask
                             else:
                                 del woken[spot.node]
-                    if pool.freed:
+                    if fleet.freed:
                         # Whoever is first should have the choice of that room too, so start over.
-                        pool.freed = {**dict.fromkeys(woken), **pool.freed}
+                        fleet.freed = {**dict.fromkeys(woken), **fleet.freed}
                         return
                     if (not woken and not shapes.blocked) or len(woken) > 32:
                         continue
@@ -266,15 +266,15 @@ class Offers:
     def _shortage(entry: Entry) -> NoRoom | None:
         """A quick test for gangs, whose placement takes a step for each part."""
         partition = entry.partition
-        capacity, used = partition.pool.capacity, (partition.host or partition).root.used
+        capacity, used = partition.fleet.capacity, (partition.host or partition).root.used
         for name, amount in entry.shape.need.items():
             if used[name] + amount > capacity[name]:
                 return NoRoom(name, capacity[name] - used[name])
         return None
 
     def _place(self, entry: Entry, now: float) -> list[Spot] | None:
-        shape, pool = entry.shape, entry.partition.pool
-        borrowable = pool.reserved if shape.key.yields else 0
+        shape, fleet = entry.shape, entry.partition.fleet
+        borrowable = fleet.reserved if shape.key.yields else 0
         if shape.key.time_limit is not None and not borrowable:
             for claim in entry.partition.reservations:
                 if now + shape.key.time_limit <= claim.starts < math.inf:
@@ -283,14 +283,14 @@ class Offers:
             if len(shape.parts) == 1:
                 if spot := entry.find(shape.parts[0], nodes & shape.nodes, borrowable):
                     return [spot]
-            elif not self._shortage(entry) and (spots := arrange_now(shape, pool, nodes, borrowable)):
+            elif not self._shortage(entry) and (spots := arrange_now(shape, fleet, nodes, borrowable)):
                 return spots
         return None
 
 
 def _has_better(entry: Entry, node: Node, now: float) -> bool:
     """Whether free room that the entry prefers to this node is to be had."""
-    spreads, shape, pool = entry.demand.spreads, entry.shape, entry.partition.pool
+    spreads, shape, fleet = entry.demand.spreads, entry.shape, entry.partition.fleet
     if spreads is None and not entry.preferred:
         return False
     better = 0
@@ -300,6 +300,6 @@ def _has_better(entry: Entry, node: Node, now: float) -> bool:
         better |= nodes
     spot = entry.find(shape.parts[0], better & shape.nodes) if better else None
     if not spot and spreads is not None and (spot := entry.find(shape.parts[0], nodes & shape.nodes)):
-        first = next(spreads[entry.partition].order(pool, node.bit | spot.node.bit, entry.seat.last_spread))
+        first = next(spreads[entry.partition].order(fleet, node.bit | spot.node.bit, entry.seat.last_spread))
         spot = None if first is node else spot
     return spot is not None and not refusal(entry, shape.need, now)

@@ -39,7 +39,7 @@ class IdleOffers(Offers):
                 self._line_up(twin, now)
 
     def _offer(self, partition: Partition, now: float) -> None:
-        for node in [node for node in partition.pool.freed if node.line]:
+        for node in [node for node in partition.fleet.freed if node.line]:
             if start_waiters(self._state, node, now):
                 self._refused[node] = None
         super()._offer(partition, now)
@@ -73,7 +73,7 @@ class IdleOffers(Offers):
     def _line_up(self, twin: Partition, now: float) -> None:
         shapes, root, most = twin.shapes, twin.root, self._state.config.scheduler.opportunistic_line
         for wanted in (shapes.lining_up & ~shapes.guests, shapes.lining_up & shapes.guests):
-            while root.offer & wanted and (short := twin.pool.open & ~twin.lines.at_least(most)):
+            while root.offer & wanted and (short := twin.fleet.open & ~twin.lines.at_least(most)):
                 if not (entry := root.first(wanted)):
                     break
                 if over := refusal(entry, entry.shape.need, now):

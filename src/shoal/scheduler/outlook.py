@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from shoal.model.pools import POOL_LABEL
 
 if TYPE_CHECKING:
-    from shoal.scheduler.pool import Pool
+    from shoal.scheduler.fleet import Fleet
 
 
 class Outlook:
@@ -32,8 +32,8 @@ class Outlook:
     def ending_within(self, seconds: float) -> int:
         return self._sooner[bisect_left(self._times_left, seconds)]
 
-    def never_lasting(self, nodes: Pool, seconds: float) -> int:
+    def never_lasting(self, nodes: Fleet, seconds: float) -> int:
         return sum(nodes.labelled(POOL_LABEL, pool) for pool, most in self.lifetimes.items() if most < seconds)
 
-    def notes_on(self, nodes: Pool, among: int) -> list[str]:
+    def notes_on(self, nodes: Fleet, among: int) -> list[str]:
         return [note for pool, note in self.notes.items() if note and nodes.labelled(POOL_LABEL, pool) & among]

@@ -10,24 +10,25 @@ from collections import defaultdict
 
 from shoal.model.config import ROOT, Amounts, Config, Limits, Queue
 from shoal.scheduler.amounts import Tally, resources_of, tally
-from shoal.scheduler.pool import Pool
+from shoal.scheduler.fleet import Fleet
 from shoal.scheduler.records import App, Claim, Entry, Tenancy
+from shoal.scheduler.seats import Seat
 from shoal.scheduler.shapes import Catalogue
-from shoal.scheduler.shares import QueueShare, Scale, Seat, Share
+from shoal.scheduler.shares import QueueShare, Scale, Share
 from shoal.scheduler.spread import Counts
 
 
 class Partition:
     def __init__(self, name: str, config: Config, host: Partition | None = None) -> None:
         self.name = name
-        self.pool = Pool()
+        self.fleet = Fleet()
         self.host = host  # set on a twin
         self.lines = Counts()  # on a twin, how many leases wait on each node
         self.queued: defaultdict[Share, Tally] = defaultdict(tally)  # and how much of each share's use they are
         if host:
-            host.pool.twin, self.pool.outlook = self.pool, host.pool.outlook
-            for node in host.pool.nodes.values():
-                self.pool.add_twin(node)
+            host.fleet.twin, self.fleet.outlook = self.fleet, host.fleet.outlook
+            for node in host.fleet.nodes.values():
+                self.fleet.add_twin(node)
         self.root = QueueShare(None, Scale(), Queue(ROOT))
         self.queues = {ROOT: self.root}
         self.waiting: dict[Entry, None] = {}
@@ -40,23 +41,25 @@ class Partition:
     def configure(self, config: Config) -> None:
         """Take up a new configuration or a change of nodes. Nothing may be waiting."""
         self.shared = bool(self.name) and not config.is_exclusive(self.name)
-        self.shapes = Catalogue(self.pool, config.scheduler.min_allocation)
-        self.queues = self._tree(config, self.pool.capacity, self.queues)
+        self.shapes = Catalogue(self.fleet, config.scheduler.min_allocation)
+        self.queues = self._tree(config, self.fleet.capacity, self.queues)
         for name, queue in self.queues.items() if self.host else ():
             assert self.host is not None
             queue.host = self.host.queues[name]
         # The limits as they would be with every node back, by which a request is judged possible.
         self.queues_in_full = self.queues
-        if self.pool.present != self.pool.everyone:
+        if self.fleet.present != self.fleet.everyone:
             root = QueueShare(None, Scale(), Queue(ROOT))
-            self.queues_in_full = self._tree(config, self.pool.full_capacity, {ROOT: root})
+            self.queues_in_full = self._tree(config, self.fleet.full_capacity, {ROOT: root})
 
     def _tree(self, config: Config, capacity: Amounts, before: dict[str, QueueShare]) -> dict[str, QueueShare]:
         limits, root = config.resolve(resources_of(capacity), self.name), before[ROOT]
         root.capacity.set(limits[ROOT].max)
         # Where pools can add nodes, ceilings are those of the grown cluster. What is owed follows the nodes at hand.
         grown = (
-            config.resolve(resources_of(self.pool.full_capacity), self.name) if self.pool.outlook.prospects else limits
+            config.resolve(resources_of(self.fleet.full_capacity), self.name)
+            if self.fleet.outlook.prospects
+            else limits
         )
         if grown is not limits:
             limits = {name: Limits(limits[name].guarantee, grown[name].max) for name in limits}

@@ -7,6 +7,7 @@ from shoal.scheduler.displacement import Displacer
 from shoal.scheduler.offers import Offers
 from shoal.scheduler.opportunists import IdleOffers
 from shoal.scheduler.reasons import why_impossible, why_waiting
+from shoal.scheduler.recalls import recall_idle
 from shoal.scheduler.reclaim import Reclaimer
 from shoal.scheduler.shapes import Shape
 from shoal.scheduler.state import State
@@ -51,7 +52,7 @@ class Passes:
             if len(state.queued) < queued:  # a promoted lease has left its line
                 self._idle_offers.run(now)
         if state.newcomers or state.new_tasks:
-            self._reclaimer.recall_idle()
+            recall_idle(state)
         for partition in state.layers:
             if partition.shapes.piled_up:
                 partition.sweep()

@@ -79,7 +79,7 @@ class Planner:
         return hold.claim.right <= self.right
 
     def allowed(self) -> int:
-        return self.entry.partition.pool.open
+        return self.entry.partition.fleet.open
 
     def company(self, tenancy: Tenancy) -> list[Tenancy]:
         """The lease, and those that must go with it for its room to be freed."""
@@ -89,10 +89,10 @@ class Planner:
 
     def nodes(self, part: Part, among: int) -> Iterator[Node]:
         """Where to look once the nodes with free room have been tried. It may repeat itself."""
-        pool, leaving = self.entry.partition.pool, self.forecast.leaving
+        fleet, leaving = self.entry.partition.fleet, self.forecast.leaving
         # The likeliest to have room that costs nothing: where a lease has just been taken, or room is only reserved.
         yield from [tenancy.spot.node for tenancy in islice(reversed(leaving), 2)]
-        yield from pool.each(among & pool.reserved)
+        yield from fleet.each(among & fleet.reserved)
         self.steps += len(leaving) // 32
         untried = among
         for tenancy in filterfalse(leaving.__contains__, self.suspects()):
@@ -101,7 +101,7 @@ class Planner:
                 untried ^= tenancy.spot.node.bit
                 yield tenancy.spot.node
         yield from [tenancy.spot.node for tenancy in leaving]
-        yield from pool.each(among & pool.held)
+        yield from fleet.each(among & fleet.held)
 
     def is_suspect(self, tenancy: Tenancy) -> bool:
         return bool(self.price(tenancy)) and self.entitled(tenancy)
@@ -169,10 +169,10 @@ class Planner:
             self._chosen.remove(tenancy)
 
     def _options(self, part: Part, among: int) -> Generator[Spot, None, None]:
-        pool = self.entry.partition.pool
+        fleet = self.entry.partition.fleet
         # Staying on the same nodes keeps the warnings that were given in force.
         before = [hold.spot.node for hold in self.previous.holds] if self.previous else []
-        before = [node for node in dict.fromkeys(before) if node.bit & among and pool.nodes.get(node.place) is node]
+        before = [node for node in dict.fromkeys(before) if node.bit & among and fleet.nodes.get(node.place) is node]
         candidates = chain(
             [self.home.spot.node] if self.home else [], self._with_room(part, among), before, self.nodes(part, among)
         )
@@ -209,10 +209,10 @@ class Planner:
         return batch
 
     def _workable(self, part: Part, among: int, nodes: Iterable[Node]) -> Iterator[Option]:
-        pool = self.entry.partition.pool
+        fleet = self.entry.partition.fleet
         for node in nodes:
             self.steps += 1
-            if node.pool is pool and node.bit & among:
+            if node.fleet is fleet and node.bit & among:
                 among ^= node.bit
                 if self._last_step and self.steps > self._last_step:
                     return

@@ -25,9 +25,9 @@ def capacity(state: State, node: str | None) -> Resources:
     if node is not None:
         return state.nodes[node].spec.resources
     total = tally()
-    for pool in (partition.pool for partition in state.partitions.values()):
-        add(total, pool.capacity)
-        for absent in pool.each(pool.everyone ^ pool.present):
+    for fleet in (partition.fleet for partition in state.partitions.values()):
+        add(total, fleet.capacity)
+        for absent in fleet.each(fleet.everyone ^ fleet.present):
             add(total, absent.empty.amounts, not absent.away)
     return resources_of(total)
 
@@ -36,7 +36,7 @@ def available(state: State, node: str | None, app: str | None, home_id: int) -> 
     total = tally()
     for where in state.nodes.values() if node is None else [state.nodes[node]]:
         if not (where.away or where.draining):
-            room = real_room(where, told(where)) if where.pool.crowded & where.bit else where.idle
+            room = real_room(where, told(where)) if where.fleet.crowded & where.bit else where.idle
             add(total, room.amounts)
             total[GPU] -= sum(map(room.cards.__getitem__, room.barred))
     if app is not None and (borrower := state.admission.apps.get(app)):
@@ -104,5 +104,5 @@ def fits_without(state: State, demand: Demand, lease_ids: Iterable[int]) -> bool
             left.add(spot, -1)
         return left
 
-    pools = ((entry.shape, entry.partition.pool) for entry in all_candidates(state, demand))
-    return any(fits_when_empty(shape, pool, room, pool.open | pool.outlook.prospects) for shape, pool in pools)
+    fleets = ((entry.shape, entry.partition.fleet) for entry in all_candidates(state, demand))
+    return any(fits_when_empty(shape, fleet, room, fleet.open | fleet.outlook.prospects) for shape, fleet in fleets)

@@ -8,7 +8,7 @@ from operator import itemgetter
 from shoal.model.placement import Strategy
 from shoal.model.resources import UNIT
 from shoal.scheduler.amounts import CPU, MEMORY, in_words, resources_of
-from shoal.scheduler.entries import all_candidates, home_of
+from shoal.scheduler.entries import all_candidates, partition_of
 from shoal.scheduler.limits import lasting_excess
 from shoal.scheduler.nodes import Node, Part, Room
 from shoal.scheduler.records import Claim, Demand, Entry, Right
@@ -36,25 +36,25 @@ def _without(part: Part, resource: str) -> str:
 
 def _census(entry: Entry, part: Part, room: Callable[[Node], Room] | None = None, start: str = "Of") -> str:
     """How many nodes fall to each filter."""
-    pool = entry.partition.pool
+    fleet = entry.partition.fleet
     fallen: Counter[str] = Counter()
-    left = pool.everyone
+    left = fleet.everyone
     for fault, passing in part.filters:
         fallen[fault] += (left & ~passing).bit_count()
         left &= passing
     if room:
-        fallen["not yet started"] = (left & pool.outlook.prospects).bit_count()
-        left &= ~pool.outlook.prospects
+        fallen["not yet started"] = (left & fleet.outlook.prospects).bit_count()
+        left &= ~fleet.outlook.prospects
     if room is _free_room:
         # The index settles most nodes at once. Only those that it cannot tell apart are looked at one by one.
-        plain = left & pool.open & ~pool.held & ~pool.barred
-        short, undecided = pool.sift(part, plain)
+        plain = left & fleet.open & ~fleet.held & ~fleet.barred
+        short, undecided = fleet.sift(part, plain)
         for name, nodes in short.items():
             fallen[_without(part, name)] += nodes.bit_count()
         roomy = 0 if part.cards else plain ^ undecided ^ sum(short.values())
         fallen["with room"] += roomy.bit_count()
         left ^= roomy | sum(short.values())
-    for node in pool.each(left if room else 0):
+    for node in fleet.each(left if room else 0):
         assert room is not None
         if node.away or node.draining:
             fallen["away" if node.away else "draining"] += 1
@@ -68,7 +68,7 @@ def _census(entry: Entry, part: Part, room: Callable[[Node], Room] | None = None
             fallen[_without(part, lacking[-1])] += 1
     where = f" in partition {entry.partition.name!r}" if entry.partition.name else ""
     listed = ", ".join(f"{number:,} {fault}" for fault, number in fallen.items() if number)
-    return f"{start} {_count(len(pool.nodes), 'node')}{where}: {listed}."
+    return f"{start} {_count(len(fleet.nodes), 'node')}{where}: {listed}."
 
 
 def _ceiling(entry: Entry, over: Excess) -> str:
@@ -84,8 +84,12 @@ def _ceiling(entry: Entry, over: Excess) -> str:
         )
     taken = f"Queue {queue!r} has {used} in use or promised, and its" if over.used else f"In queue {queue!r} the"
     ending = ", which work that cannot be preempted must stay within" if over.limit is Limit.GUARANTEE else ""
-    pool = entry.partition.pool
-    if entry.demand.entries and (absent := (pool.everyone ^ pool.present).bit_count()) and not pool.outlook.prospects:
+    fleet = entry.partition.fleet
+    if (
+        entry.demand.entries
+        and (absent := (fleet.everyone ^ fleet.present).bit_count())
+        and not fleet.outlook.prospects
+    ):
         ending += f", with {_count(absent, 'node')} away or drained"
     return f"{taken} {over.limit.value} is {allowed}{ending}."
 
@@ -102,24 +106,24 @@ def why_not_opportunistic(state: State, demand: Demand) -> str:
 
 def why_impossible(state: State, demand: Demand) -> str:
     """For a demand that has no entries although its application runs."""
-    name, home, queue = demand.request.name, home_of(state, demand), state.config.by_name[demand.app.queue]
+    name, own, queue = demand.request.name, partition_of(state, demand), state.config.by_name[demand.app.queue]
     if demand.request.opportunistic and (refusal := why_not_opportunistic(state, demand)):
         return refusal
-    if not queue.may_use(home):
-        return f"{name} asks for partition {home!r}, which queue {queue.name!r} may not use."
+    if not queue.may_use(own):
+        return f"{name} asks for partition {own!r}, which queue {queue.name!r} may not use."
     found = all_candidates(state, demand)
-    entry = min((entry for entry in found if entry.partition.pool.nodes), key=_hopeless, default=None)
+    entry = min((entry for entry in found if entry.partition.fleet.nodes), key=_hopeless, default=None)
     if entry is None:
-        return f"{name} needs a node in {f'partition {home!r}' if home else 'the default partition'}, which has none."
+        return f"{name} needs a node in {f'partition {own!r}' if own else 'the default partition'}, which has none."
     if entry.shape.possible and (over := lasting_excess(entry)):
         return f"{name} {_needs(entry)}. {_ceiling(entry, over)} Ask for less, or use another queue."
-    pool = entry.partition.pool
+    fleet = entry.partition.fleet
     part = next((part for part in entry.shape.parts if not part.nodes), None)
     if part is None:
         nodes = _count(entry.shape.nodes.bit_count(), "node")
         return f"{name} {_needs(entry)}; the {nodes} that it could use cannot hold them so, even when empty."
     for resource, amount in part.need.items():
-        largest = max((node for node, _ in pool.builds()), key=lambda node: node.empty.amounts.get(resource, 0))
+        largest = max((node for node, _ in fleet.builds()), key=lambda node: node.empty.amounts.get(resource, 0))
         if (most := largest.empty.amounts.get(resource, 0)) < amount:
             start = f"{name} needs {in_words(resource, amount)} on one node;"
             if not most:
@@ -137,7 +141,7 @@ def _hopeless(entry: Entry) -> bool:
 def why_not_booked(planner: Booking) -> str:
     entry = planner.entry
     start, part = f"{entry.demand.request.name} {_needs(entry)}", entry.shape.parts[0]
-    suitable = entry.partition.pool.each(part.nodes & entry.partition.pool.open)
+    suitable = entry.partition.fleet.each(part.nodes & entry.partition.fleet.open)
     if not any(node.could_hold(part) for node in suitable):
         return f"{start}, and no node that could hold it is available. {_census(entry, part, _lasting_room)}"
     if entry.partition.host and not planner.refusal:
@@ -193,7 +197,7 @@ def why_waiting(state: State, demand: Demand, censuses: dict[Shape, str] | None 
         sentences += _ahead(entry)
     for other in demand.entries:
         if not (other.partition.host or isinstance(verdict_on(other), Excess)):
-            sentences += other.partition.pool.outlook.notes_on(other.partition.pool, other.shape.nodes)
+            sentences += other.partition.fleet.outlook.notes_on(other.partition.fleet, other.shape.nodes)
     return " ".join(dict.fromkeys(sentences))
 
 

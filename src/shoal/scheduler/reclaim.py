@@ -5,24 +5,22 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from operator import itemgetter
 
-from shoal.scheduler.amounts import CPU, plus, resources_of
-from shoal.scheduler.homes import whole
+from shoal.scheduler.amounts import plus, resources_of
 from shoal.scheduler.pacing import Budget
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.plans import Planner
 from shoal.scheduler.records import Claim, Entry, Right, Tenancy
 from shoal.scheduler.rights import PROMPT, TURN, YIELD_WAIT, Booking, Fairness, Guarantee, is_owed, starves_at
-from shoal.scheduler.shares import QueueShare, Seat, Share
+from shoal.scheduler.seats import Seat
+from shoal.scheduler.shares import QueueShare, Share
 from shoal.scheduler.state import State
 from shoal.scheduler.types import Warn
 
 _PLANNERS: dict[Right, type[Planner]] = {kind.right: kind for kind in (Booking, Guarantee, Fairness)}
 _ROUTINE_STEPS = Budget.PER_SECOND // 5  # a second and `Right`, for the reviews that nothing has called for
 _FEW = 8  # requests of one application, beyond one for each node, that are planned without a look at all nodes first
-_CROWD = 32  # with more than this waiting, an idle lease is taken to be of use to somebody
 
 
 class Reclaimer:
@@ -161,7 +159,7 @@ class Reclaimer:
                         self._agenda.append(partial(self._serve_fairness, partition, seat))
                         return
                     claimed = bool(self.claim(Fairness(self._state, entry, now)))
-                if not claimed and seat.waiting > _FEW + len(partition.pool.nodes):
+                if not claimed and seat.waiting > _FEW + len(partition.fleet.nodes):
                     planner = Fairness(self._state, entry, now)
                     reach = planner.within_reach(seat.leaf.wanted) if reach is None else reach
                     self._give_up(planner)
@@ -270,48 +268,14 @@ class Reclaimer:
             self._state.actions.append(Warn(victim.lease, deadline, _why(planner.entry, victim)))
         return deadline
 
-    def recall_idle(self) -> None:
-        """Tell the holders of task leases that somebody waits for not to keep them once idle."""
-        state = self._state
-        if newcomers := [entry for entry in state.newcomers if entry.place]:
-            self._recall(list(state.cached), newcomers)
-        for tenancy in state.new_tasks:
-            if waiting := tenancy.partition.waiting:
-                self._recall([tenancy], list(islice(waiting, _CROWD + 1)))
-            if twin := state.twins.get(tenancy.partition.name):
-                self._recall([tenancy], list(islice(twin.waiting, _CROWD + 1)))
-                if twin.lines.at_least(1) & tenancy.spot.node.bit:
-                    state.ask_back_when_idle(tenancy)
-        state.newcomers.clear()
-        state.new_tasks.clear()
-
-    def _recall(self, tenancies: list[Tenancy], waiting: list[Entry]) -> None:
-        cached, crowd = self._state.cached, len(waiting) > _CROWD
-        for tenancy in tenancies:
-            if tenancy in cached and ((crowd and whole(tenancy).need) or any(_helps(tenancy, e) for e in waiting)):
-                self._state.ask_back_when_idle(tenancy)
-
 
 def _has_rivals(partition: Partition) -> bool:
     """Whether a queue that waits could be owed room that another has."""
     if partition.host or not (len(partition.queues) > 2 or partition.shared):
         return False
-    if len(partition.waiting) > 1 or partition.shared or partition.pool.held:
+    if len(partition.waiting) > 1 or partition.shared or partition.fleet.held:
         return True
     return not next(iter(partition.waiting)).seat.leaf.uses_all_of(partition.root)
-
-
-def _helps(tenancy: Tenancy, entry: Entry) -> bool:
-    if entry.demand is tenancy.demand or tenancy.partition not in (entry.partition, entry.partition.host):
-        return False
-    shape, room = entry.shape, tenancy.spot.need
-    if entry.seat is tenancy.seat:
-        if shape.key.yields and entry.demand.request.depth < tenancy.lease.request.depth:
-            return False
-        room = {**whole(tenancy).need, CPU: 1} if tenancy.loans else whole(tenancy).need
-    return not room.keys().isdisjoint(shape.need) and bool(
-        shape.nodes & tenancy.spot.node.bit or entry.seat.leaf.capped
-    )
 
 
 def _why(entry: Entry, victim: Tenancy) -> str:

@@ -19,8 +19,9 @@ from shoal.scheduler.types import Kind, Lease, Request
 if TYPE_CHECKING:
     from shoal.scheduler.nodes import Node, Part, Room, Spot
     from shoal.scheduler.partition import Partition
+    from shoal.scheduler.seats import Seat
     from shoal.scheduler.shapes import Shape
-    from shoal.scheduler.shares import Place, Seat
+    from shoal.scheduler.shares import Place
     from shoal.scheduler.verdicts import Excess
 
 
@@ -132,11 +133,11 @@ class Entry:
             if self.shape.key.lines_up:
                 among &= ~partition.lines.at_least(1)  # it may not overtake those who wait there
             last = among & self.seat.last_node
-            if last and part.need and spreads is None and (spot := partition.pool.find(part, last)):
+            if last and part.need and spreads is None and (spot := partition.fleet.find(part, last)):
                 return spot
         if spreads is not None:
-            return spreads[partition].find(partition.pool, part, among, borrowable, self.seat.last_spread)
-        return partition.pool.find(part, among, borrowable)
+            return spreads[partition].find(partition.fleet, part, among, borrowable, self.seat.last_spread)
+        return partition.fleet.find(part, among, borrowable)
 
     def take_turn(self, node: Node) -> None:
         """Note that it got room on this node, from which the next choice starts."""

@@ -50,14 +50,14 @@ class _Prognosis(Planner):
         return chain(self.entry.partition.tasks, *self.entry.partition.others)
 
     def nodes(self, part: Part, among: int) -> Iterator[Node]:
-        return self.entry.partition.pool.each(among)
+        return self.entry.partition.fleet.each(among)
 
     def allowed(self) -> int:
         if not self._patient:
             return super().allowed()
         # A job may use its own lease on a draining node, and pools add nodes for guaranteed work.
         partition = self.entry.partition
-        coming = 0 if partition.host else partition.pool.outlook.prospects
+        coming = 0 if partition.host else partition.fleet.outlook.prospects
         return super().allowed() | coming | (self.home.spot.node.bit if self.home else 0)
 
     def respects(self, hold: Hold) -> bool:

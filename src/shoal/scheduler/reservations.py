@@ -30,7 +30,7 @@ class Reserver:
         if not (partition.shapes.blocked or any(queue.parked for queue in entry.seat.leaf.queues)):
             return False
         # Each reservation leaves room idle, so only a few are in force at once.
-        most = 4 + len(partition.pool.nodes) // 100
+        most = 4 + len(partition.fleet.nodes) // 100
         if len(partition.reservations) >= most or not self._budget.is_open(now):
             return False
         before = len(partition.reservations)
@@ -67,7 +67,7 @@ class Reserver:
                 return
             if (
                 entry.shape.need.get(over.resource, 0) > over.allowed
-                or not entry.shape.nodes & entry.partition.pool.open
+                or not entry.shape.nodes & entry.partition.fleet.open
             ):
                 return  # it waits for nodes to come back
             claim = Claim(entry, Right.RESERVATION, [], [])

@@ -15,8 +15,9 @@ from shoal.scheduler.limits import beyond_guarantee, kept_guarantee
 from shoal.scheduler.nodes import Node, Part, Room
 from shoal.scheduler.plans import Planner, Price
 from shoal.scheduler.records import Claim, Demand, Entry, Hold, Right, Tenancy
+from shoal.scheduler.seats import Seat
 from shoal.scheduler.shapes import Shape
-from shoal.scheduler.shares import QueueShare, Seat, Share
+from shoal.scheduler.shares import QueueShare, Share
 from shoal.scheduler.state import State
 from shoal.scheduler.sublet import descendants
 
@@ -92,8 +93,8 @@ class _Asking(Planner):
 
     def _reach_of_nodes(self, among: int) -> Counter[int]:
         """The nodes, counted by which of these shapes they might take."""
-        shapes, pool = self.entry.partition.shapes, self.entry.partition.pool
-        rooms = (self._at_best(node, self.room(node)) for node in pool.each(pool.open))
+        shapes, fleet = self.entry.partition.shapes, self.entry.partition.fleet
+        rooms = (self._at_best(node, self.room(node)) for node in fleet.each(fleet.open))
         return Counter(among if room is None else among & shapes.fitting(room) for room in rooms)
 
 
@@ -323,12 +324,12 @@ class Reservation(Planner):
         return ()
 
     def nodes(self, part: Part, among: int) -> Iterator[Node]:
-        pool = self.entry.partition.pool
-        return islice(pool.roomiest(part, among), 64)
+        fleet = self.entry.partition.fleet
+        return islice(fleet.roomiest(part, among), 64)
 
     def allowed(self) -> int:
-        pool = self.entry.partition.pool
-        return pool.open & ~pool.reserved
+        fleet = self.entry.partition.fleet
+        return fleet.open & ~fleet.reserved
 
     def company(self, tenancy: Tenancy) -> list[Tenancy]:
         return [tenancy]

@@ -29,7 +29,7 @@ class Roster:
         if old:
             self._forget(old)
             state.removals += old.spec != spec
-        node = state.nodes[spec.name] = state.partition(spec.partition).pool.add(spec)
+        node = state.nodes[spec.name] = state.partition(spec.partition).fleet.add(spec)
         for layer in node.layers():
             layer.draining = bool(old and old.draining)
         self._update(node, now)
@@ -62,7 +62,7 @@ class Roster:
 
     def _forget(self, node: Node) -> None:
         del self._state.nodes[node.name]
-        node.pool.remove(node)
+        node.fleet.remove(node)
 
     def set_draining(self, node: Node, draining: bool, now: float) -> None:
         if node.draining == draining:
@@ -85,8 +85,8 @@ class Roster:
         booked = self._clear(node, now, barred)
         for layer in node.layers():
             layer.idle.barred = layer.free.barred = barred
-            layer.pool.barred = layer.pool.barred & ~layer.bit | layer.bit * bool(barred)
-            layer.pool.changed.add(layer)
+            layer.fleet.barred = layer.fleet.barred & ~layer.bit | layer.bit * bool(barred)
+            layer.fleet.changed.add(layer)
         node.gain()
         self._state.stirred = True
         self._book_again(booked, now)
@@ -131,7 +131,7 @@ class Roster:
         """A drained node leaves the capacity that queues share, or their guarantees would add up to too much."""
         is_open = not (node.away or node.draining)
         for layer in node.layers():
-            layer.pool.set_standing(layer, is_open=is_open, present=is_open or _is_busy(node))
+            layer.fleet.set_standing(layer, is_open=is_open, present=is_open or _is_busy(node))
         self._state.outdate(now)
 
     def _clear(self, node: Node, now: float, cards: frozenset[int] | None = None) -> list[Demand]:

@@ -175,7 +175,7 @@ class Scheduler:
         if any(map(self._reclaimer.claim, planners)):
             return ""
         for entry in (planner.entry for planner in planners if not (planner.refusal or planner.entry.partition.host)):
-            if entry.shape.nodes & entry.partition.pool.outlook.prospects:
+            if entry.shape.nodes & entry.partition.fleet.outlook.prospects:
                 return ""
         return why_not_booked(planners[0]) if planners else why_waiting(state, demand)
 

@@ -14,10 +14,10 @@ from shoal.model.config import Amounts
 from shoal.model.placement import Placement, Strategy
 from shoal.model.resources import UNIT, Resources
 from shoal.scheduler.amounts import GPU, add, dominant, resources_of, rounded_up, tally
+from shoal.scheduler.fleet import Fleet
 from shoal.scheduler.gangs import fits_when_empty
 from shoal.scheduler.ladder import Ladder, members
 from shoal.scheduler.nodes import CardFilter, Node, Part, Room
-from shoal.scheduler.pool import Pool
 from shoal.scheduler.verdicts import NoRoom
 
 _KEPT_UNUSED = 512  # shapes that nothing waits for are kept, up to about this many, as they tend to come back
@@ -44,7 +44,7 @@ class ShapeKey(Struct, frozen=True, gc=False):
 class Shape:
     __slots__ = ("bit", "key", "need", "nodes", "parts", "place", "possible", "refusal", "waiting", "whole")
 
-    def __init__(self, key: ShapeKey, place: int, pool: Pool, min_allocation: Resources) -> None:
+    def __init__(self, key: ShapeKey, place: int, fleet: Fleet, min_allocation: Resources) -> None:
         self.key = key
         self.place = place
         self.bit = 1 << place
@@ -52,7 +52,7 @@ class Shape:
         self.refusal: NoRoom | None = None  # in force while it is blocked
         parts = [_part(key, index, min_allocation) for index in range(len(key.bundles))]
         for part in parts:
-            part.size = dominant(part.need, pool.capacity)
+            part.size = dominant(part.need, fleet.capacity)
         self.parts = sorted(parts, key=lambda part: -part.size)
         total = tally()
         self.nodes = 0
@@ -60,7 +60,7 @@ class Shape:
         for part in self.parts:
             like = admitted.setdefault(part.resources, part)
             if like is part:
-                pool.admit(part, key.placement, key.forbidden, key.lasts)
+                fleet.admit(part, key.placement, key.forbidden, key.lasts)
             part.nodes, part.filters = like.nodes, like.filters
             self.nodes |= part.nodes
             add(total, part.need)
@@ -69,9 +69,9 @@ class Shape:
         if len(parts) > 1:
             gpus = max(total[GPU] // UNIT * UNIT, *(part.gpus for part in parts))
             self.whole = Part(resources_of({**total, GPU: gpus}))
-            pool.admit(self.whole, key.placement, key.forbidden)
-        self.possible = all(part.nodes for part in parts) and (len(parts) == 1 or fits_when_empty(self, pool))
-        if key.lasts and (ending := pool.outlook.ending_within(key.lasts)):  # newer nodes will take their place
+            fleet.admit(self.whole, key.placement, key.forbidden)
+        self.possible = all(part.nodes for part in parts) and (len(parts) == 1 or fits_when_empty(self, fleet))
+        if key.lasts and (ending := fleet.outlook.ending_within(key.lasts)):  # newer nodes will take their place
             self.nodes &= ~ending
             for part in parts:
                 part.nodes &= ~ending
@@ -95,8 +95,8 @@ def _part(key: ShapeKey, index: int, min_allocation: Resources) -> Part:
 class Catalogue:
     """The shapes of one partition."""
 
-    def __init__(self, pool: Pool, min_allocation: Resources) -> None:
-        self._pool = pool
+    def __init__(self, fleet: Fleet, min_allocation: Resources) -> None:
+        self._fleet = fleet
         self._min_allocation = min_allocation
         self._by_key: dict[ShapeKey, Shape] = {}
         self._by_place: dict[int, Shape] = {}
@@ -111,13 +111,13 @@ class Catalogue:
         self.all = 0
         self.guests = 0
         self.lining_up = 0
-        self.blocked = 0  # fit on no node, except perhaps on those in `Pool.freed`
+        self.blocked = 0  # fit on no node, except perhaps on those in `Fleet.freed`
 
     def get(self, key: ShapeKey) -> Shape:
         return self._by_key.get(key) or self._add(key)
 
     def _add(self, key: ShapeKey) -> Shape:
-        shape = Shape(key, self._vacant.pop() if self._vacant else len(self._by_key), self._pool, self._min_allocation)
+        shape = Shape(key, self._vacant.pop() if self._vacant else len(self._by_key), self._fleet, self._min_allocation)
         self._by_key[key] = self._by_place[shape.place] = shape
         self.piled_up = len(self._by_key) >= self._sweep_at
         self._toggle(shape)
@@ -181,7 +181,7 @@ class Catalogue:
     def woken_by(self, node: Node, now: float) -> int:
         """The blocked shapes that may fit on this node."""
         woken = self.fitting(node.free)
-        if self._pool.reserved & node.bit and (borrowers := self.yielding | self._timed):
+        if self._fleet.reserved & node.bit and (borrowers := self.yielding | self._timed):
             starts = node.holds[-1].claim.starts
             late = self._timed if starts == math.inf else self._durations.at_least(int(starts - now) + 2)
             woken |= self.fitting(node.unreserved()) & (borrowers & ~late | self.yielding)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from shoal.scheduler.fleet import Fleet
 from shoal.scheduler.nodes import Node, Part, Spot
-from shoal.scheduler.pool import Pool
 
 
 class Counts:
-    """A number for each node of one pool, indexed so that the lowest are found at once."""
+    """A number for each node of one fleet, indexed so that the lowest are found at once."""
 
     __slots__ = ("_above", "_counts")
 
@@ -42,7 +42,7 @@ class Counts:
 
 
 class Spread:
-    """Where one request's leases are in one pool, and whose turn is next."""
+    """Where one request's leases are in one fleet, and whose turn is next."""
 
     __slots__ = ("last", "leases")
 
@@ -50,17 +50,17 @@ class Spread:
         self.leases = Counts()
         self.last: int | None = None  # the place of the node that it got last
 
-    def order(self, pool: Pool, among: int, last: int) -> Iterator[Node]:
+    def order(self, fleet: Fleet, among: int, last: int) -> Iterator[Node]:
         """The nodes with fewest leases first, and those in turn. A request's first turn comes after `last`."""
         start = (last if self.last is None else self.last) + 1
         for tier in self.leases.tiers(among):
             later = tier >> start << start
-            yield from pool.each(later)
-            yield from pool.each(tier ^ later)
+            yield from fleet.each(later)
+            yield from fleet.each(tier ^ later)
 
-    def find(self, pool: Pool, part: Part, among: int, borrowable: int, last: int) -> Spot | None:
-        among &= pool.open
-        for node in self.order(pool, pool.with_room(part, among) | among & borrowable, last):
+    def find(self, fleet: Fleet, part: Part, among: int, borrowable: int, last: int) -> Spot | None:
+        among &= fleet.open
+        for node in self.order(fleet, fleet.with_room(part, among) | among & borrowable, last):
             if spot := node.fit(node.unreserved() if node.bit & borrowable else node.free, part):
                 return spot
         return None

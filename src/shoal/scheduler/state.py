@@ -2,18 +2,17 @@
 
 import math
 
-from shoal.scheduler.amounts import CPU, add, amounts_of, dominant, resources_of, with_cpus
+from shoal.scheduler.amounts import CPU, amounts_of, dominant, resources_of, with_cpus
 from shoal.scheduler.cards import on_quietest_cards
+from shoal.scheduler.claims import Claims, stop_awaiting
 from shoal.scheduler.entries import entries_for
-from shoal.scheduler.holds import free_room, keep_room, stop_awaiting
 from shoal.scheduler.homes import home_on, lodgers, split, unused, whole
-from shoal.scheduler.ledger import Ledger
 from shoal.scheduler.nodes import Node, Spot
 from shoal.scheduler.records import Claim, Demand, Entry, Right, Tenancy
 from shoal.scheduler.types import AskBack, Evict, Grant, Lease
 
 
-class State(Ledger):
+class State(Claims):
     def outdate(self, now: float) -> None:
         self.outdated, self.outdated_at = True, now
 
@@ -91,7 +90,7 @@ class State(Ledger):
             entry.shape.waiting += 1
             entry.partition.waiting[entry] = None
             if entry.shape.parts[0].gpus:
-                entry.partition.pool.packer.observe(entry.shape.parts[0])
+                entry.partition.fleet.packer.observe(entry.shape.parts[0])
         if request.home:
             self.asking_jobs[demand.app] = None
         if self.cached:
@@ -123,7 +122,7 @@ class State(Ledger):
         if demand.claims:
             self.drop(claim or demand.claims[-1])
         withheld = False
-        if (crowded := partition.pool.crowded) and entry.shape.need:
+        if (crowded := partition.fleet.crowded) and entry.shape.need:
             withheld = bool(entry.seat.leaf.capped) or any(spot.node.bit & crowded for spot in spots)
             if not any(home_on(demand.app, spot.node) for spot in spots):
                 spots = on_quietest_cards(entry.shape.parts, spots)
@@ -169,8 +168,8 @@ class State(Ledger):
         if demand.spreads is not None:
             demand.spreads[tenancy.partition].leases.add(node, 1)
         if host := node.host:
-            host.pool.opportunists[tenancy] = None
-            host.pool.crowded |= host.bit
+            host.fleet.opportunists[tenancy] = None
+            host.fleet.crowded |= host.bit
         demand.held += 1
         self.stirred = True
         return tenancy
@@ -214,7 +213,7 @@ class State(Ledger):
         else:
             del self.leases[id]
             if tenancy.adopted and not demand.app.parent:  # only some of the nodes were back by then
-                tenancy.size = dominant(amounts_of(tenancy.lease.resources), node.pool.capacity)
+                tenancy.size = dominant(amounts_of(tenancy.lease.resources), node.fleet.capacity)
             tenancy.seat.user.remember(tenancy.size, tenancy.lease.start, now, self.config.scheduler.usage_half_life)
         if tenancy.blocked or tenancy.lent or tenancy.loans:
             for heir, cpus in self.sublets.end(tenancy):
@@ -234,17 +233,17 @@ class State(Ledger):
         if self.twins:
             self.unsettle(node)
             if host := node.host:
-                del host.pool.opportunists[tenancy]
+                del host.fleet.opportunists[tenancy]
                 self.displacements.cancel(tenancy)
                 if not node.tenancies:
-                    host.pool.crowded ^= host.bit
+                    host.fleet.crowded ^= host.bit
         self.stirred = True
         demand.held -= 1
         demand.bare_since = now
 
     def unsettle(self, node: Node) -> None:
         """Have a node looked at again, if opportunistic leases are or were on it, or a grant waits for a maximum."""
-        if node.host or node.pool.crowded & node.bit or self.withheld_under_caps:
+        if node.host or node.fleet.crowded & node.bit or self.withheld_under_caps:
             self.unsettled[node.host or node] = None
 
     def is_untold(self, tenancy: Tenancy) -> bool:
@@ -291,7 +290,7 @@ class State(Ledger):
             inside, rest = split(tenancy.spot, unused(home))
             if inside.need:
                 tenancy.inside, tenancy.spot = inside, rest
-                tenancy.size = dominant(rest.need, rest.node.pool.capacity)
+                tenancy.size = dominant(rest.need, rest.node.fleet.capacity)
                 tenancy.doubled = min(tenancy.doubled, tenancy.cpus)
                 unused(home).add(inside, -1)
                 self._charge(tenancy, inside, -1)
@@ -330,65 +329,3 @@ class State(Ledger):
             for forecast in self.forecasts:
                 forecast.mark(tenancy)
             self.stirred = True
-
-    # Claims
-
-    def hold(self, claim: Claim) -> None:
-        entry = claim.entry
-        self.claims[claim] = None
-        self.claims_by_right[claim.right] += 1
-        entry.demand.claims.append(claim)
-        keep_room(claim)
-        if not entry.shape.key.preemptible and claim.right in (Right.GUARANTEE, Right.RESERVATION):
-            entry.seat.leaf.firm[claim] = None
-        if claim.right is Right.RESERVATION:
-            entry.seat.leaf.reservations.append(claim)
-            entry.partition.reservations[claim] = None
-        else:
-            self.ripe[claim] = None
-            entry.take_turn(claim.holds[0].spot.node)
-            self._promise(claim, 1)
-
-    def drop(self, claim: Claim) -> None:
-        self.lift(claim)
-        self.disturb(claim)
-
-    def disturb(self, claim: Claim) -> None:
-        """It has come, gone or changed, so the reviews of the claims beside it can be put off no longer."""
-        if self.put_off:
-            spots = [hold.spot for hold in claim.holds] + [victim.spot for victim in claim.victims]
-            for node in dict.fromkeys(spot.node for spot in spots):
-                for hold in node.holds:
-                    if (due := self.put_off.pop(hold.claim, None)) is not None:
-                        self.reviews.set(hold.claim, due)
-
-    def lift(self, claim: Claim) -> None:
-        """Drop a claim that may be made again at once."""
-        entry = claim.entry
-        claim.unstall()
-        self.put_off.pop(claim, None)
-        del self.claims[claim]
-        self.claims_by_right[claim.right] -= 1
-        entry.demand.claims.remove(claim)
-        self.ripe.pop(claim, None)
-        self.reviews.cancel(claim)
-        free_room(claim)
-        entry.seat.leaf.firm.pop(claim, None)
-        if claim.right is Right.RESERVATION:
-            entry.seat.leaf.reservations.remove(claim)
-            del entry.partition.reservations[claim]
-        else:
-            self._promise(claim, -1)
-        for share in entry.seat.charged:
-            if share.parked:
-                share.unpark()
-        entry.seat.leaf.unpark_users()
-
-    def _promise(self, claim: Claim, sign: int) -> None:
-        seat, need = claim.entry.seat, claim.entry.shape.need
-        for share in seat.charged:
-            add(share.promised, need, sign)
-        for forecast in self.forecasts[claim.right :]:
-            forecast.promise(seat, need, sign)
-            for victim in claim.victims:
-                (forecast.mark if sign > 0 else forecast.unmark)(victim)

@@ -14,11 +14,11 @@ def is_stranded(state: State, demand: Demand, gone: Collection[str]) -> bool:
     """Whether it could not run without these nodes, even if all others were empty and pools started theirs."""
 
     def could_run(entry: Entry) -> bool:
-        pool = entry.partition.pool
-        rest = pool.everyone & ~pool.named(Placement(nodes=tuple(gone)))
+        fleet = entry.partition.fleet
+        rest = fleet.everyone & ~fleet.named(Placement(nodes=tuple(gone)))
         # Its queue's ceilings are shares of the nodes that are present, and do not bind inside a job's own lease.
-        if not (rest & ~pool.present or demand.request.home) and lasting_excess(entry, in_full=False):
+        if not (rest & ~fleet.present or demand.request.home) and lasting_excess(entry, in_full=False):
             return False
-        return fits_when_empty(entry.shape, pool, among=rest)
+        return fits_when_empty(entry.shape, fleet, among=rest)
 
     return demand.app.running and not any(map(could_run, all_candidates(state, demand)))

@@ -33,7 +33,7 @@ class Excess(Struct):
 
 
 class NoRoom(Struct, frozen=True):
-    """It fits in no free room. The pool's index says which nodes lack what."""
+    """It fits in no free room. The fleet's index says which nodes lack what."""
 
     scarce: str = ""  # of a gang, a resource of which all nodes together had too little
     free: int = 0  # how much they had

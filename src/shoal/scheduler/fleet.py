@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _NEWEST = 32  # opportunistic leases whose nodes are tried first when one must be displaced
 
 
-class Pool:
+class Fleet:
     def __init__(self) -> None:
         self.nodes: dict[int, Node] = {}  # by place
         self.everyone = 0
@@ -35,7 +35,7 @@ class Pool:
         self.reserved = 0  # nodes whose last hold is a reservation
         self.changed: set[Node] = set()  # not indexed since their free room changed
         self.freed: dict[Node, None] = {}  # gained room since the last offers, in that order
-        self.twin: Pool | None = None  # of the nodes' twins, each at its host's place
+        self.twin: Fleet | None = None  # of the nodes' twins, each at its host's place
         self.opportunists: dict[Tenancy, None] = {}  # the leases that run on those, oldest first
         self.crowded = 0  # the nodes that have any
         self._vacant: list[int] = []
@@ -59,8 +59,8 @@ class Pool:
         twin = host.twin = self._insert(host.spec, host.place)
         twin.host, twin.away, twin.draining = host, host.away, host.draining
         twin.idle = twin.free = host.unreserved().copy()
-        self.barred |= host.pool.barred & host.bit
-        self.set_standing(twin, is_open=bool(host.pool.open & host.bit), present=bool(host.pool.present & host.bit))
+        self.barred |= host.fleet.barred & host.bit
+        self.set_standing(twin, is_open=bool(host.fleet.open & host.bit), present=bool(host.fleet.present & host.bit))
 
     def _insert(self, spec: NodeSpec, place: int) -> Node:
         node = Node(spec, self, place)
@@ -83,7 +83,7 @@ class Pool:
         del self.nodes[node.place], self._named[node.name]
         self._toggle(node, -1)
         if node.twin:
-            node.twin.pool.remove(node.twin)
+            node.twin.fleet.remove(node.twin)
         if not node.host:
             self._vacant.append(node.place)
         self.changed.discard(node)

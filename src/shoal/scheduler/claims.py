@@ -1,0 +1,120 @@
+"""Entering claims in the books and taking them out: the room that they hold, and what they promise."""
+
+from bisect import insort
+
+from shoal.scheduler.amounts import GPU, add, plus
+from shoal.scheduler.ledger import Ledger
+from shoal.scheduler.nodes import Spot
+from shoal.scheduler.records import Claim, Hold, Right, Tenancy
+
+
+class Claims(Ledger):
+    def hold(self, claim: Claim) -> None:
+        entry = claim.entry
+        self.claims[claim] = None
+        self.claims_by_right[claim.right] += 1
+        entry.demand.claims.append(claim)
+        keep_room(claim)
+        if not entry.shape.key.preemptible and claim.right in (Right.GUARANTEE, Right.RESERVATION):
+            entry.seat.leaf.firm[claim] = None
+        if claim.right is Right.RESERVATION:
+            entry.seat.leaf.reservations.append(claim)
+            entry.partition.reservations[claim] = None
+        else:
+            self.ripe[claim] = None
+            entry.take_turn(claim.holds[0].spot.node)
+            self._promise(claim, 1)
+
+    def drop(self, claim: Claim) -> None:
+        self.lift(claim)
+        self.disturb(claim)
+
+    def disturb(self, claim: Claim) -> None:
+        """It has come, gone or changed, so the reviews of the claims beside it can be put off no longer."""
+        if self.put_off:
+            spots = [hold.spot for hold in claim.holds] + [victim.spot for victim in claim.victims]
+            for node in dict.fromkeys(spot.node for spot in spots):
+                for hold in node.holds:
+                    if (due := self.put_off.pop(hold.claim, None)) is not None:
+                        self.reviews.set(hold.claim, due)
+
+    def lift(self, claim: Claim) -> None:
+        """Drop a claim that may be made again at once."""
+        entry = claim.entry
+        claim.unstall()
+        self.put_off.pop(claim, None)
+        del self.claims[claim]
+        self.claims_by_right[claim.right] -= 1
+        entry.demand.claims.remove(claim)
+        self.ripe.pop(claim, None)
+        self.reviews.cancel(claim)
+        free_room(claim)
+        entry.seat.leaf.firm.pop(claim, None)
+        if claim.right is Right.RESERVATION:
+            entry.seat.leaf.reservations.remove(claim)
+            del entry.partition.reservations[claim]
+        else:
+            self._promise(claim, -1)
+        for share in entry.seat.charged:
+            if share.parked:
+                share.unpark()
+        entry.seat.leaf.unpark_users()
+
+    def _promise(self, claim: Claim, sign: int) -> None:
+        seat, need = claim.entry.seat, claim.entry.shape.need
+        for share in seat.charged:
+            add(share.promised, need, sign)
+        for forecast in self.forecasts[claim.right :]:
+            forecast.promise(seat, need, sign)
+            for victim in claim.victims:
+                (forecast.mark if sign > 0 else forecast.unmark)(victim)
+
+
+def keep_room(claim: Claim) -> None:
+    for hold in claim.holds:
+        node = hold.spot.node
+        if not node.holds:
+            node.free = node.idle.copy()
+            node.fleet.held |= node.bit
+        insort(node.holds, hold, key=lambda hold: hold.claim.turn)
+        _keep(hold)
+        if claim.right is Right.RESERVATION:
+            node.fleet.reserved |= node.bit
+        elif node.twin:  # room that is only reserved may stay idle for long, so opportunistic work may use it
+            node.twin.occupy(hold.kept)
+
+
+def _keep(hold: Hold) -> None:
+    node, need = hold.spot.node, hold.spot.need
+    for tenancy in hold.awaited:
+        rest = plus(need, tenancy.spot.need, -1)
+        need = {name: amount if name == GPU else max(0, rest[name]) for name, amount in need.items()}
+    hold.kept = Spot(node, need, hold.spot.cards)
+    node.free.add(hold.kept, -1)
+    node.fleet.changed.add(node)
+
+
+def stop_awaiting(tenancy: Tenancy) -> None:
+    """Keep the room of a lease that has ended for the reservations that counted on it."""
+    node = tenancy.spot.node
+    for hold in node.holds:
+        if tenancy in hold.awaited:
+            hold.awaited.remove(tenancy)
+            node.free.add(hold.kept)
+            _keep(hold)
+
+
+def free_room(claim: Claim) -> None:
+    for hold in claim.holds:
+        node = hold.spot.node
+        node.holds.remove(hold)
+        node.free.add(hold.kept)
+        if not node.holds:
+            node.free = node.idle
+            node.fleet.held ^= node.bit
+        if claim.right is Right.RESERVATION:
+            node.fleet.reserved &= ~node.bit
+        elif node.twin:
+            node.twin.occupy(hold.kept, -1)
+        node.fleet.changed.add(node)
+        node.gain()
