@@ -13,7 +13,12 @@ from shoal.head.jobs.rejoin import Rejoin
 from tests.guarantees.simulation.judge import Judge
 from tests.guarantees.simulation.run import RARE_STATES, simulate
 
-SEEDS = *range(100), 7264  # in the last, a program ends while the start of its actor is lost with the head
+SEEDS = (
+    *range(100),
+    740,  # an adopted task lease ends before its holder says what it still holds
+    920,  # a node's loss is announced with the disk full, and then the head crashes
+    7264,  # a program ends while the start of its actor is lost with the head
+)
 
 
 def test_no_invariant_breaks_all_work_ends_and_the_rare_states_are_reached():

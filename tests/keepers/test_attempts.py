@@ -2,6 +2,7 @@ import os
 import pwd
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -261,3 +262,19 @@ def test_a_batch_runs_in_one_lease_until_it_meets_a_slow_attempt_and_hands_back_
         node.send(StopAttempt(first + 2, Ending(Cause.KILLED), 0))
     for ended in map(node.ending, range(first, first + 3)):
         assert ended.ending == NEVER_STARTED or ended.log_tail == b"%d\n" % first
+
+
+def test_a_follower_runs_once_at_most_however_the_one_before_it_ends_and_whenever_it_is_withdrawn(node, tmp_path):
+    script = f'echo "$SHOAL_JOB_LEASE ${{TURN:=0}}" >> {tmp_path}/ran; case $TURN in 1) exit 3;; 3) kill -9 $$;; esac'
+    expected = []
+    for stop_after in range(12):
+        first = node.start("sh", "-c", script, followers=7)
+        time.sleep(stop_after / 1000)  # not a wait: it only spreads the stops over the batch
+        node.send(StopAttempt(first + 7, PREEMPTED, 60))
+        endings = [node.ending(first + turn) for turn in range(8)]
+        ran = [each for each in endings[:7] if each.ending != NEVER_STARTED]
+        assert [each.exit_code for each in ran] == [0, 3, 0, 137, 0, 0, 0][: len(ran)]
+        expected += [f"{first} {turn}" for turn in range(len(ran))]
+        node.save()
+    lines = (tmp_path / "ran").read_text().splitlines()
+    assert [line for line in lines if line[-1] != "7"] == expected  # the last may have been stopped at any point

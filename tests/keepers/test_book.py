@@ -18,7 +18,7 @@ class Rig:
         self.done.clear()
 
     def __getattr__(self, name):
-        return lambda *args: self.done.append((name, *args))
+        return lambda *args: self.done.append((name, *args)) or True
 
 
 def test_only_a_nearer_stop_does_anything_and_the_first_reason_stands():

@@ -120,3 +120,16 @@ def test_a_full_disk_loses_no_attempt(own_node, tmp_path):
     assert "No space left on device" in refused.ending.text
     node.save()
     assert node.run("true", user="root").exit_code == 0
+
+
+def test_the_follower_that_a_keeper_was_given_ahead_never_starts_under_the_next_agent(node, tmp_path):
+    script = f"echo >> {tmp_path}/ran; kill -9 {node.process.pid}; until [ -e {tmp_path}/go ]; do sleep 0.02; done"
+    first = node.start("sh", "-c", script, followers=2)
+    node.process.wait()
+    node.begin()
+    assert (first in node.here.running, first + 1 in node.here.running + node.here.ended) == (True, False)
+    keeper = node.keeper(first)
+    (tmp_path / "go").touch()
+    assert node.ending(first).exit_code == 0
+    eventually(lambda: not is_running(keeper))
+    assert (tmp_path / "ran").read_text() == "\n"

@@ -45,6 +45,7 @@ class Node:
         self.name = spec.name
         self.era = world.random.randbytes(4)
         self.records = {}  # by lease
+        self._before = {}  # by the lease of each that is prepared: the process that it follows
         self.cut_until = 0.0
         self.on_batch = lambda node: None
         self.life = Life(self)
@@ -57,7 +58,7 @@ class Node:
         if life := self.life:
             self.world.fault(fault, self.name)
             self.world.reached["an agent died in the middle of a batch"] += bool(life.book._batches)
-            self.life = None
+            self.life, self._before = None, {}
             life.die()
             self.world.after(self.world.random.choice((0.05, 1, 3, 15)), self._start_agent)
 
@@ -97,6 +98,16 @@ class Node:
         lengths = process.argv[1].split()
         seconds = float(self.world.random.choice(lengths) if lengths[1:] else lengths[0])
         self.world.after(seconds, self._end, process, int(process.argv[2]))
+
+    def prepare(self, job, attempt, after):
+        self._before[attempt.lease] = self.records[after]
+
+    def withdraw(self, lease):
+        before = self._before.pop(lease, None)
+        if too_late := bool(before and before.argv[2] == b"0" and self.world.chance(0.3)):
+            self.world.reached["a follower began just as it was withdrawn"] += 1
+            self._end(before, 0)
+        return not too_late
 
     def stop(self, lease, stop):
         process = self.records[lease]

@@ -136,8 +136,8 @@ class Canceller(Person):
     """Cancels an element that is in a batch on its node, or all of that array."""
 
     def begin(self):
-        starts = [batch.start for batch in self.life.book._batches.values()]
-        names = [variables["SHOAL_JOB_ID"] for start in starts for _, variables in start.followers]
+        batches = self.life.book._batches.values()
+        names = [start.variables["SHOAL_JOB_ID"] for batch in batches for start in batch.waiting]
         if not names:
             return self.exit()
         self.world.reached["a batch was cancelled"] += 1

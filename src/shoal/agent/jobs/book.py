@@ -36,6 +36,12 @@ class Machine(Protocol):
     def start(self, job: OpenJob, attempt: StartAttempt) -> None:
         """Record the attempt, and then start it."""
 
+    def prepare(self, job: OpenJob, attempt: StartAttempt, after: int) -> None:
+        """It is the next of a batch. It may begin as soon as `after` has succeeded, and `start` then follows."""
+
+    def withdraw(self, lease: int) -> bool:
+        """Undo any `prepare`. False if it is too late, and then the end of the one before it has been reported."""
+
     def stop(self, lease: int, stop: Stop) -> None:
         """Record this, send SIGTERM unless that has been done, and set the time of SIGKILL."""
 
@@ -48,14 +54,12 @@ class Machine(Protocol):
 
 
 class _Batch(Struct):
-    """Those that wait have no record, so that the next agent would say that they never started."""
+    """Those that wait leave no record, so that the next agent would say that they never started."""
 
-    start: StartAttempt
-    waiting: deque[tuple[int, dict[str, str]]]
+    job: OpenJob
+    waiting: deque[StartAttempt]
+    leases: list[int]
     reports: list[AttemptEnded] = []
-
-    def leases(self) -> list[int]:
-        return [self.start.lease, *(lease for lease, _ in self.start.followers)]
 
 
 def never_ran(lease: int, ending: Ending, now: float) -> AttemptEnded:
@@ -97,9 +101,10 @@ class Book:
 
     def on_joining(self) -> AttemptsHere:
         """The head opens its jobs anew on each connection, and one that has restarted may never close the old ones."""
+        here = self.here()
         for job in list(self._jobs):
             self.on_close(CloseJob(job))
-        return self.here()
+        return here
 
     def here(self) -> AttemptsHere:
         """The head will take it that no other attempt ever starts, so this makes that true."""
@@ -118,19 +123,25 @@ class Book:
         lease = attempt.lease
         if lease in self.running or lease in self._unsaved or lease in self._saved:
             return
-        if attempt.followers:
-            batch = _Batch(attempt, deque(attempt.followers))
-            self._batches.update(dict.fromkeys(batch.leases(), batch))
-            self._machine.call_later(BATCH_TIME, partial(self._break_up, lease))
-        self._start(attempt)
-
-    def _start(self, attempt: StartAttempt) -> None:
-        self.running[attempt.lease] = None
-        if job := self._jobs.get(attempt.job):
-            self._machine.start(job, attempt)
-        else:
+        if not (job := self._jobs.get(attempt.job)):
             ending = Ending(Cause.NO_WORKER, "could not start: its node had not been sent its command")
-            self.on_ended(never_ran(attempt.lease, ending, self._unix_time()))
+            leases = [lease, *(each for each, _ in attempt.followers)]
+            self.running |= dict.fromkeys(leases)
+            for each in leases:
+                self.on_ended(never_ran(each, ending, self._unix_time()))
+            return
+        if attempt.followers:
+            waiting = deque(replace(attempt, lease=each, variables=told) for each, told in attempt.followers)
+            batch = _Batch(job, waiting, [lease, *(each.lease for each in waiting)])
+            self._batches |= dict.fromkeys(batch.leases, batch)
+            self._machine.call_later(BATCH_TIME, partial(self._break_up, lease))
+        self._start(job, attempt)
+
+    def _start(self, job: OpenJob, attempt: StartAttempt) -> None:
+        self.running[attempt.lease] = None
+        self._machine.start(job, attempt)
+        if (batch := self._batches.get(attempt.lease)) and batch.waiting:
+            self._machine.prepare(job, batch.waiting[0], attempt.lease)
 
     def on_stop(self, message: StopAttempt) -> None:
         """The first reason stands."""
@@ -153,18 +164,20 @@ class Book:
             return self._send(report, partial(self._on_saved, [report.lease]))
         batch.reports.append(report)
         if batch.waiting and report.ending.cause is Cause.FINISHED:
-            lease, variables = batch.waiting.popleft()
-            self._start(replace(batch.start, lease=lease, variables=variables))
+            self._start(batch.job, batch.waiting.popleft())
         else:
             self._break_up(report.lease)
 
     def _break_up(self, lease: int) -> None:
         """Its batch, if it has one. What is running goes on as any other attempt does."""
-        if batch := self._batches.get(lease):
-            for each in batch.leases():
+        while (batch := self._batches.get(lease)) and batch.waiting:
+            if self._machine.withdraw(batch.waiting[0].lease):
+                break
+        if batch:
+            for each in batch.leases:
                 del self._batches[each]
             now = self._unix_time()
-            reports = [never_ran(each, NEVER_STARTED, now) for each, _ in batch.waiting] + batch.reports
+            reports = [never_ran(each.lease, NEVER_STARTED, now) for each in batch.waiting] + batch.reports
             self._unsaved.update(leases := [report.lease for report in reports])
             self._send(BatchEnded(reports), partial(self._on_saved, leases))
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from shoal import linux
 from shoal.agent.keeper.linux import descendants
 from shoal.agent.keeper.spawning import spawn
-from shoal.agent.keeper.terms import Exit
+from shoal.agent.keeper.terms import Exit, claim, first_word
 from shoal.wire.channel import Channel
 from shoal.wire.connection import Connection
 from shoal.wire.frames import frame
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shoal.agent.keeper.terms import Order
 
 _IDLE = 10.0  # how long a keeper waits for its next attempt, at least
+_MOST_AHEAD = 30_000  # bytes of an order, so that several fit in a keeper's socket
 
 
 class Keeper:
@@ -32,8 +33,9 @@ class Keeper:
         self.pidfd = linux.open_process(pid)
         self.connection: Connection | None = None  # None if it is adopted
         self.on_exit: Callable[[Exit | None], None] | None = None
-        self.signalled = False  # it is then never reused, because the signal might hit its next attempt
+        self.signalled = False  # or had an order withdrawn. It is never reused, as that might hit its next attempt
         self.proven = False  # whether it has seen an attempt through
+        self.ahead: int | None = None  # the record of the order that it is to go on with
 
     def signal(self, signum: int) -> None:
         self.signalled = True
@@ -80,6 +82,36 @@ class Keepers:
         if sent < len(data):
             channel.write(data[sent:])
 
+    def give_ahead(self, keeper: Keeper, order: "Order", create_record: Callable[[], int]) -> bool:
+        """The order to go on with if the present one succeeds. Tells whether it was given. Raises `OSError`."""
+        assert keeper.connection
+        data = frame(marshal.dumps(order | {"ahead": True}))  # type: ignore[arg-type]
+        if len(data) > _MOST_AHEAD or keeper.signalled:
+            return False
+        keeper.ahead = create_record()
+        try:
+            socket.send_fds(keeper.connection.channel.sock, [data], [keeper.ahead])
+        except OSError:
+            keeper.signal(signal.SIGKILL)  # it has gone already
+        return True
+
+    def withdraw(self, keeper: Keeper) -> bool:
+        """Tells whether the order given ahead will never start. If it has, the last one's end has now been reported."""
+        assert keeper.connection and keeper.ahead is not None
+        try:
+            claim(keeper.ahead, b"withdrawn")
+        except OSError:  # nothing else can keep it from starting
+            if not keeper.connection.closed:
+                keeper.signal(signal.SIGKILL)
+                os.waitid(os.P_PID, keeper.pid, os.WEXITED | os.WNOWAIT)
+        if first_word(keeper.ahead) == b"starting":
+            for line in keeper.connection.channel.read() or ():
+                self._on_report(keeper, line)
+            return False
+        os.close(keeper.ahead)
+        keeper.ahead, keeper.signalled = None, True  # it may yet report that it could not write to that record
+        return True
+
     def put_back(self, keeper: Keeper) -> None:
         if keeper.signalled:
             return self.dismiss(keeper)
@@ -100,9 +132,13 @@ class Keepers:
 
     def _on_report(self, keeper: Keeper, line: bytes) -> None:
         on_exit, keeper.on_exit, keeper.proven = keeper.on_exit, None, True
-        self.put_back(keeper)
+        exit, ahead, keeper.ahead = Exit.from_line(line), keeper.ahead, None
+        if ahead is not None:
+            os.close(ahead)
+        if ahead is None or not exit.succeeded:
+            self.put_back(keeper)
         if on_exit:
-            on_exit(Exit.from_line(line))
+            on_exit(exit)
 
     def on_gone(self, keeper: Keeper) -> None:
         if keeper.connection:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from shoal.agent.jobs.book import Stop
-from shoal.agent.keeper.terms import Exit
+from shoal.agent.keeper.terms import Exit, claim
 
 _encode = msgspec.json.Encoder().encode
 
@@ -24,6 +24,7 @@ class Heading(Struct, omit_defaults=True):
     memory_limit: int = 0
     snapshot: str | None = None
     home: int = 0
+    ahead: bool = False
 
 
 class Record(Struct):
@@ -49,7 +50,7 @@ class Records:
 
     def create(self, lease: int, heading: Heading) -> int:
         """Gives a locked descriptor, for the keeper. The block that the heading takes has room for the other lines."""
-        fd = os.open(f"{self._folder}/{lease}", os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        fd = os.open(f"{self._folder}/{lease}", os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             line = b"attempt %b\n" % _encode(heading)
@@ -64,6 +65,12 @@ class Records:
     def add_stop(self, lease: int, stop: Stop) -> None:
         with contextlib.suppress(OSError), open(f"{self._folder}/{lease}", "ab") as file:  # it must stop regardless
             file.write(b"stop %b\n" % _encode(stop))
+
+    def withdraw(self, lease: int) -> bool:
+        """Whether it is sure never to start. This is for one that an earlier agent gave ahead."""
+        with contextlib.suppress(OSError), open(f"{self._folder}/{lease}", "a+b") as file:
+            return claim(file.fileno(), b"withdrawn")
+        return False
 
     def is_kept(self, lease: int) -> bool:
         with open(f"{self._folder}/{lease}", "rb") as file:
@@ -88,6 +95,8 @@ class Records:
                         record.heading = msgspec.json.decode(rest, type=Heading)
                     case [b"starting"]:
                         record.starting = True
+                    case [b"withdrawn"] if not record.starting:
+                        break
                     case [b"started", rest]:
                         record.pid = int(rest)
                     case [b"stop", rest]:

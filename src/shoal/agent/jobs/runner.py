@@ -59,6 +59,7 @@ class _Attempt:
     snapshot: str | None = None
     work: Work | None = None
     timer: asyncio.TimerHandle | None = None
+    follower: int | None = None  # the lease that its keeper has been given ahead
 
 
 class Jobs:
@@ -70,6 +71,7 @@ class Jobs:
         self._cards, self._memory = residents.cards, residents.memory
         self._loop = asyncio.get_running_loop()
         self._attempts: dict[int, _Attempt] = {}
+        self._ahead: dict[int, Keeper] = {}  # by lease
         self._accounts: dict[int, Account | None] = {}  # by job
         self._unpacked: dict[int, Snapshot] = {}  # by job
         folder = home or residents.folders.sockets
@@ -92,10 +94,30 @@ class Jobs:
 
     def start(self, job: OpenJob, attempt: StartAttempt) -> None:
         running = self._attempts[attempt.lease] = _Attempt(attempt.lease, (job, attempt))
-        if self._cards.claim(attempt.lease, attempt.gpus):
+        if keeper := self._ahead.pop(attempt.lease, None):  # it has gone on by itself
+            keeper.on_exit = partial(self._on_exit, running)
+            self._watch(running, keeper, attempt.memory_limit)
+        elif self._cards.claim(attempt.lease, attempt.gpus):
             self._launch(running, job, attempt)
         else:
             self._end_unseen(running, Ending(Cause.CARD_TAKEN, "found its GPU in use"))
+
+    def prepare(self, job: OpenJob, attempt: StartAttempt, after: int) -> None:
+        lease, running = attempt.lease, self._attempts[after]
+        if (keeper := running.keeper) and not running.snapshot:
+            order = self._orders.make(job, attempt, self._accounts[job.job], self._logs.begin(lease), None)
+            heading = self._heading(running, attempt, keeper, ahead=True)
+            with contextlib.suppress(OSError):  # it is tried again in its turn
+                if self._keepers.give_ahead(keeper, order, partial(self._records.create, lease, heading)):
+                    running.follower, self._ahead[lease] = lease, keeper
+
+    def withdraw(self, lease: int) -> bool:
+        if keeper := self._ahead.get(lease):
+            if keeper.ahead is not None and not self._keepers.withdraw(keeper):
+                return False
+            del self._ahead[lease]
+            self._records.remove(lease)
+        return True
 
     def stop(self, lease: int, stop: Stop) -> None:
         self._records.add_stop(lease, stop)
@@ -135,9 +157,7 @@ class Jobs:
             log = None if job.client else self._logs.begin(lease)
             order = self._orders.make(job, attempt, account, log, running.snapshot)
             keeper = self._keepers.take()
-            limit, boot = attempt.memory_limit, self._records.boot
-            heading = Heading(boot, time.time(), keeper.pid, attempt.gpus, limit, running.snapshot, attempt.home)
-            record = self._records.create(lease, heading)
+            record = self._records.create(lease, self._heading(running, attempt, keeper, ahead=False))
         except (OSError, ValueError) as error:
             if keeper:
                 self._keepers.put_back(keeper)
@@ -146,7 +166,11 @@ class Jobs:
         os.close(record)
         if running.streams:
             running.streams.hand_over()
-        self._watch(running, keeper, limit)
+        self._watch(running, keeper, attempt.memory_limit)
+
+    def _heading(self, running: _Attempt, attempt: StartAttempt, keeper: Keeper, *, ahead: bool) -> Heading:
+        boot, limit = self._records.boot, attempt.memory_limit
+        return Heading(boot, time.time(), keeper.pid, attempt.gpus, limit, running.snapshot, attempt.home, ahead)
 
     def _watch(self, running: _Attempt, keeper: Keeper, memory_limit: int) -> None:
         def kill(ending: Ending) -> None:
@@ -158,6 +182,8 @@ class Jobs:
     def _recover(self, lease: int) -> None:
         keeper = None
         if self._records.is_kept(lease):
+            if self._records.read(lease).heading.ahead and self._records.withdraw(lease):
+                return self._records.remove(lease)
             with contextlib.suppress(OSError):
                 keeper = self._keepers.adopt(self._records.read(lease).heading.keeper)
             if keeper and not self._records.is_kept(lease):  # then the id may have been another process's by now
@@ -197,6 +223,8 @@ class Jobs:
         keeper, running.keeper = running.keeper, None
         if running.timer:
             running.timer.cancel()
+        if running.follower and not (exit and exit.succeeded):
+            self.withdraw(running.follower)
         if exit is None:
             record = self._records.read(running.lease)
             if (exit := record.exit) is None:

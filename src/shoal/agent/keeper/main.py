@@ -16,7 +16,7 @@ import time
 
 from shoal.agent.keeper import linux
 from shoal.agent.keeper.launch import CannotStart, Launcher
-from shoal.agent.keeper.terms import FORWARD, KILL, SHORT_GRACE, STOP, Exit
+from shoal.agent.keeper.terms import FORWARD, KILL, SHORT_GRACE, STOP, Exit, claim
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -83,8 +83,11 @@ class _Attempt:
         self._stopping = False  # if so, what the command leaves behind has until the deadline too
         self._deadline: float | None = None  # for killing all
 
-    def run(self) -> Exit:
+    def run(self) -> Exit | None:
+        """None if it has been withdrawn."""
         try:
+            if "ahead" in self._order and not claim(self._record, b"starting"):
+                return None
             self._start()
         except CannotStart as error:
             self._fail(str(error), error.code)
@@ -109,7 +112,8 @@ class _Attempt:
             from shoal.agent.keeper import snapshots
 
             snapshots.prepare(order["snapshot"], self._others[-1], order["account"])
-        os.write(self._record, b"starting\n")
+        if "ahead" not in order:
+            os.write(self._record, b"starting\n")
         self._pid = self._launcher.spawn(order, streams)
 
     def _fail(self, text: str, code: int | None) -> None:
@@ -140,7 +144,7 @@ class _Attempt:
         if log:
             poll.register(log.pipe, select.POLLIN)
         if self._order["tied"] is not None:
-            poll.register(_AGENT, select.POLLIN)
+            poll.register(_AGENT, select.POLLRDHUP)
         timeout: float | None = _AT_ONCE
         recorded = False
         while True:
@@ -255,8 +259,8 @@ def _receive(agent: _socket.socket, signals: int) -> tuple[Order, list[int]] | N
     data, extra, _, _ = agent.recvmsg(_CHUNK, _socket.CMSG_SPACE(5 * 4), _socket.MSG_CMSG_CLOEXEC)
     if not extra:
         return None
-    while len(data) < 4 + int.from_bytes(data[:4], "little"):
-        if not (more := agent.recv(16 * _CHUNK)):
+    while (lacking := 4 + int.from_bytes(data[:4], "little") - len(data)) > 0:
+        if not (more := agent.recv(lacking)):
             return None
         data += more
     return marshal.loads(data[4:]), memoryview(extra[0][2]).cast("i").tolist()
@@ -264,17 +268,23 @@ def _receive(agent: _socket.socket, signals: int) -> tuple[Order, list[int]] | N
 
 def _serve(signals: int) -> None:
     launcher, agent = Launcher(), _socket.socket(fileno=_AGENT)
+    go_on = False
     while received := _receive(agent, signals):
         order, fds = received
-        line = _Attempt(order, fds, launcher, signals).run().to_line()
+        exit = _Attempt(order, fds, launcher, signals).run() if go_on or "ahead" not in order else None
+        if exit is None:
+            os.close(fds[0])
+            continue
+        line = exit.to_line()
         report = len(line).to_bytes(4, "little") + line
         if _append(fds[0], line):
             os.close(fds[0])
-            _append(_AGENT, report)
-            continue
-        while not (_append(_AGENT, report) or _append(fds[0], b"\n" + line)):
-            time.sleep(1)  # nobody else knows how it ended, so wait for room on the disk
-        os.close(fds[0])
+            heard = _append(_AGENT, report)
+        else:
+            while not ((heard := _append(_AGENT, report)) or _append(fds[0], b"\n" + line)):
+                time.sleep(1)  # nobody else knows how it ended, so wait for room on the disk
+            os.close(fds[0])
+        go_on = heard and exit.succeeded
 
 
 def _serve_and_exit(signals: int) -> None:

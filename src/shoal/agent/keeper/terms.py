@@ -4,6 +4,7 @@ An attempt's record is a file of lines, each a word and what follows it. The kee
 
     attempt JSON    the agent, before it gives the order
     starting        the keeper, before the spawn: from here on the command may have run
+    withdrawn       the agent, for an order that was given ahead. Of this and `starting`, the first stands
     started PID     the keeper, unless the command ends at once
     stop JSON       the agent, before it signals
     ended ...       the keeper, once every process has gone
@@ -11,9 +12,11 @@ An attempt's record is a file of lines, each a word and what follows it. The kee
 
 from __future__ import annotations
 
+import os
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import TypedDict
+    from typing import NotRequired, TypedDict
 
     class Order(TypedDict):
         """Travels with descriptors: the record, then three streams if there is no log, then the snapshot if any."""
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
         terminal: bool
         snapshot: str | None  # the user's own folder, to unpack it in
         tied: float | None  # if it ends when its agent does, its grace then
+        ahead: NotRequired[bool]  # given while the last still runs. It is dropped unless that one `succeeded`
 
 
 # Real-time signals, by number because C libraries disagree on the first.
@@ -41,6 +45,16 @@ FORWARD = {name: 42 + n for n, name in enumerate(("SIGINT", "SIGTERM", "SIGHUP",
 
 SHORT_GRACE = 3.0  # for jobs whose node is stopping
 OOM_SCORE = b"1000"  # the kernel kills such processes first
+
+
+def claim(record: int, word: bytes) -> bool:
+    """Whether this word is the first after the record's heading. Raises `OSError`."""
+    os.write(record, word + b"\n")
+    return first_word(record) == word
+
+
+def first_word(record: int) -> bytes:
+    return os.pread(record, 4096, 0).split(b"\n")[1]
 
 
 class Exit:
@@ -56,6 +70,10 @@ class Exit:
         self.unlogged = 0  # and those that the disk refused
         self.wrote = False  # in its snapshot
         self.failure = ""  # why the command did not start
+
+    @property
+    def succeeded(self) -> bool:
+        return self.code == 0 and not self.interrupted
 
     def to_line(self) -> bytes:
         return b"ended %b %d %f %d %f %d %d %d %b\n" % (
