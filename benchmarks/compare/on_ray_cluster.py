@@ -5,7 +5,7 @@ Shoal has TLS on every link, as always. Ray has neither TLS nor its token authen
 """
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -13,39 +13,42 @@ from typing import Any
 from benchmarks.compare import measure, on_ray_api, tasks
 from benchmarks.compare.measure import CORES, TRANSFER_BYTES, Effort
 
-_STORE = {"object_store_memory": 2 * TRANSFER_BYTES - 1}  # one array at a time, so each lands where the last one did
-_NEAR: dict[str, Any] = {"num_cpus": 0, **_STORE}
-_FAR: dict[str, Any] = {"num_cpus": CORES, "resources": {"custom": 100}, **_STORE}
+Nodes = Sequence[dict[str, Any]]
+
+_STORE: dict[str, Any] = {"object_store_memory": 2 * TRANSFER_BYTES - 1}  # each array lands where the last did
+_NEAR: dict[str, Any] = {"num_cpus": 0}
+_FAR: dict[str, Any] = {"num_cpus": CORES, "resources": {"custom": 100}}
 _GROUPS = 100  # at once, each of one small bundle, as in `ray microbenchmark`
 
 
-def _start_shoal(cleanup: ExitStack) -> None:
+def _start_shoal(cleanup: ExitStack, others: Nodes) -> None:
     import shoal
     from shoal.testing import Cluster
 
     cluster = cleanup.enter_context(Cluster())
-    near = cluster.add_node(**_NEAR)
-    cluster.add_node(**_FAR)
+    near = cluster.add_node(**_NEAR, **_STORE)
+    for node in others:
+        cluster.add_node(**node, **_STORE)
     shoal.init(near.address)
 
 
-def _start_ray(cleanup: ExitStack) -> None:
+def _start_ray(cleanup: ExitStack, others: Nodes) -> None:
     import ray
     from ray.cluster_utils import Cluster
 
     cluster = Cluster(enable_token_auth=False)
     cleanup.callback(cluster.shutdown)
-    for node in _NEAR, _FAR:  # the program runs on the first
-        cluster.add_node(**node, include_dashboard=False, node_ip_address="127.0.0.1")
+    for node in _NEAR, *others:  # the program runs on the first
+        cluster.add_node(**node, **_STORE, include_dashboard=False, node_ip_address="127.0.0.1")
     ray.init(cluster.address, _node_ip_address="127.0.0.1")
     cleanup.callback(ray.shutdown)
 
 
 @contextmanager
-def session(system: str) -> Iterator[Any]:
+def session(system: str, others: Nodes = (_FAR,)) -> Iterator[Any]:
     ray = importlib.import_module(system)
     with ExitStack() as cleanup:
-        {"shoal": _start_shoal, "ray": _start_ray}[system](cleanup)
+        {"shoal": _start_shoal, "ray": _start_ray}[system](cleanup, others)
         on_ray_api.start_workers(ray)
         yield ray
 

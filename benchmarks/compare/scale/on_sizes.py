@@ -82,6 +82,15 @@ def many_arguments(ray: Any, effort: Effort) -> float:
     return measure.rate(effort, lambda: ray.get(count.remote(*refs)), len(refs), gives=len(refs))
 
 
+def own_memory(ray: Any, effort: Effort) -> float:
+    echo, batch = remote(ray, tasks.echo), range(100 * effort.scale)
+
+    def run() -> Any:
+        return ray.get([echo.options(memory=(100 + n * 37 % 1000) * 2**20).remote(n) for n in batch])
+
+    return measure.rate(effort, run, len(batch), gives=list(batch))
+
+
 def deep_nesting(ray: Any, effort: Effort) -> float:
     depth = 10 * effort.scale
     down: Any = remote(ray, lambda left: left and 1 + ray.get(down.remote(left - 1)))
