@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import click
@@ -31,7 +32,9 @@ def print_json(value: object, indent: int | None = 2) -> None:
 
     import msgspec
 
-    json.dump(msgspec.to_builtins(value), sys.stdout, indent=indent)  # `dumps` would take many times the memory
+    pieces = json.JSONEncoder(indent=indent).iterencode(msgspec.to_builtins(value))
+    while block := "".join(islice(pieces, 10_000)):  # all at once would take many times the memory
+        print(block, end="")
     print(flush=True)
 
 
