@@ -107,6 +107,15 @@ def test_usage_counts_an_attempt_from_its_start(world):
     assert [each.attempts for each in world.ann.usage()] == [1]
 
 
+def test_a_crash_of_the_head_takes_nothing_from_the_usage_of_jobs(world):
+    id = world.ann.submit()
+    world.restart()
+    world.step(0.5)
+    world.exit(id)
+    world.restart()
+    assert [(each.attempts, each.cpu_hours * 3600) for each in world.ann.usage()] == [(1, pytest.approx(0.5))]
+
+
 def test_an_arrays_logs_come_in_order_whether_the_head_has_them_whole_or_not(world):
     id = world.ann.submit(array=range(4), retries=1)
     world.exit(f"{id}_0", 1, log=b"a")

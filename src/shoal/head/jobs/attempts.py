@@ -103,6 +103,7 @@ class Attempts:
         if record.started is None:
             record.started = cluster.now
         self._accounts.add_wait(record.user, record.queue, element.queued, cluster.now)
+        self._accounts.flush()  # into the commit that has the attempt
         self._add(job, element, attempt)
         self._on_change(job, element)
 
@@ -250,6 +251,7 @@ class Attempts:
             self._accounts.add_wait(record.user, record.queue, attempt.queued, attempt.started)
         for rank in attempt.ranks:
             self._accounts.add_lease(record.user, record.queue, rank.resources, attempt.started, rank.ended, lost=lost)
+        self._accounts.flush()
         self._on_over(job, element, attempt)
 
 

@@ -19,7 +19,7 @@ _ADD = """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO
     gpu = gpu + excluded.gpu, cpu = cpu + excluded.cpu, lost_gpu = lost_gpu + excluded.lost_gpu,
     lost_cpu = lost_cpu + excluded.lost_cpu, attempts = attempts + excluded.attempts,
     waited = waited + excluded.waited, longest = max(longest, excluded.longest)"""
-# Short leases are gathered in memory, so a crash loses at most this much from the totals.
+# The short leases of programs are gathered in memory, so a crash loses at most this much from the totals.
 _MOST_SECONDS = 60.0  # of CPUs and GPUs held
 _MOST_DELAY = 1.0
 
