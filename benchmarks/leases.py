@@ -4,8 +4,8 @@
 
 To reserve is to get room and give it back: a lease, or a group of one bundle. To run is to start `true` in such room
 and learn its exit status. Ray starts it from a task. It ends a group's workers with the group, so for many commands it
-is allowed one group for them all, where Shoal takes a lease for each. Each workload of many is run at ten
-times the size as well. The exit status is 1 if a target is missed.
+is allowed one group for them all, where Shoal takes a lease for each. Each workload of many is run at ten times the
+size as well. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -151,6 +151,8 @@ TITLES = {  # memory is first, before other workloads have left room in the heap
 
 def figures(system: str, scale: int, seconds: float) -> dict[Any, float]:
     chosen = [workload for workload, title in TITLES.items() if scale == 1 or "{" in title]
+    if system == "ray":
+        chosen.remove(memory)  # what its groups add is lost among the workers that it starts and ends
     if scale > 10:
         chosen.remove(run_many)  # what grows there is what grows in `reserve_many`
     names = [f"benchmarks.leases:{workload.__name__}" for workload in chosen]
@@ -175,7 +177,7 @@ def main() -> int:
             if ours is None and theirs is None:
                 continue
             sign = -1 if workload is memory else 1
-            # The memory of a few leases is lost in the noise of the heaps, so it may come out as none.
+            # The memory of a few leases may come out as none.
             lead, growth = (
                 (one / other) ** sign if one and other and min(one, other) > 0 else None
                 for one, other in ((ours, theirs), (smaller, ours))

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum
 from itertools import chain
 
+from shoal.scheduler.clearing import Price
 from shoal.scheduler.nodes import Node, Part, Room
-from shoal.scheduler.plans import Planner, Price
+from shoal.scheduler.plans import Planner
 from shoal.scheduler.records import Claim, Demand, Entry, Hold, Right, Tenancy
 from shoal.scheduler.state import State
 

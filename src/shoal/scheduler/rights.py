@@ -10,10 +10,11 @@ from operator import or_
 from shoal.model.config import Amounts
 from shoal.model.placement import Strategy
 from shoal.scheduler.amounts import plus
+from shoal.scheduler.clearing import Price
 from shoal.scheduler.forecast import Forecast
 from shoal.scheduler.limits import beyond_guarantee, kept_guarantee
 from shoal.scheduler.nodes import Node, Part, Room
-from shoal.scheduler.plans import Planner, Price
+from shoal.scheduler.plans import Planner
 from shoal.scheduler.records import Claim, Demand, Entry, Hold, Right, Tenancy
 from shoal.scheduler.seats import Seat
 from shoal.scheduler.shapes import Shape
