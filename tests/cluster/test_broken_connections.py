@@ -1,4 +1,4 @@
-"""Connections between agents that break while both live."""
+"""Connections between nodes that break while both ends live."""
 
 import contextlib
 import ctypes
@@ -7,9 +7,12 @@ import socket
 
 import numpy as np
 import psutil
+import pytest
 
 import shoal
+from shoal.exceptions import WorkerCrashedError
 from tests.cluster.work import on, run
+from tests.runtime.support import PATIENCE_S
 
 PIDFD_GETFD = 438
 
@@ -41,3 +44,17 @@ def test_no_value_and_no_lease_is_lost_with_a_connection(trio):
     assert break_connections(trio.nodes[0].pid, trio.head.process.pid)
     assert shoal.get(small) == list(range(20))
     assert shoal.get([on("b", run, max_retries=0).remote(read, refs) for refs in made]) == list(range(0, 40, 2))
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_task_whose_link_is_reset_counts_as_crashed_although_its_worker_finishes_it(trio, board, retries):
+    ref = on("a", run, max_retries=retries).remote(board.hold)
+    [worker] = board.wait("task")
+    assert break_connections(worker, trio.head.process.pid)
+    board.release()
+    if retries:
+        shoal.get(ref, timeout=PATIENCE_S)
+    else:
+        with pytest.raises(WorkerCrashedError, match="connection|reached"):
+            shoal.get(ref, timeout=PATIENCE_S)
+    assert len(board.read("task")) == 1 + retries

@@ -64,6 +64,7 @@ class Doorway:
         """The frames of calls that one read completes, or None once the link has been closed."""
         payloads = peer.channel.read()
         if payloads is None or (not peer.process and self._is_revoked(peer)):
+            peer.broken = peer.channel.sock.family != socket.AF_UNIX and peer.process not in self._detached
             self.close(peer)
             return None
         if payloads and not peer.process:

@@ -2,7 +2,7 @@
 
 Both ends are the same user's processes on the same Python, so frames are pickles.
 To the worker: first (caller, lease, need), then (epoch, functions to learn or forget, calls). An empty frame ends a
-lease, as does closing; after it the connection can begin again with the next.
+lease, and the connection can then begin again with the next. Closing also ends it, but between nodes as a fault.
 To the caller: (serial, result, seconds taken), or (-serial, item, index) from a generator.
 """
 

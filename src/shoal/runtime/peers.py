@@ -39,6 +39,7 @@ class Peer:
         self.lease = 0
         self.need: Need | None = None
         self.gone = False
+        self.broken = False  # whether the network ended the link, so that the caller may still be waiting
         self._sending = threading.Lock()
 
     def introduce(self, payload: bytes) -> None:

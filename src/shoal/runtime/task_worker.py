@@ -72,6 +72,8 @@ class TaskWorker(Executor):
                 self.doorway.renew(peer)
                 break
             payloads = self.doorway.read(peer)
+        if peer.broken:  # only the end of a worker is announced to its caller, with how far it got
+            self.leave(Ending(Cause.CRASHED, "lost its connection to its caller"))
         self.cancelled.clear()
         self.runtime.reactor.run(self.runtime.blocking.enter, 0)
         self.runtime.session.send(Idle())
