@@ -13,7 +13,7 @@ from shoal.head.access.registry import Registry
 from shoal.head.core import Head
 from shoal.head.durable.journal import Journal
 from shoal.head.reports.checkup import Checkup
-from shoal.head.scaling.fleet import Fleet
+from shoal.head.scaling.part import Scaling
 from shoal.head.service import HeadService
 from shoal.model.errors import ClusterError
 from shoal.model.homes import Home
@@ -67,7 +67,7 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
     head.members.groups_of = groups_of
     gate = Gate(head, registry, owner, address)
     head.add(gate, policy.Policy(head.cluster, registry, owner, log), Checkup(head.cluster, journal))
-    head.add(fleet := Fleet(head, gate, registry, owner, address))
+    head.add(scaling := Scaling(head, gate, registry, owner, address))
     registry.remember({**settings, "listen": address or ""})
     service = gate.service = HeadService(head, config.scheduler.node_timeout, log)
     with contextlib.suppress(FileNotFoundError):
@@ -80,7 +80,7 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
         """SIGTERM, in contrast, leaves the agents waiting for the head to come back."""
         service.shut_down("The cluster has been shut down.")
         await service.hear_last_words()
-        if left := await fleet.give_all_back():
+        if left := await scaling.give_all_back():
             log(" ".join(left))
         life.over.set()
 

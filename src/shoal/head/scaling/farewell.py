@@ -5,7 +5,7 @@ import contextlib
 import os
 
 from shoal.head.durable.journal import Journal
-from shoal.head.scaling.fleet_engines import Engine
+from shoal.head.scaling.engines import Engine
 from shoal.model.homes import Home
 from shoal.model.pools import NodePool, Round
 from shoal.wire.service import Life

@@ -18,8 +18,8 @@ from shoal.head.jobs import Jobs
 from shoal.head.part import Part
 from shoal.head.scaling.autoscaler import Autoscaler
 from shoal.head.scaling.autoscaler_state import Call, Expel, PoolState, SetDraining, Standing
+from shoal.head.scaling.engines import Engine
 from shoal.head.scaling.farewell import IN_USE, engines_in_use, give_back
-from shoal.head.scaling.fleet_engines import Engine
 from shoal.model.errors import AccessError, ConfigError
 from shoal.model.messages.cluster import Credentials
 from shoal.model.messages.pools import Leaving, ListPools, PoolInfo, PoolNodeInfo
@@ -41,7 +41,7 @@ class _Record(Struct):
     digest: bytes  # of its ticket's secret; empty once that has been used
 
 
-class Fleet(Part):
+class Scaling(Part):
     """`listen` is where the head listens, and `owner` is its own account."""
 
     def __init__(self, head: Head, gate: Gate, registry: Registry, owner: str, listen: str | None) -> None:
