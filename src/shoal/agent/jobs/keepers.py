@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from shoal import linux
 from shoal.agent.keeper.linux import descendants
 from shoal.agent.keeper.spawning import spawn
-from shoal.agent.keeper.terms import Exit, claim, first_word
+from shoal.agent.keeper.terms import Exit, claim, first_claim
 from shoal.wire.channel import Channel
 from shoal.wire.connection import Connection
 from shoal.wire.frames import frame
@@ -104,7 +104,7 @@ class Keepers:
             if not keeper.connection.closed:
                 keeper.signal(signal.SIGKILL)
                 os.waitid(os.P_PID, keeper.pid, os.WEXITED | os.WNOWAIT)
-        if first_word(keeper.ahead) == b"starting":
+        if first_claim(keeper.ahead) == b"starting":
             for line in keeper.connection.channel.read() or ():
                 self._on_report(keeper, line)
             return False

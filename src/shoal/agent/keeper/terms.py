@@ -48,13 +48,14 @@ OOM_SCORE = b"1000"  # the kernel kills such processes first
 
 
 def claim(record: int, word: bytes) -> bool:
-    """Whether this word is the first after the record's heading. Raises `OSError`."""
+    """Whether this word, `starting` or `withdrawn`, is the one that stands. Raises `OSError`."""
     os.write(record, word + b"\n")
-    return first_word(record) == word
+    return first_claim(record) == word
 
 
-def first_word(record: int) -> bytes:
-    return os.pread(record, 4096, 0).split(b"\n")[1]
+def first_claim(record: int) -> bytes | None:
+    """A `stop` can precede it, for the agent takes an order to have begun once the last has succeeded."""
+    return next((line for line in os.pread(record, 65536, 0).split(b"\n") if line in (b"starting", b"withdrawn")), None)
 
 
 class Exit:
