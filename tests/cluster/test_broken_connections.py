@@ -55,6 +55,6 @@ def test_a_task_whose_link_is_reset_counts_as_crashed_although_its_worker_finish
     if retries:
         shoal.get(ref, timeout=PATIENCE_S)
     else:
-        with pytest.raises(WorkerCrashedError, match="connection|reached"):
+        with pytest.raises(WorkerCrashedError, match=r"connection|reached"):
             shoal.get(ref, timeout=PATIENCE_S)
     assert len(board.read("task")) == 1 + retries
