@@ -335,3 +335,14 @@ def test_a_worker_encodes_what_it_makes_as_its_caller_registered():
         assert shoal.get(shoal.remote(lambda: Locked(3)).remote()).number == 3
     finally:
         del pickling.coders[Locked]
+
+
+@pytest.mark.parametrize("count", [20, 500, 2000], ids=["in a message", "copied", "mapped"])
+def test_a_small_writable_array_keeps_nothing_else_of_its_value_alive(count):
+    got = shoal.get(shoal.put(shoal.Writable([np.array(3), *(np.ones(100) for _ in range(count)), np.array(5)])))
+    assert (got[0], got[-1]) == (3, 5)
+    for array in got[0], got[1], got[-2], got[-1]:
+        owner = array
+        while (base := owner.obj if type(owner) is memoryview else getattr(owner, "base", None)) is not None:
+            owner = base
+        assert memoryview(owner).nbytes == array.nbytes

@@ -5,7 +5,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-SMALL = 8192  # bytes
+_SMALL = 8192  # bytes
 _ALIGNMENT = 16
 
 
@@ -14,8 +14,15 @@ def is_plain(array: Any) -> bool:
     return bool(dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous)
 
 
+def is_small(array: Any) -> bool:
+    return array.nbytes <= _SMALL and is_plain(array)
+
+
 def reduce(array: Any, *, writable: bool) -> Any:
     """What `reducer_override` gives."""
+    if writable and is_small(array):
+        # In memory of its own, as from a process pool: whoever keeps it must not thereby keep the whole value.
+        return type(array), (array.shape, array.dtype.char, bytearray(array.data))
     if writable and not array.flags.writeable:
         array = array.copy(order="K")  # a pickle keeps a read-only buffer so, whatever the reader supplies
     if is_plain(array):
@@ -24,7 +31,7 @@ def reduce(array: Any, *, writable: bool) -> Any:
 
 
 class Slab:
-    """One buffer for a value's many small arrays, since each buffer costs more to keep apart than they do to copy."""
+    """One buffer for a value's many small read-only arrays: each buffer costs more to keep apart than to copy."""
 
     def __init__(self, place: int) -> None:
         self.place = place  # among the value's buffers, where a stand-in is until the slab is full

@@ -19,7 +19,7 @@ from shoal.runtime import arrays, current, tensors
 from shoal.runtime.objects import Ref
 from shoal.runtime.refs import ObjectRef
 
-_FEW_BUFFERS = 8  # in one value, beyond which small arrays share one
+_FEW_BUFFERS = 8  # in one value, beyond which small read-only arrays share one
 
 Coder = Callable[[Any], Any]
 coders: dict[type, tuple[Coder, Coder]] = {}
@@ -132,7 +132,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _reduce_class(value, reduced) if issubclass(kind, type) else reduced
 
     def _reduce_array(self, array: Any) -> Any:
-        if len(self.buffers) < _FEW_BUFFERS or not (0 < array.nbytes <= arrays.SMALL and arrays.is_plain(array)):
+        if self.private or len(self.buffers) < _FEW_BUFFERS or not (array.nbytes and arrays.is_small(array)):
             return arrays.reduce(array, writable=self.private)
         if self._slab is None:
             self._slab = arrays.Slab(len(self.buffers))
