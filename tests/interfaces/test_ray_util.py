@@ -266,3 +266,27 @@ def test_an_alarm_during_a_wait_is_not_taken_for_the_calls_error(board):
         signal.signal(signal.SIGUSR1, before)
         board.release()
         assert result.get() is None
+
+
+def test_what_a_pool_has_finished_outlives_the_cluster(programs):
+    output, _ = programs.run("""
+        from shoal.util.multiprocessing import Pool
+        with shoal.init(num_cpus=2):
+            pool = Pool()
+            one, many = pool.apply_async(abs, [-1]), pool.map_async(abs, [-2, -3])
+            ordered, unordered = pool.imap(abs, [-4, -5]), pool.imap_unordered(abs, [-6])
+            pool.close()
+            pool.join()
+        print(one.get(), *many.get(), *ordered, *unordered)
+    """)
+    assert output == "1 2 3 4 5 6\n"
+
+
+def test_a_task_that_fills_the_cluster_lends_its_cpus_to_calls_that_it_does_not_wait_for(board):
+    @shoal.remote(num_cpus=2)
+    def parent():
+        with Pool() as pool:
+            results = pool.apply_async(board.post, ["ran"]), pool.map_async(board.post, ["ran"])
+            return len(board.wait("ran", 2)) == len(results)
+
+    assert shoal.get(parent.remote())

@@ -84,9 +84,10 @@ class Dispatcher:
     def send(
         self, function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], form: int = ONE, quick: bool = False
     ) -> Pending:
-        """`submit`, for a call that is never cancelled alone. Where the limit allows, it leaves at once, unwatched.
+        """`submit`, for a call that is never cancelled alone, and whose result the caller is about to ask for.
 
-        Only a few do so at a time, unless they are `quick`: the caller itself keeps them to a moment's work.
+        Where the limit allows, it leaves at once, unwatched. Only a few do so at a time, unless they are `quick`: the
+        caller itself keeps them to a moment's work.
         """
         with self._lock:
             if not (self._waiting or self._closed or self._fault):

@@ -105,6 +105,13 @@ class Feed:
             self.hurry()
             self._has_calls.notify_all()
 
+    def collect(self) -> None:
+        """Once its calls have ended: read their results, which then no longer need the cluster."""
+        with self._lock:
+            calls = list(self._calls)
+        for call in calls:
+            error_of(call)
+
     def _can_take(self) -> bool:
         return bool(self._calls) or not (self._out or self._reading)
 

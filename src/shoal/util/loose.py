@@ -56,13 +56,6 @@ class LooseCall:
         """After `exception` has given None."""
         return self._outcomes[0][0]
 
-    def done(self) -> bool:
-        try:
-            self.exception(0)
-        except TimeoutError:
-            return False
-        return True
-
     def add_done_callback(self, callback: Callable[[LooseCall], object]) -> None:
         """Before its outcome is asked for. It runs on the thread that all refs share, so it must be quick."""
         try:

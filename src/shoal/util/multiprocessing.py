@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import JoinableQueue, TimeoutError
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import shoal
 from shoal.util.calling import EACH, ONE, STARRED, chunks, whole
@@ -15,9 +16,11 @@ from shoal.util.dispatcher import Dispatcher
 from shoal.util.imap import Feed, IMapIterator
 from shoal.util.loose import Pending
 from shoal.util.pacing import CHUNKS_EACH
-from shoal.util.results import AsyncResult, Callback, with_callbacks
+from shoal.util.results import AsyncResult, Callback, gather, later
 
 __all__ = ["AsyncResult", "JoinableQueue", "Pool", "TimeoutError"]
+
+T = TypeVar("T")
 
 
 def _check_chunksize(chunksize: int) -> int:
@@ -47,7 +50,8 @@ class Pool:
             shoal.init(ray_address, ignore_reinit_error=True)
         self._calls = Dispatcher(processes, initializer, initargs or (), maxtasksperchild, ray_remote_args or {})
         self._processes = self._calls.limit  # Dask and others read it
-        self._feeds: set[Feed] = set()
+        self._feeds: set[Feed] = set()  # that still read their input
+        self._wanted: weakref.WeakSet[Feed] = weakref.WeakSet()  # whose results may yet be taken
         self._lock = threading.Lock()
         self._closed = False
 
@@ -56,7 +60,7 @@ class Pool:
             raise ValueError("Pool not running")
 
     def apply(self, func: Function, args: Any = (), kwds: Any = None, *, kwargs: Any = None) -> Any:
-        return self.apply_async(func, args, kwds, kwargs=kwargs).get()
+        return gather([self._calls.send(func, *self._arguments(args, kwds or kwargs))])
 
     def apply_async(
         self,
@@ -69,14 +73,15 @@ class Pool:
         kwargs: Any = None,
     ) -> AsyncResult:
         """`kwargs` is Ray's name for `kwds`."""
+        future = self._calls.submit(func, *self._arguments(args, kwds or kwargs))
+        return later([future], False, callback, error_callback)
+
+    def _arguments(self, args: Any, kwds: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
         self._check_running()
-        call = func, () if args is None else tuple(args), kwds or kwargs or {}
-        if callback or error_callback:
-            return with_callbacks([self._calls.submit(*call)], False, callback, error_callback)
-        return AsyncResult([self._calls.send(*call)])
+        return () if args is None else tuple(args), kwds or {}
 
     def map(self, func: Function, iterable: Iterable[Any], chunksize: int | None = None) -> Any:
-        return self.map_async(func, iterable, chunksize).get()
+        return gather(self._map(self._calls.send, func, iterable, EACH, chunksize), True)
 
     def map_async(
         self,
@@ -86,10 +91,10 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult:
-        return self._map(func, iterable, EACH, chunksize, callback, error_callback)
+        return later(self._map(self._calls.submit, func, iterable, EACH, chunksize), True, callback, error_callback)
 
     def starmap(self, func: Function, iterable: Iterable[Iterable[Any]], chunksize: int | None = None) -> Any:
-        return self.starmap_async(func, iterable, chunksize).get()
+        return gather(self._map(self._calls.send, func, iterable, STARRED, chunksize), True)
 
     def starmap_async(
         self,
@@ -99,25 +104,16 @@ class Pool:
         callback: Callback = None,
         error_callback: Callback = None,
     ) -> AsyncResult:
-        return self._map(func, iterable, STARRED, chunksize, callback, error_callback)
+        return later(self._map(self._calls.submit, func, iterable, STARRED, chunksize), True, callback, error_callback)
 
     def _map(
-        self,
-        func: Function,
-        iterable: Iterable[Any],
-        form: int,
-        chunksize: int | None,
-        callback: Callback,
-        error_callback: Callback,
-    ) -> AsyncResult:
+        self, start: Callable[..., T], func: Function, iterable: Iterable[Any], form: int, chunksize: int | None
+    ) -> list[T]:
         self._check_running()
         calls = list(iterable)
         size = -(-len(calls) // (CHUNKS_EACH * self._processes)) if chunksize is None else chunksize
-        batches = [calls[at : at + size] for at in range(0, len(calls), _check_chunksize(size))] if calls else []
-        if callback or error_callback:
-            futures: list[Pending] = [self._calls.submit(func, (batch,), {}, form) for batch in batches]
-            return with_callbacks(futures, True, callback, error_callback)
-        return AsyncResult([self._calls.send(func, (batch,), {}, form) for batch in batches], True)
+        starts = range(0, len(calls), _check_chunksize(size)) if calls else ()
+        return [start(func, (calls[at : at + size],), {}, form) for at in starts]
 
     def imap(self, func: Function, iterable: Iterable[Any], chunksize: int = 1) -> IMapIterator:
         """The input is read a bounded way ahead of the results that have been taken, or to its end after `close`."""
@@ -137,6 +133,7 @@ class Pool:
             self._check_running()
             feed = Feed(source, send, self._processes, ordered, self._on_fed)
             self._feeds.add(feed)
+            self._wanted.add(feed)
         return IMapIterator(feed, chunked)
 
     def _on_fed(self, feed: Feed | None) -> None:
@@ -167,6 +164,8 @@ class Pool:
         if not self._closed:
             raise ValueError("Pool is still running")
         self._calls.join()
+        for feed in list(self._wanted):
+            feed.collect()
 
     def __enter__(self) -> Self:
         self._check_running()

@@ -1,11 +1,11 @@
-"""The results of a pool's `apply_async` and `map_async`."""
+"""The results of a pool's `apply` and `map`, at once or later."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import multiprocessing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from time import monotonic
 from typing import Any
@@ -38,53 +38,58 @@ def deadline_in(timeout: float | None) -> float | None:
     return None if timeout is None else monotonic() + timeout
 
 
-class AsyncResult:
-    """Of one call or, if `chunked`, of calls that each give a list. It is ready once all of them have ended."""
+def _first_error(calls: Sequence[Pending], timeout: float | None) -> BaseException | None:
+    """Waits for all of them."""
+    deadline = deadline_in(timeout)
+    errors = [error for call in calls if (error := error_of(call, deadline)) is not None]
+    return errors[0] if errors else None
 
-    def __init__(self, calls: Sequence[Pending], chunked: bool = False) -> None:
+
+def gather(calls: Sequence[Pending], chunked: bool = False, timeout: float | None = None) -> Any:
+    """The result of one call or, if `chunked`, of calls that each give a list."""
+    if (error := _first_error(calls, timeout)) is not None:
+        raise error
+    if not chunked:
+        return calls[0].result()
+    joined = []
+    for call in calls:
+        joined += call.result()
+    return joined
+
+
+class AsyncResult:
+    """What `gather` would give, once all the calls have ended.
+
+    They have futures, since it may be dropped, or not be looked at until the cluster has gone.
+    """
+
+    def __init__(self, calls: Sequence[Future[Any]], chunked: bool = False) -> None:
         self._calls = calls
         self._chunked = chunked
-        self._joined: list[Any] | None = None
+        self._value: Any = None
 
     def ready(self) -> bool:
         return all(call.done() for call in reversed(self._calls))
 
-    def _error(self, timeout: float | None) -> BaseException | None:
-        deadline = deadline_in(timeout)
-        errors = [error for call in self._calls if (error := error_of(call, deadline)) is not None]
-        return errors[0] if errors else None
-
     def successful(self) -> bool:
         if not self.ready():
             raise ValueError(f"{self!r} not ready")
-        return self._error(None) is None
+        return _first_error(self._calls, None) is None
 
     def wait(self, timeout: float | None = None) -> None:
         with contextlib.suppress(multiprocessing.TimeoutError):
-            self._error(timeout)
+            _first_error(self._calls, timeout)
 
     def get(self, timeout: float | None = None) -> Any:
-        if (error := self._error(timeout)) is not None:
-            raise error
-        if not self._chunked:
-            return self._calls[0].result()
-        if self._joined is None:
-            self._joined = _join(call.result() for call in self._calls)
-        return self._joined
+        if self._value is None:
+            self._value = gather(self._calls, self._chunked, timeout)
+        return self._value
 
 
-def _join(chunks: Iterable[list[Any]]) -> list[Any]:
-    joined = []
-    for chunk in chunks:
-        joined += chunk
-    return joined
-
-
-def with_callbacks(calls: list[Pending], chunked: bool, callback: Callback, error_callback: Callback) -> AsyncResult:
-    """Ready once all the calls have ended and a callback has run."""
-    result = AsyncResult(calls, chunked)
-    if not calls:
-        return result
+def later(calls: list[Future[Any]], chunked: bool, callback: Callback, error_callback: Callback) -> AsyncResult:
+    """Ready once all the calls have ended and a callback, if there is one, has run."""
+    if not (calls and (callback or error_callback)):
+        return AsyncResult(calls, chunked)
     told: Future[Any] = Future()
     ended = itertools.count(1)
 
@@ -93,10 +98,10 @@ def with_callbacks(calls: list[Pending], chunked: bool, callback: Callback, erro
             return
         value: Any
         settle: Callable[[Any], None]
-        if (error := result._error(None)) is not None:
+        if (error := _first_error(calls, None)) is not None:
             value, tell, settle = error, error_callback, told.set_exception
         else:
-            value, tell, settle = result.get(), callback, told.set_result
+            value, tell, settle = gather(calls, chunked), callback, told.set_result
         try:
             if tell:
                 tell(value)
