@@ -1,14 +1,16 @@
 import multiprocessing
 import os
+import time
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 
 import shoal
-from shoal.integrations.joblib import register
+from shoal.integrations.joblib import _succeeds_soon, register
 from tests.interfaces import work
-from tests.runtime.support import wait_for_exit
+from tests.runtime.support import PATIENCE_S, wait_for_exit
 
 
 @pytest.fixture(autouse=True)
@@ -86,3 +88,27 @@ def test_scikit_learn_finds_on_the_cluster_what_it_finds_alone():
     assert spread["test_accuracy"].tolist() == alone["test_accuracy"].tolist()
     assert os.getpid() not in spread["test_pid"]
     spread["estimator"][0].partial_fit(*data)  # which writes to its arrays
+
+
+def test_a_failure_stops_the_reading_of_an_input_that_is_all_dispatched_ahead():
+    def calls():
+        deadline = time.monotonic() + PATIENCE_S
+        while time.monotonic() < deadline:
+            yield delayed(work.invert)(0)
+            time.sleep(0.001)
+        ended.append(True)
+
+    ended = []
+    with pytest.raises(ZeroDivisionError):
+        Parallel(2, pre_dispatch="all")(calls())
+    assert not ended
+
+
+def test_an_alarm_during_a_brief_wait_is_not_lost():
+    class Interrupted(Future):
+        def result(self, timeout=None):
+            self.set_result(1)
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        _succeeds_soon(Interrupted())

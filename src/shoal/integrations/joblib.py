@@ -57,8 +57,10 @@ def _succeeds_soon(future: Future[Any]) -> bool:
     deadline = monotonic() + _BRIEF
     try:
         future.result(_BRIEF)
-    except Exception:
-        if future.done() or monotonic() >= deadline:
+    except Exception as error:
+        if type(error) is TimeoutError and not error.args and monotonic() >= deadline:
+            return False
+        if future.cancelled() or (future.done() and error is future.exception()):
             return False
         raise  # an alarm's
     return True
@@ -86,7 +88,15 @@ class _Call:
             self._watch(future, callback)
         else:
             self._unwatched.append((future, callback))
+            # Beyond joblib's usual `pre_dispatch`, `wait` may be far off, and errors and timings must not wait for it.
+            if len(self._unwatched) > 2 * self.executor.max_workers:
+                self._watch_all()
         return future
+
+    def _watch_all(self) -> None:
+        unwatched, self._unwatched = self._unwatched, None
+        while unwatched:
+            self._watch(*unwatched.popleft())
 
     def _watch(self, future: Future[Any], callback: _Callback) -> None:
         with self._changed:
@@ -107,9 +117,7 @@ class _Call:
         while unwatched and _succeeds_soon(unwatched[0][0]):
             future, callback = unwatched.popleft()
             callback(future)
-        self._unwatched = None
-        while unwatched:
-            self._watch(*unwatched.popleft())
+        self._watch_all()
         with self._changed:
             self._changed.wait_for(lambda: self._failed or not self._out)
 
