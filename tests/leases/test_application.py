@@ -174,7 +174,7 @@ def test_every_descendant_has_gone_when_a_lease_ends(app, board, how):
     assert not any(map(is_running, pids))
 
 
-def test_commands_share_a_keeper_and_nothing_else_and_end_with_it(register, board, tmp_path, monkeypatch):
+def test_commands_share_a_keeper_and_nothing_else_and_end_with_it(register, board, tmp_path, monkeypatch, capsys):
     (gone := tmp_path / "gone").mkdir()
     with monkeypatch.context() as patch:
         patch.chdir(gone)
@@ -187,12 +187,16 @@ def test_commands_share_a_keeper_and_nothing_else_and_end_with_it(register, boar
         assert ending(app).status == 0
     first, second = (line.split(",") for line in board.read("seen"))
     assert (first[1:], second) == (["/", "yes"], [first[0], board.folder, ""])
+    app.launch(lease(app, **on("a")), ["printenv", "PWD"])  # a shell would correct it
+    assert ending(app).status == 0
 
     app.launch(lease(app, **on("a")), sleeper(board))
     [pid] = board.wait("pid")
     os.kill(int(first[0]), signal.SIGKILL)
     assert ending(app).status == 128 + signal.SIGKILL
     assert not is_running(pid)
+    app.unregister()
+    assert capsys.readouterr().out.endswith(f" on a) {board.folder}\n")
 
 
 def test_stop_sends_sigterm_and_then_sigkill(app, board):
@@ -357,10 +361,10 @@ def test_commands_end_with_a_program_that_is_killed(cluster, owner, programs, bo
     eventually(lambda: all(node.available == node.resources for node in owner.nodes()))
 
 
-def test_keys_roll_and_a_node_is_lost(tmp_path, board):
+def test_keys_roll_and_a_node_is_lost_or_stopped(tmp_path, board):
     (config := tmp_path / "config.toml").write_text('[scheduler]\nkey_lifetime = "50ms"')
     with Cluster(config) as cluster:
-        _, b = (cluster.add_node(name=name, num_cpus=2) for name in "ab")
+        a, b = (cluster.add_node(name=name, num_cpus=2) for name in "ab")
         with shoal.Application(address=cluster.address) as app:
             kept, lost = lease(app, **on("a")), lease(app, **on("b"))
             stale = app.tokens.get(app.id, "a")
@@ -378,6 +382,13 @@ def test_keys_roll_and_a_node_is_lost(tmp_path, board):
             ended = ending(app)
             assert (ended.lease, ended.status) == (lost, -100)
             assert is_running(*board.wait("pid"))
+
+            # A machine that shuts down signals the keeper or the agent first. Neither is the command's own failure.
+            app.launch(lease(app, **on("a")), shell(f"echo $PPID >> {board.folder}/keeper; exec sleep 60"))
+            for pid in (*board.wait("keeper"), a.pid):
+                os.kill(pid, signal.SIGTERM)
+                assert ending(app).status == -100
+            wait_for_exit(*board.wait("pid"))
 
 
 def test_a_silent_application_expires_and_its_room_goes_to_one_that_calls(tmp_path):

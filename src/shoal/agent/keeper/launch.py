@@ -86,9 +86,10 @@ class _Command:
         self._program = b""  # remembered for one job, as a shell does for a session
 
     def spawn(self, order: Order, streams: list[int]) -> int:
-        name, node = order["argv"][0], order["node"]
+        name, node, variables = order["argv"][0], order["node"], order["variables"]
         try:
-            _enter(order["folder"], *order["other_folders"])
+            if (folder := _enter(order["folder"], *order["other_folders"])) != order["folder"]:
+                variables = [b"PWD=" + folder if each.startswith(b"PWD=") else each for each in variables]
         except OSError as error:
             of_job = error.errno == errno.ENOENT and order["job"] > 0
             advice = ". Submit from a folder that the nodes share, or use --snapshot" * of_job
@@ -97,7 +98,7 @@ class _Command:
         try:
             if not os.access(self._program, os.X_OK):
                 self._program = _find(name, self._path)
-            return self._spawner.spawn(self._program, order["variables"], streams, order["terminal"])
+            return self._spawner.spawn(self._program, variables, streams, order["terminal"])
         except OSError as error:
             code = None if error.errno in _NO_PROCESS else 127 if error.errno == errno.ENOENT else 126
             advice = ". A script needs a first line like #!/bin/sh" * (error.errno == errno.ENOEXEC)
@@ -106,13 +107,14 @@ class _Command:
             ) from None
 
 
-def _enter(folder: bytes, *others: bytes) -> None:
+def _enter(folder: bytes, *others: bytes) -> bytes:
     try:
         os.chdir(folder)
     except OSError:
         if not others:
             raise
-        _enter(*others)
+        return _enter(*others)
+    return folder
 
 
 def _find(name: bytes, path: bytes) -> bytes:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         environ: bytes  # NAME=VALUE for what is the same in all the job's attempts, with null bytes between
         variables: list[bytes]  # and for the rest
         folder: bytes
-        other_folders: list[bytes]  # tried in turn if that cannot be entered
+        other_folders: list[bytes]  # tried in turn if that cannot be entered. A PWD among `variables` follows
         umask: int
         account: tuple[int, int, list[int]] | None
         cores: tuple[int, ...]

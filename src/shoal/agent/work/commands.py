@@ -46,6 +46,7 @@ class Commands:
         self._memory = memory
         self._binding = Binding(spec)
         self._spared = spared
+        self._node_stopped = Ending(Cause.NODE_STOPPED, f"was stopped with its node, {spec.name}")
         self._runs: Runs | None = None  # until the first command, which most agents never see
         self._closing: dict[bytes, tuple[set[int], Callable[[], None]]] = {}  # by application, with its last leases
         self._keys: deque[NodeKey] = deque(maxlen=2)
@@ -127,6 +128,9 @@ class Commands:
             self.stop(id, Ending(Cause.KILLED, "ended with its application"))
 
     def close(self) -> None:
+        """The agent is exiting. The loop turns once more, and these ends must not pass for the commands' own."""
+        for slot in self._slots.values():
+            slot.ending = slot.ending or self._node_stopped
         if self._runs:
             self._runs.close()
 
@@ -153,7 +157,9 @@ class Commands:
             self._memory.watch(slot, Work(slot.run.processes, lease.resources.memory, partial(self.stop, lease.lease)))
 
     def _on_exit(self, slot: _Slot, exit: "Exit") -> None:
-        if (code := exit.code) is None:
+        if exit.interrupted:  # unless it was by us, its machine is shutting down
+            ending = self._node_stopped
+        elif (code := exit.code) is None:
             ending = Ending(Cause.NO_WORKER, exit.failure)
         else:
             text = exit.failure or f"ran its command, which {linux.describe_exit(code)}"

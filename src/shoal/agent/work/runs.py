@@ -81,12 +81,14 @@ class Runs:
         command, program, account = launch.command, app.program, app.account
         folder = command.folder or program.folder
         ours = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
-        environ = program.environ | {b"PWD": folder} | command.environ | ours
+        environ = program.environ | command.environ | ours
+        if b"PWD" not in command.environ:
+            environ.pop(b"PWD", None)
         return {
             "job": -launch.lease,
             "argv": command.argv or [b""],
             "environ": b"\0".join(map(b"=".join, environ.items())),
-            "variables": [],
+            "variables": [] if b"PWD" in environ else [b"PWD=" + folder],
             "folder": folder,
             # A node may lack the program's folder. Files then go where their user will find them, as those of tasks do.
             "other_folders": [] if command.folder else [environ.get(b"HOME", b"/"), b"/"],
