@@ -7,6 +7,7 @@ import pytest
 from shoal.model.placement import Strategy
 from shoal.scheduler import reclaim
 from shoal.scheduler.offers import Offers
+from shoal.scheduler.pacing import Budget
 from shoal.scheduler.plans import Planner
 from tests.scheduler.support import ACTOR, TASK, Cluster, Pass, config, queue, size
 
@@ -362,3 +363,52 @@ def test_an_application_with_many_kinds_of_task_does_not_plan_for_each(plans):
     (lease,) = cluster.run().granted
     assert cluster.wait(0.06).asked == [lease] and len(plans) < 5
     assert cluster.release(lease).requests == [1]
+
+
+def test_a_task_that_cannot_be_evicted_is_the_last_choice_for_room_under_a_maximum():
+    cluster = Cluster(queue("p", "40%", max="40%"), queue("p.a", "50%"), queue("p.b", "50%"), queue("c", "60%"))
+    cluster.node("n0", 40).node("n1", 40).node("n2", 20)
+    cluster.start("c", 1, count=40, kind=TASK, nodes=("n0",))
+    cluster.start("a", 1, kind=TASK, preemptible=False, nodes=("n1",))
+    (job,) = cluster.start("a", 39, nodes=("n1",))
+    cluster.ask("b", 1)
+    cluster.run()
+    assert cluster.wait(40).evicted == [job]
+
+
+@pytest.fixture
+def no_burst(monkeypatch):
+    monkeypatch.setattr(Budget, "BURST", 1000)
+    monkeypatch.setattr(Budget, "PER_SECOND", 1000)
+    monkeypatch.setattr(reclaim, "_ROUTINE_STEPS", 200)
+
+
+def test_a_queue_that_is_owed_little_does_not_wait_for_one_that_is_owed_much(no_burst):
+    cluster = large_cluster(queue("a", "0%"), queue("b", "99%"), queue("c", "1%"))
+    cluster.start("a", 1, count=400)
+    cluster.ask("b", 1, count=396)
+    cluster.run()
+    cluster.ask("c", 1)
+    cluster.run()
+    assert any("queue 'c'" in action.reason for action in cluster.wait(40))
+
+
+def test_a_guarantee_does_not_wait_for_a_backlog_to_be_tried_against_tasks(no_burst):
+    cluster = large_cluster(queue("a", "50%"), queue("b", "25%"), queue("c", "25%"))
+    cluster.start("c", 1, count=100, kind=TASK)
+    cluster.start("a", 1, count=300)
+    for index in range(100):
+        cluster.ask(cluster.app(f"a{index}", "a"), 1)
+    cluster.run()
+    cluster.ask("b", 1)
+    assert cluster.run().warned
+
+
+def test_a_backlog_of_single_jobs_is_not_walked_anew_for_each_claim(no_burst, monkeypatch):
+    cluster = large_cluster(queue("a", "0%"), queue("b", "100%"))
+    cluster.start("a", 1, count=400)
+    for index in range(100):
+        cluster.ask(cluster.app(f"b{index}", "b", "ann"), 1)
+    walks, walk = [], reclaim.Reclaimer._serve_guarantee
+    monkeypatch.setattr(reclaim.Reclaimer, "_serve_guarantee", lambda *args: walks.append(args) or walk(*args))
+    assert len(cluster.run().warned + cluster.wait(200).warned) == 100 and len(walks) < 40

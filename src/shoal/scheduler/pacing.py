@@ -2,7 +2,8 @@
 
 import heapq
 import math
-from collections.abc import Hashable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -55,11 +56,27 @@ class Budget:
     def spend(self, steps: int) -> None:
         self._steps -= steps
 
-    def is_open(self, now: float) -> bool:
+    def is_open(self, now: float, overdraft: int = 0) -> bool:
         if now > self._as_of:
             self._steps = min(self.BURST, self._steps + (now - self._as_of) * self.PER_SECOND)
             self._as_of = now
-        return self._steps > 0
+        return self._steps > -overdraft
 
     def reopens(self) -> float:
         return self._as_of + max(0, -self._steps) / self.PER_SECOND + 0.01
+
+
+class Agenda(Budget):
+    """Searches that take turns at one budget. None is in line twice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.line: OrderedDict[tuple[Callable[..., None], tuple[Hashable, ...]], None] = OrderedDict()
+
+    def add(self, search: Callable[..., None], *arguments: Hashable) -> None:
+        """It will be called with these arguments and the time."""
+        self.line[search, arguments] = None
+
+    def run_next(self, now: float) -> None:
+        (search, arguments), _ = self.line.popitem(last=False)
+        search(*arguments, now)

@@ -186,10 +186,13 @@ class Planner(Clearing):
         unpriced = filterfalse(self.forecast.leaving.__contains__, chain(warned, self.suspects()))
         priced: list[tuple[Price, Tenancy]] = []
         while over := excess(entry, need, self.use):
-            if victim := next((other for _, other in priced if self._lowers(other, over)), None):
+            victim = next((other for _, other in priced if self._lowers(other, over)), None)
+            # One that cannot be evicted may never go, so it does not end the search.
+            sure = victim and victim.lease.request.preemptible
+            if not sure and (batch := list(islice(unpriced, max(_PRICED, len(priced))))):
+                priced = sorted(priced + self._priced(batch), key=lambda item: item[0])
+            elif victim:
                 self._mark([member for member in self.company(victim) if member not in self.forecast.leaving])
-            elif batch := list(islice(unpriced, max(_PRICED, len(priced)))):
-                priced += self._priced(batch)
             else:
                 self.refusal = over
                 return False

@@ -2,13 +2,11 @@
 
 import heapq
 import math
-from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from operator import itemgetter
 
 from shoal.scheduler.amounts import plus, resources_of
-from shoal.scheduler.pacing import Budget
+from shoal.scheduler.pacing import Agenda, Budget
 from shoal.scheduler.partition import Partition
 from shoal.scheduler.plans import Planner
 from shoal.scheduler.records import Claim, Entry, Right, Tenancy
@@ -20,60 +18,66 @@ from shoal.scheduler.types import Warn
 
 _PLANNERS: dict[Right, type[Planner]] = {kind.right: kind for kind in (Booking, Guarantee, Fairness)}
 _ROUTINE_STEPS = Budget.PER_SECOND // 5  # a second and `Right`, for the reviews that nothing has called for
+_OVERDRAFT = 100  # steps for each node: a walk that stops must start over, past all the claims that it has made
 _FEW = 8  # requests of one application, beyond one for each node, that are planned without a look at all nodes first
 
 
 class Reclaimer:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._budget = Budget()
-        self._agenda: deque[Callable[[float], None]] = deque()  # what is left of a round, if the budget ran out
+        # Apart, so that no guarantee waits while a backlog is tried against task leases, nor the reverse.
+        self._owed, self._fair = Agenda(), Agenda()
         self._retry_at = math.inf
         self._changed = False
 
     def next_deadline(self) -> float:
-        return self._budget.reopens() if self._agenda else self._retry_at
+        deadline = self._retry_at
+        for agenda in self._owed, self._fair:
+            if agenda.line:
+                deadline = min(deadline, agenda.reopens())
+        return deadline
 
     def run(self, now: float) -> bool:
         """Review the claims that are due and make new ones. Tells whether any were made or dropped."""
-        state = self._state
+        state, owed, fair = self._state, self._owed, self._fair
         self._changed = False
         for claim in state.reviews.due(now) if state.claims else ():
             self._review(claim, now)
         while True:
-            if not self._agenda:
-                if not state.stirred and now < self._retry_at:
-                    break
+            if state.stirred or now >= self._retry_at:
                 state.stirred, self._retry_at = False, math.inf
                 for partition in state.layers:
-                    if partition.waiting and (partition.tasks or _has_rivals(partition)):
-                        self._agenda.append(partial(self._survey, partition))
-            elif self._budget.is_open(now):
-                self._agenda.popleft()(now)
+                    if partition.waiting and _has_rivals(partition):
+                        owed.add(self._survey_leaves, partition)
+                    if partition.waiting and partition.tasks:
+                        fair.add(self._survey_seats, partition)
+            if owed.line and owed.is_open(now):
+                owed.run_next(now)
+            elif fair.line and fair.is_open(now):
+                fair.run_next(now)
             else:
-                break
-        return self._changed
+                return self._changed
 
-    def _survey(self, partition: Partition, now: float) -> None:
-        if _has_rivals(partition):
-            leaves = list(partition.root.leaves())
-            self._budget.spend(len(leaves))
-            self._agenda.extend(partial(self._serve_guarantee, partition, leaf) for leaf in leaves)
-        if partition.tasks:
-            # Putting the seats in order takes ranks, which a request that waits alone can do without.
-            seats = list(partition.root.seats()) if len(partition.waiting) > 1 else [e.seat for e in partition.waiting]
-            self._budget.spend(2 * len(seats))
-            self._agenda.extend(partial(self._serve_fairness, partition, seat) for seat in seats)
+    def _survey_leaves(self, partition: Partition, now: float) -> None:
+        for leaf in partition.root.leaves():
+            self._owed.spend(1)
+            self._owed.add(self._serve_guarantee, partition, leaf)
+
+    def _survey_seats(self, partition: Partition, now: float) -> None:
+        # Putting the seats in order takes ranks, which a request that waits alone can do without.
+        for seat in partition.root.seats() if len(partition.waiting) > 1 else [e.seat for e in partition.waiting]:
+            self._fair.spend(2)
+            self._fair.add(self._serve_fairness, partition, seat)
 
     def _serve_guarantee(self, partition: Partition, leaf: QueueShare, now: float) -> None:
         """Claim all that the leaf is owed, with its users taking turns."""
         forecast = self._state.forecasts[Right.GUARANTEE]
-        self._budget.spend(5)
+        self._owed.spend(5)
 
         def still_owed(among: int) -> int:
             shapes = partition.shapes
             among &= shapes.within(plus(leaf.limits.guarantee, forecast.use(leaf), -1))
-            self._budget.spend(3 * among.bit_count())
+            self._owed.spend(3 * among.bit_count())
             return sum(shape.bit for shape in shapes.each(among) if is_owed(leaf, shape, forecast))
 
         # The shapes that are left to try. The walk ends with them, however long the backlog is.
@@ -86,7 +90,7 @@ class Reclaimer:
             nonlocal owed, sifted
             planner, sifted = Guarantee(self._state, entry, now), True
             reach = planner.within_reach(owed)
-            self._budget.spend(planner.steps)
+            self._owed.spend(planner.steps)
             leaf.thwarted, owed = reach != owed, reach
 
         def attempt(entry: Entry) -> bool:
@@ -102,16 +106,16 @@ class Reclaimer:
             return False
 
         def attempts(share: Share) -> Iterator[bool]:
-            self._budget.spend(share.waiting // 16)
+            self._owed.spend(share.waiting // 16)
             for seat in map(itemgetter(-1), share.line()):
                 if not (seat.offer | seat.parked) & owed:
                     continue
-                self._budget.spend(1 + len(seat.lanes) // 4)
+                self._owed.spend(1 + len(seat.lanes) // 4)
                 if seat.waiting == 1 and not self._wants(seat.fronts[0][-1], Right.GUARANTEE):
                     continue  # as most jobs of a backlog, which have made their claims
                 closed = {shape for shape in seat.lanes if not shape.bit & owed}
                 for entry in seat.entries(closed):
-                    self._budget.spend(5)
+                    self._owed.spend(5)
                     while self._wants(entry, Right.GUARANTEE):
                         if entry.shape.bit & owed and attempt(entry):
                             yield True
@@ -125,13 +129,13 @@ class Reclaimer:
         if leaf.config.order != "fifo":
             users = [user for user in map(itemgetter(-1), leaf.line()) if (user.offer | user.parked) & owed]
         turns = [(user.level(forecast.use(user)), index, user, attempts(user)) for index, user in enumerate(users)]
-        self._budget.spend(2 * len(users))
+        self._owed.spend(2 * len(users))
         heapq.heapify(turns)
         while turns and owed:
             _, index, user, remaining = heapq.heappop(turns)
             if next(remaining, False):
-                if not self._budget.is_open(now):
-                    self._agenda.append(partial(self._serve_guarantee, partition, leaf))
+                if not self._owed.is_open(now, _OVERDRAFT * len(partition.fleet.nodes)):
+                    self._owed.add(self._serve_guarantee, partition, leaf)
                     return
                 owed = still_owed(owed)
                 heapq.heappush(turns, (user.level(forecast.use(user)), index, user, remaining))
@@ -145,7 +149,7 @@ class Reclaimer:
             soon = math.inf  # the best priority of those whose turn is about to come, which no worse one may pass
             for place in lane:
                 entry: Entry = place[-1]
-                self._budget.spend(2)
+                self._fair.spend(2)
                 if entry.demand.request.priority > soon:
                     break
                 if alone and (starves := starves_at(entry.demand, TURN)) > now:
@@ -155,8 +159,8 @@ class Reclaimer:
                     continue
                 claimed = True
                 while claimed and self._wants(entry, Right.FAIRNESS):
-                    if not self._budget.is_open(now):
-                        self._agenda.append(partial(self._serve_fairness, partition, seat))
+                    if not self._fair.is_open(now):
+                        self._fair.add(self._serve_fairness, partition, seat)
                         return
                     claimed = bool(self.claim(Fairness(self._state, entry, now)))
                 if not claimed and seat.waiting > _FEW + len(partition.fleet.nodes):
@@ -185,7 +189,7 @@ class Reclaimer:
         if claim is None:
             self._give_up(planner)
             return None
-        self._budget.spend(planner.steps)
+        self._charge(planner)
         weakest = max(demand.claims, key=lambda other: other.right, default=None)
         if weakest and (weakest.right is Right.RESERVATION or len(demand.claims) >= demand.count):
             state.drop(weakest)
@@ -200,8 +204,11 @@ class Reclaimer:
         self._changed = True
         return claim
 
+    def _charge(self, planner: Planner) -> None:
+        (self._owed if planner.right is Right.GUARANTEE else self._fair).spend(planner.steps)
+
     def _give_up(self, planner: Planner) -> None:
-        self._budget.spend(planner.steps)
+        self._charge(planner)
         self._retry_at = min(self._retry_at, planner.retry_at)
 
     def _set_review(self, claim: Claim, planner: Planner) -> None:
