@@ -17,7 +17,7 @@ from shoal.model.messages.cluster import Credentials
 from shoal.model.messages.deadlocks import Blocker
 from shoal.model.messages.leases import Affinity, CancelObject, Crowded, Need
 from shoal.runtime import current
-from shoal.runtime.failures import Failure, failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.objects import Objects, Ref
 from shoal.runtime.refs import PENDING, ObjectRef
 from shoal.runtime.streams import ObjectRefGenerator, Stream
@@ -148,7 +148,7 @@ class Calls:
     def begin(self, call: Call, dependencies: list[Ref] | None) -> None:
         self.pending[call.serial] = call
         if self.session.lost:
-            return self.finish(call, failure(ClusterError, self.session.lost))
+            return self.finish(call, Failure(ClusterError, self.session.lost))
         if dependencies:
             unready = [ref for ref in dependencies if ref._value is PENDING]
             if not unready and not self._take_arguments(call):
@@ -282,7 +282,7 @@ class Calls:
     def fail_all(self) -> None:
         self.frozen = True
         for call in list(self.pending.values()):
-            self.finish(call, failure(ClusterError, self.session.lost))
+            self.finish(call, Failure(ClusterError, self.session.lost))
 
     def forget_code(self, number: int) -> None:
         """From a finalizer."""
@@ -294,4 +294,4 @@ class Calls:
 
 
 def cancellation(title: str) -> Failure:
-    return failure(TaskCancelledError, f"{title}() was cancelled.")
+    return Failure(TaskCancelledError, f"{title}() was cancelled.")

@@ -25,10 +25,6 @@ class Failure(NamedTuple):
     lost: tuple[int, ...] = ()  # the places of arguments that must be rebuilt; the task has not started
 
 
-def failure(kind: type[ShoalError], text: str) -> Failure:
-    return Failure(kind, text)
-
-
 def describe(error: BaseException) -> str:
     """Its traceback, without the frames of the worker that called the user's code."""
     frames = error.__traceback__

@@ -23,7 +23,7 @@ from shoal.model.messages.groups import (
 from shoal.model.placement import Strategy
 from shoal.model.resources import Resources
 from shoal.runtime import current
-from shoal.runtime.failures import failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.objects import Objects, Ref
 from shoal.runtime.refs import PENDING, ObjectRef
 
@@ -50,7 +50,7 @@ class GroupWatches:
 
     def _on_settled(self, message: GroupSettled) -> None:
         if found := self.pending.pop(message.group, None):
-            self._objects.resolve(found[0], failure(InfeasibleError, message.failure) if message.failure else found[1])
+            self._objects.resolve(found[0], Failure(InfeasibleError, message.failure) if message.failure else found[1])
 
     def fail_all(self) -> None:
         for group in list(self.pending):

@@ -11,7 +11,7 @@ from shoal.model.errors import OwnerDiedError
 from shoal.model.messages.leases import Detach, Need
 from shoal.model.messages.objects import Discharge, Entrust, Inherit
 from shoal.runtime.calls import Call, Calls, cancellation
-from shoal.runtime.failures import failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.objects import Ref
 from shoal.runtime.pools import Pools
 from shoal.runtime.refs import PENDING, ship
@@ -133,7 +133,7 @@ class Handover:
             return self._calls.finish(call, reply[1] if reply else cancellation(target.title))
         if message.started and not call.retries:
             text = f"The process that called {target.title}() died. The call may have run, and has no retry left."
-            return self._calls.finish(call, failure(OwnerDiedError, text))
+            return self._calls.finish(call, Failure(OwnerDiedError, text))
         call.retries -= message.started
         if record.after is None:
             return self._calls.begin(call, list(call.dependencies()))

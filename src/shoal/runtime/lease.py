@@ -11,7 +11,7 @@ from shoal.model import ids
 from shoal.model.errors import NodeDiedError, OutOfMemoryError, PreemptedError, WorkerCrashedError
 from shoal.model.messages.leases import Cause, Ending, Granted, Kill, Revoke
 from shoal.runtime.calls import Call
-from shoal.runtime.failures import Failure, failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.links import Link
 from shoal.runtime.parking import Parking
 
@@ -66,4 +66,4 @@ def loss_of(call: Call, ending: Ending) -> Failure:
     retries = call.target.retries
     why = f"The task was tried {retries + 1} times." if retries else "With max_retries=0, the task may not run again."
     text = f"The worker running {call.target.title}() {ending.text}. {why}"
-    return failure(_ERRORS.get(ending.cause, WorkerCrashedError), text)
+    return Failure(_ERRORS.get(ending.cause, WorkerCrashedError), text)

@@ -23,7 +23,7 @@ from shoal.model.messages.deadlocks import Stalled
 from shoal.model.messages.leases import Need
 from shoal.model.messages.objects import SpareFreed, SpareWanted
 from shoal.runtime.calls import Call, Calls
-from shoal.runtime.failures import Failure, failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.objects import Ref
 from shoal.runtime.places import FROM_ACTOR, NO_RETRIES, REBUILT, RETRIES_SPENT, WHY_NOT, is_large
 from shoal.runtime.refs import PENDING, ObjectRef
@@ -238,7 +238,7 @@ class Lineage:
                 todo += run.needs
         for call in awaited.values():
             if call.key == message.need and not (call.done or call.link or call.waiting):
-                self._calls.finish(call, failure(InfeasibleError, message.text))
+                self._calls.finish(call, Failure(InfeasibleError, message.text))
                 self._calls.route(call.key).cancel(call, force=False, recursive=False)
 
     def is_rerun(self, call: Call) -> bool:
@@ -279,7 +279,7 @@ class Lineage:
             call.target.code.value, *values = self._traces.restore(traces)
         except GoneError as error:
             self._calls.pending[call.serial] = call
-            return self._calls.finish(call, failure(ObjectLostError, str(error)))
+            return self._calls.finish(call, Failure(ObjectLostError, str(error)))
         finally:
             self._launching = None
         count = len(values) - len(names)
@@ -310,7 +310,7 @@ class Lineage:
 
 def _unbuilt(recipe: Recipe, reason: str) -> Failure:
     text = f"The result of {recipe.routine[0]}() is gone, and could not be rebuilt. {reason}"
-    return failure(ObjectReconstructionFailedError, text)
+    return Failure(ObjectReconstructionFailedError, text)
 
 
 def _reason(error: Failure) -> str:

@@ -12,7 +12,7 @@ from shoal.model.messages.actors import ActorDown, ActorUp, WatchActor
 from shoal.model.messages.deadlocks import Blocker
 from shoal.model.messages.leases import Cancel, Cause, Ending
 from shoal.runtime.calls import Call, Calls
-from shoal.runtime.failures import failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.links import Link
 from shoal.runtime.targets import ActorKey
 
@@ -135,7 +135,7 @@ class Line:
 
     def _on_broken(self, up: ActorUp, reason: str) -> None:
         """The actor may live, or its node's loss be not yet known. Calls with a retry left connect again."""
-        error = failure(ActorUnavailableError, f"The actor {self.key.title} ({self.key.actor.hex()}) {reason}.")
+        error = Failure(ActorUnavailableError, f"The actor {self.key.title} ({self.key.actor.hex()}) {reason}.")
         calls, self.sent, self._queue = [*self.sent.values(), *self._queue], {}, deque()
         self._link, self._unreached = None, up
         for call in reversed(calls):
@@ -154,10 +154,10 @@ class Line:
         if message.final:
             del self._calls.routes[self.key]
             for call in (*sent, *self._queue):
-                self._calls.finish(call, failure(ActorDiedError, text))
+                self._calls.finish(call, Failure(ActorDiedError, text))
             self._queue.clear()
             return
-        error = failure(ActorUnavailableError, f"{text} It is restarting; max_task_retries would repeat this call.")
+        error = Failure(ActorUnavailableError, f"{text} It is restarting; max_task_retries would repeat this call.")
         for place, call in reversed(list(enumerate(sent))):
             if not message.used and not call.cancelled:
                 self._calls.retry(call, spend=False)

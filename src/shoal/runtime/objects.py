@@ -18,7 +18,7 @@ from shoal.model import ids
 from shoal.model.errors import ClusterError, NodeDiedError, ObjectLostError, OwnerDiedError
 from shoal.model.messages.custody import Recover
 from shoal.model.messages.objects import Claim, Count, Declare, DeclareSpares, Fetch, Fetched, Publish
-from shoal.runtime.failures import Failure, failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.refs import PENDING, Hold, ObjectRef, ship
 from shoal.wire.reactor import Timer, Waiter
 
@@ -137,11 +137,11 @@ class Objects:
             text = f"{ref!r} was made by a process on node {node.hex()}, which was lost with its value."
         else:
             text = f"The process that made {ref!r} has gone, and its value with it."
-        return ref._hold.epitaph or failure(OwnerDiedError, text)
+        return ref._hold.epitaph or Failure(OwnerDiedError, text)
 
     def fail_all(self) -> None:
         for ref in list(self.shared.values()):
-            self.resolve(ref, failure(ClusterError, self._session.lost))
+            self.resolve(ref, Failure(ClusterError, self._session.lost))
 
     # Sharing
 
@@ -211,7 +211,7 @@ class Objects:
 
     def lost(self, id: bytes) -> Ref:
         text = f"Object {id.hex()} is gone: it was pickled by hand, and the process that did so has exited."
-        return ObjectRef(self, next(self.serials), 0, failure(ObjectLostError, text))
+        return ObjectRef(self, next(self.serials), 0, Failure(ObjectLostError, text))
 
     def pin(self, ref: Ref) -> None:
         self._pinned.add(ref)

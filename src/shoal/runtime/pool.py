@@ -18,7 +18,7 @@ from shoal.model.errors import InfeasibleError, RuntimeEnvSetupError, ShoalError
 from shoal.model.messages.deadlocks import Blocker
 from shoal.model.messages.leases import Cancel, Cause, Ended, Ending, Kill, Need, Release, Revoke, Want
 from shoal.runtime.calls import Call, cancellation
-from shoal.runtime.failures import failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.lease import Lease, loss_of
 from shoal.runtime.pace import AHEAD_BYTES, Pace
 from shoal.runtime.streams import Stream
@@ -324,7 +324,7 @@ class Pool:
     def fail_queue(self, kind: type[ShoalError], text: str) -> None:
         queue, self._queue, self._cancelled = self._queue, deque(), 0
         for call in queue:
-            self.calls.finish(call, failure(kind, text))
+            self.calls.finish(call, Failure(kind, text))
         self._peak = 0
         self.ask()
 

@@ -10,7 +10,7 @@ from typing import Any
 from shoal.client.session import Session
 from shoal.model import errors, ids
 from shoal.model.messages.objects import Localize, Localized
-from shoal.runtime.failures import Failure, failure
+from shoal.runtime.failures import Failure
 from shoal.runtime.objects import Objects, Ref, Watch
 from shoal.runtime.places import WHY_NOT, is_large, latest, name_of, spare_of
 from shoal.runtime.refs import PENDING, ObjectRef
@@ -71,7 +71,7 @@ class Transfers:
         text = f"{name_of(encoded)}, made on node {encoded[2][-1].binary()[ids.NODE].hex()}, {error.text}."
         if error.kind is errors.ObjectReconstructionFailedError:
             text += f" {WHY_NOT[encoded[3][3]]}"
-        return failure(error.kind, text)
+        return Failure(error.kind, text)
 
     def pursue(self, encoded: Any) -> tuple[Any, Ref | None]:
         """Like `advance`, but a value that is lost is rebuilt."""
@@ -85,7 +85,7 @@ class Transfers:
         spare = encoded[2][-2]
         if spare._value is PENDING and not self.rebuild_own(spare) and spare._hold:
             text = f"{name_of(encoded)} was lost. The process that called the task, and could rebuild it, has gone."
-            spare._hold.epitaph = failure(errors.OwnerDiedError, text)
+            spare._hold.epitaph = Failure(errors.OwnerDiedError, text)
             self._objects.fetch([spare])
         return spare  # type: ignore[no-any-return]
 
@@ -154,7 +154,7 @@ class Transfers:
     def _on_localized(self, message: Localized) -> None:
         outcome: object
         if message.error:
-            outcome = failure(getattr(errors, message.error.error), message.error.text)
+            outcome = Failure(getattr(errors, message.error.error), message.error.text)
         else:
             outcome = self._objects.borrow(message.copy), message.offset
         for copy in self._underway.pop(message.object, ()):
@@ -163,4 +163,4 @@ class Transfers:
     def fail_all(self) -> None:
         while self._underway:
             for copy in self._underway.popitem()[1]:
-                self._objects.resolve(copy, failure(errors.ClusterError, self._session.lost))
+                self._objects.resolve(copy, Failure(errors.ClusterError, self._session.lost))

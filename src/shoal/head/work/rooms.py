@@ -32,6 +32,7 @@ class Room:
         self.requests: dict[Hashable, Request] = {}
         self.outer: dict[str, Lease] = {}  # by the name of its node in here
         self.apps: set[str] = set()
+        self.leases: set[int] = set()  # until each is released, though its bundle may have gone
         for lease, spec in placed.values():
             self.add_bundle(lease, spec, now)
 
@@ -135,7 +136,8 @@ class Rooms:
         """Call this once its bundles have been removed."""
         del self._groups[group]
         if room := self._rooms.pop(group, None):
-            self._by_lease = {id: other for id, other in self._by_lease.items() if other is not room}
+            for id in room.leases:
+                del self._by_lease[id]
             self._due.pop(room, None)
             for id, request in room.requests.items():
                 del self._by_request[id]
@@ -203,6 +205,7 @@ class Rooms:
             return False
         room.requests.setdefault(request.id, request)
         self._by_request[request.id] = self._by_lease[lease.id] = room
+        room.leases.add(lease.id)
         return True
 
     def adopt_queued(self, lease: Lease, now: float, gang: Gang | None = None) -> bool:
@@ -264,7 +267,9 @@ class Rooms:
 
     def release(self, lease: int, now: float) -> None:
         self.leases.pop(lease, None)
-        self._stirred(self._by_lease.pop(lease, None)).release(lease, now)
+        if room := self._by_lease.pop(lease, None):
+            room.leases.remove(lease)
+        self._stirred(room).release(lease, now)
 
     def waiting(self) -> list[Request]:
         inner = dict.fromkeys(room.scheduler for room in self._by_request.values())
@@ -303,6 +308,7 @@ class Rooms:
                     actions.append(action)
                 elif action.lease.request.app != _FILLER:
                     self._by_lease[action.lease.id] = room
+                    room.leases.add(action.lease.id)
                     actions.append(replace(action, lease=room.outside(action.lease)))
             del self._due[room]
             if (deadline := room.scheduler.next_deadline()) is not None:
