@@ -224,6 +224,7 @@ def test_a_researchers_day(jobs, machine):
     assert machine.shoal("logs", id) == "b=c\n"
     listed = json.loads(machine.shoal("jobs", "--all", "--json"))[-1]
     assert listed.items() >= {"id": id, "name": name, "queue": "default", "state": "failed", "exit_code": 3}.items()
+    assert "--all also shows those that have ended" in machine.python("-m", "shoal", "jobs", "--name", name).stderr
     shown = machine.shoal("show", id)
     assert "=1+1\\x1b[2J" in shown and "0.5 GPUs, 1 GiB of memory" in shown and "1h 30m" in shown
     held = jobs.submit(["sleep", "1000"], num_cpus=2, on=["a"])

@@ -39,7 +39,7 @@ class Account(NamedTuple):
 class LocalApp:
     user: str
     folder: str  # private to the user; holds what spills, and the code that the program shipped
-    driver: bytes | None = None
+    main_process: bytes | None = None
     log: Log = field(default_factory=Log)
 
     def remove(self) -> None:

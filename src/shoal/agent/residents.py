@@ -116,7 +116,7 @@ class Residents:
         welcome = self.welcome(app)
         process = welcome.process
         if greeting.app is None:
-            local.driver = process
+            local.main_process = process
             self._users[user] = Introduce(user, groups)
             self._post.head.send(self._users[user])
         self._post.processes[process] = connection
@@ -130,20 +130,20 @@ class Residents:
         self._post.processes[process].finish()
         del self._post.processes[process]
         app = process[ids.APP]
-        is_driver = app in self._apps and self._apps[app].driver == process
-        self._post.head.send(ProcessGone(process), keep=is_driver)
-        if is_driver:
+        is_main = app in self._apps and self._apps[app].main_process == process
+        self._post.head.send(ProcessGone(process), keep=is_main)
+        if is_main:
             self.arenas.seal(app)  # the program can still read its views, although it holds nothing any more
             if self._post.head.away:  # the program would wait for its last output
                 self._apps[app].log.close()
         self.objects.on_process_gone(process, self.orphans.on_process_gone(process))
         self._post.announce_gone(process)
-        if is_driver and app not in self.leases.apps:
+        if is_main and app not in self.leases.apps:
             self._forget_app(app)
 
     def _heir(self, app: bytes) -> bytes | None:
-        if app in self._apps and self._apps[app].driver:
-            return self._apps[app].driver
+        if app in self._apps and self._apps[app].main_process:
+            return self._apps[app].main_process
         if (workers := self.leases.apps.get(app)) and workers.heir and self._post.may_be_alive(workers.heir):
             return workers.heir
         return next((process for process in self._post.processes if process[ids.APP] == app), None)
@@ -162,11 +162,11 @@ class Residents:
     def on_open_app(self, message: OpenApp) -> None:
         app, audience = message.app, message.audience
         local = self._apps.get(app) or self._add_app(app, message.user)
-        local.driver = message.driver
+        local.main_process = message.main_process
         if audience[ids.APP] != app or not self._post.is_local(audience):
             local.log.divert = partial(self._print_elsewhere, audience)
             local.log.is_clogged = partial(self.is_clogged, audience[ids.NODE])
-        if message.driver is None or self._post.is_local(audience):
+        if message.main_process is None or self._post.is_local(audience):
             local.log.tail = local.log.tail or Tail(app, self._post.head)
         self.leases.open_app(message, local, self.arenas.descriptor(app))
 
@@ -188,7 +188,7 @@ class Residents:
 
     def tell_programs(self, text: str) -> None:
         for local in self._apps.values():
-            if local.driver in self._post.processes:
+            if local.main_process in self._post.processes:
                 local.log.relay(Output(0, "shoal", True, f"{text}\n".encode()))
 
     def on_printed(self, message: Printed) -> None:
@@ -198,6 +198,6 @@ class Residents:
     def _forget_app(self, app: bytes) -> None:
         if local := self._apps.pop(app, None):
             self.replicas.on_app_closed(app)
-            self.objects.on_app_closed(app, local.remove, linger=local.driver is None)
+            self.objects.on_app_closed(app, local.remove, linger=local.main_process is None)
             local.log.close()
             self._post.head.send(AppClosed(app))

@@ -50,7 +50,7 @@ class App(Struct):
     queue: str
     priority: int
     program: Program
-    driver: bytes | None  # the process that it ends with; None if it is a detached actor or group
+    main_process: bytes | None  # the process that it ends with; None if it is a detached actor or group
     audience: bytes  # the process that prints its output
     account: str = ""  # the scheduler's application that it runs under: its own id, or that of its job
     home: int | None = None  # the lease of the job that it runs in
@@ -209,7 +209,7 @@ class Cluster:
         if node not in app.nodes:
             app.nodes.add(node)
             credentials = self.credentials(ids.user_of_app(id), self.members[node].serial)
-            self.outbox.append((node, OpenApp(id, app.user, app.program, credentials, app.driver, app.audience)))
+            self.outbox.append((node, OpenApp(id, app.user, app.program, credentials, app.main_process, app.audience)))
 
     def start(self, lease: Lease, need: Need, holder: bytes | None = None, actor: ActorLaunch | None = None) -> None:
         assert isinstance(lease.request.id, AppRequest)

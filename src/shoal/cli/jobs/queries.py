@@ -74,6 +74,8 @@ def jobs(
         print_table(headings, map(_row, shown), left=(0, 1, 2, 3, 4, 9))
     if len(found) > len(shown):
         note(f"These are the {'first' if array else 'newest'} {len(shown):,}. --limit 0 shows all.")
+    elif not (found or as_json or array) and states == _STATES[:2]:
+        note("No job is waiting or running. --all also shows those that have ended.")
 
 
 def _state(job: "JobReport") -> str:

@@ -117,7 +117,7 @@ class Applications(Part):
         app = self._cluster.apps.get(id)
         check_names(name=message.name)
         framework = self._running.get(id)  # if the question has been asked again
-        if app is None or app.driver != sender.process or (framework and framework.number):
+        if app is None or app.main_process != sender.process or (framework and framework.number):
             raise AccessError("Only the program that began an application can register it, and only once.")
         if framework is None:
             credential = self._random_bytes(SECRET_SIZE)

@@ -184,9 +184,9 @@ class Recovery:
         """The last head may have heard of their end and not yet acted on it."""
         head, cluster = self._head, self._cluster
         living = {process for report in self._reports.values() for process in report.holdings.processes}
-        named = {*head.pools.by_holder, *head.actors.makers(), *(app.driver for app in cluster.apps.values())}
+        named = {*head.pools.by_holder, *head.actors.makers(), *(app.main_process for app in cluster.apps.values())}
         for process in sorted(filter(None, named - living)):
             head.apps.on_process_gone(process)
         used = {actor.app for actor in head.actors.by_id.values() if not actor.death} | head.groups.apps()
-        for id in [id for id, app in cluster.apps.items() if app.driver is None and id not in used]:
+        for id in [id for id, app in cluster.apps.items() if app.main_process is None and id not in used]:
             head.apps.close(id)

@@ -82,7 +82,7 @@ class Programs(Part):
         self._ended[id] = record
         record.ended = self._cluster.now
         for process in list(record.calls):
-            record.on_process_gone(process, abandons=process == app.driver)
+            record.on_process_gone(process, abandons=process == app.main_process)
         actors = [actor for actor in self._actors.by_id.values() if actor.app == id]
         record.last_actors = [replace(actor_report(actor), state="ended") for actor in actors[:_MAX_ACTORS]]
         record.actor_count = len(actors)
@@ -173,8 +173,8 @@ class Programs(Part):
         if app := cluster.apps.get(record.id):
             record.cancelled_by = user = cluster.person(sender).user
             if not self._frameworks.kill(record.id, user):
-                if app.driver:
-                    cluster.tell(app.driver, Refusal("ClusterError", f"This program was cancelled by {user}."))
+                if app.main_process:
+                    cluster.tell(app.main_process, Refusal("ClusterError", f"This program was cancelled by {user}."))
                 self._apps.close(record.id)
 
 

@@ -58,7 +58,7 @@ class Record:
         self.command = [text(word[:_MAX_WORD]) for word in program.command[:_MAX_WORDS]]
         self.folder = text(program.folder[:_MAX_WORD])
         self.name = _name(self.command)[:MAX_TITLE] or "python"
-        self.detached = app.driver is None
+        self.detached = app.main_process is None
         self.job = text(program.environ.get(b"SHOAL_JOB_ID", b"")[:40]) if app.home else None
         self.ended: float | None = None
         self.cancelled_by: str | None = None

@@ -27,7 +27,7 @@ class Apps(Part):
     def _on_register(self, sender: Sender, message: Register) -> Admitted:
         process, cluster = sender.process, self._cluster
         app = cluster.apps.get(process[ids.APP])
-        if app is None or app.driver != process:  # or else the question has been asked again
+        if app is None or app.main_process != process:  # or else the question has been asked again
             person = cluster.person(sender)
             app = App(person.user, person.groups, "", message.priority, message.program, process, process)
             self._admit(process[ids.APP], app, message.queue, message.home)
@@ -95,7 +95,7 @@ class Apps(Part):
         app = id[ids.APP]
         if app != creator.process[ids.APP]:
             parent = self._cluster.apps[creator.process[ids.APP]]
-            self._admit(app, replace(parent, driver=None, nodes=set(), heir=None), parent.queue)
+            self._admit(app, replace(parent, main_process=None, nodes=set(), heir=None), parent.queue)
         try:
             yield
         except ShoalError:
@@ -118,7 +118,7 @@ class Apps(Part):
             for callback in self.on_closing:
                 callback(id, app)
             cluster.allowances.give_back(id)
-            home = {app.driver[ids.NODE]} if app.driver else set()
+            home = {app.main_process[ids.NODE]} if app.main_process else set()
             cluster.outbox += [(node, CloseApp(id)) for node in sorted(app.nodes - home)]
             for owner in cluster.owners.values():
                 owner.on_app_closed(id)
@@ -131,7 +131,7 @@ class Apps(Part):
     def _close_last(self, id: bytes) -> None:
         """The program's own node goes last, so that what was printed elsewhere still reaches the program."""
         app = self._closing[id]
-        if app.nodes <= ({app.driver[ids.NODE]} if app.driver else set()):
+        if app.nodes <= ({app.main_process[ids.NODE]} if app.main_process else set()):
             self._cluster.outbox += [(node, CloseApp(id)) for node in app.nodes]
             del self._closing[id]
 
@@ -150,7 +150,7 @@ class Apps(Part):
         for owner in self._cluster.owners.values():
             owner.on_process_gone(process)
         app = self._cluster.apps.get(process[ids.APP])
-        if app and app.driver == process:
+        if app and app.main_process == process:
             self.close(process[ids.APP])
         for callback in self.on_gone:
             callback(process)

@@ -90,7 +90,9 @@ class Deadlocks:
             jobs, followers = set(), {}
             if not (blocked and any(self._rooms.is_shut_out(request, blocked) for request in requests)):
                 return
-        programs = {app.driver: app.home for app in self._cluster.apps.values() if app.driver and app.home in jobs}
+        programs = {
+            app.main_process: app.home for app in self._cluster.apps.values() if app.main_process and app.home in jobs
+        }
         self._rounds += 1
         workers = {self._pools.workers[lease]: lease for lease in blocked}
         self._survey = Survey(self._rounds, workers, programs, followers)
@@ -138,7 +140,7 @@ class Deadlocks:
             maker = object[ids.PROCESS]
             # Only a process that has asked for leases can have a call waiting for one. A program inherits the others.
             if maker not in self._pools.by_holder and (app := self._cluster.apps.get(object[ids.APP])):
-                maker = app.driver or maker
+                maker = app.main_process or maker
             by_maker.setdefault(maker, []).append(object)
         for maker, objects in by_maker.items():
             self._ask(survey, maker, objects)

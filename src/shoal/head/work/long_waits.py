@@ -105,7 +105,7 @@ class LongWaits(Part):
                 moving.add(holder.app)
             elif isinstance(holder, Actor | Group) and (app := self._cluster.apps.get(holder.app)):
                 ending = isinstance(holder, Actor) and holder.stop
-                kept.setdefault(holder.app if app.driver else app.user, set()).update(() if ending else (id,))
+                kept.setdefault(holder.app if app.main_process else app.user, set()).update(() if ending else (id,))
         return kept, moving
 
     def _is_stranded(self, asker: _Asker, gone: list[str]) -> bool:
@@ -128,7 +128,9 @@ class LongWaits(Part):
         cluster, request, asker = self._cluster, wait.request, _asker(wait.request)
         app, limit = cluster.apps[asker.app], getattr(cluster.scheduler.config.scheduler, setting, 0)
         # What is detached waits as a job does, and a group keeps the bundles that it has.
-        lasting = (app.driver is None and not isinstance(asker, Pool)) or (isinstance(asker, Group) and asker.was_ready)
+        lasting = (app.main_process is None and not isinstance(asker, Pool)) or (
+            isinstance(asker, Group) and asker.was_ready
+        )
         if not setting or lasting or app.program.wait_if_infeasible or request.max_wait is not None:
             wait.hopeless_since = math.inf
             return cause

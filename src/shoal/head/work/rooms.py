@@ -136,8 +136,8 @@ class Rooms:
         """Call this once its bundles have been removed."""
         del self._groups[group]
         if room := self._rooms.pop(group, None):
-            for id in room.leases:
-                del self._by_lease[id]
+            for lease in room.leases:
+                del self._by_lease[lease]
             self._due.pop(room, None)
             for id, request in room.requests.items():
                 del self._by_request[id]

@@ -172,7 +172,7 @@ class OpenApp(Message):
     user: str
     program: Program
     credentials: Credentials | None
-    driver: bytes | None  # None if it is detached
+    main_process: bytes | None  # None if it is detached
     audience: bytes  # the process that prints its output
 
 
