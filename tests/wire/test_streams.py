@@ -7,11 +7,11 @@ from shoal.wire.streams import Incoming, Outgoing
 @settings(derandomize=True, max_examples=100)
 @given(st.lists(st.tuples(st.sampled_from(["send", "resend", "deliver", "confirm"]), st.integers(0, 9))))
 def test_each_message_takes_effect_once_and_in_order_whatever_is_lost_repeated_or_overtaken(events):
-    outgoing, incoming, on_the_way, counts, arrived, confirmed = Outgoing(), Incoming(), [], [0], [], []
+    outgoing, incoming, on_the_way, counts, arrived = Outgoing(), Incoming(), [], [0], []
     for event, pick in events:
         if event == "send":
             on_the_way.append((number := outgoing.count, [bytes([number % 256])]))
-            outgoing.add(on_the_way[-1][1][0], lambda number=number: confirmed.append(number))
+            outgoing.add(on_the_way[-1][1][0])
         elif event == "resend":
             on_the_way.append((outgoing.first, list(outgoing.unconfirmed)))
         elif event == "deliver" and on_the_way:
@@ -19,7 +19,7 @@ def test_each_message_takes_effect_once_and_in_order_whatever_is_lost_repeated_o
             counts.append(incoming.count)
         else:
             outgoing.confirm(counts[pick % len(counts)])
-        assert confirmed == list(range(outgoing.first))
+        assert outgoing.size == len(outgoing.unconfirmed)
         assert outgoing.first <= len(arrived)
     arrived += incoming.take(outgoing.first, list(outgoing.unconfirmed))
     assert arrived == [bytes([number % 256]) for number in range(outgoing.count)]
