@@ -18,6 +18,7 @@ import sys
 import time
 from itertools import count
 
+from shoal.head.main import collect_seldom
 from shoal.model.config import from_dict
 from shoal.model.nodes import Gpu, NodeSpec
 from shoal.model.resources import Resources
@@ -133,6 +134,7 @@ def main() -> int:
     parser.add_argument("--batch", type=int, default=10, help="releases between two passes")
     parser.add_argument("--grants", type=int, default=15_000, help="in the warm-up and in each of three timed rounds")
     args = parser.parse_args()
+    collect_seldom()  # as the head does
     small, large, short, long = (
         measure(nodes, backlog, args.batch, args.grants)
         for nodes, backlog in [(500, 0), (5000, 0), (5000, 10_000), (5000, 100_000)]

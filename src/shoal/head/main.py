@@ -1,6 +1,7 @@
 """Starting a standing head: its journal, its listeners, and the parts that an embedded one does without."""
 
 import contextlib
+import gc
 import os
 import socket
 from functools import lru_cache
@@ -89,5 +90,11 @@ async def start(options: HeadOptions, life: Life) -> HeadStarted:
     return HeadStarted(address, gate.first_token() if options.invite else "", notes)
 
 
+def collect_seldom() -> None:
+    """The scheduler's state is large and leaves almost no cycles behind. Searching it took a seventh of each grant."""
+    gc.set_threshold(10_000)
+
+
 def main() -> None:
+    collect_seldom()
     serve_as_child("head", start, HeadOptions)
