@@ -56,14 +56,13 @@ class Runs:
         on_exit: Callable[[Exit], None],
     ) -> Run:
         """`on_exit` is called once the command and all its descendants have gone. Raises `OSError`."""
-        account, order = app.account, self._order(launch, app, variables | dict(app.marks), cores)
+        order = self._order(launch, app, variables | dict(app.marks), cores)
         keeper, pipes = self._keepers.take(), []
         run = Run(keeper)
         try:
             for stderr in (False, True):
                 pipes.append(Pipe(app.local.log, partial(Output, 0, launch.title, stderr)))
-                if account:  # or else it could not open /dev/stdout and /dev/stderr
-                    os.fchown(pipes[-1].entrance, account.uid, account.gid)
+                app.give_to_user(pipes[-1])
             with open(os.devnull, "r+b", buffering=0) as nothing:  # no later agent will read its record
                 fds = [nothing.fileno(), nothing.fileno(), *(pipe.entrance for pipe in pipes)]
                 self._keepers.give(keeper, order, fds, partial(self._on_exit, run, pipes, on_exit))

@@ -127,6 +127,11 @@ class Workers:
             self._bundle, self.program.bundle = path, b""
         return self._bundle
 
+    def give_to_user(self, pipe: Pipe) -> None:
+        """Or else its process could not open /dev/stdout and /dev/stderr."""
+        if self.account:
+            os.fchown(pipe.entrance, self.account.uid, self.account.gid)
+
     def reuse(self, key: object, memory: int) -> Worker | None:
         """Take an idle worker. What it has kept counts against leases that ask for the same memory, and no others."""
         alike = [worker for worker in reversed(self.idle) if worker.reusable_for == key]
@@ -158,9 +163,8 @@ class Workers:
             address = Address(address.path, hosts[1], listeners[1].getsockname()[1])
         ours, theirs = socket.socketpair()
         worker = self.by_id[id] = Worker(id, address, env, title, self.local.log, kept=kept)
-        if self.account:  # or else it could not open /dev/stdout and /dev/stderr
-            for pipe in worker.pipes:
-                os.fchown(pipe.entrance, self.account.uid, self.account.gid)
+        for pipe in worker.pipes:
+            self.give_to_user(pipe)
         fds = [*(pipe.entrance for pipe in worker.pipes), theirs.detach(), os.dup(worker.cursor), os.dup(self._arena)]
         server.send(Fork(id, kept), [*fds, *(listener.detach() for listener in listeners)])
         return worker, ours
