@@ -40,6 +40,14 @@ class Asynchronous:
         return (await refs[0])[0]
 
 
+def with_a_safe_node(cluster):
+    """Add the node that no test loses, and connect."""
+    cluster.add_node(name="safe", num_cpus=4, resources={"safe": 100, "card": 1})
+    shoal.shutdown()
+    shoal.init(cluster.address)
+    return cluster
+
+
 def get(refs):
     return shoal.get(refs, timeout=PATIENCE_S)
 

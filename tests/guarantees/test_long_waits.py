@@ -15,7 +15,7 @@ from shoal.exceptions import (
 from shoal.testing import Cluster
 from shoal.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tests.cluster.work import Keeper, on, run
-from tests.guarantees.losses import add, done, first, get, large, near
+from tests.guarantees.losses import add, done, first, get, large, near, with_a_safe_node
 from tests.runtime.support import eventually
 
 SETTINGS = '[scheduler]\nstall_timeout = "0.2s"\nrejoin_timeout = "0.2s"\n'
@@ -25,10 +25,7 @@ SETTINGS = '[scheduler]\nstall_timeout = "0.2s"\nrejoin_timeout = "0.2s"\n'
 def cluster(tmp_path_factory):
     (config := tmp_path_factory.mktemp("waits") / "queues.toml").write_text(SETTINGS)
     with Cluster(config) as cluster:
-        cluster.add_node(name="safe", num_cpus=4, resources={"safe": 100, "card": 1})
-        shoal.shutdown()
-        shoal.init(cluster.address)
-        yield cluster
+        yield with_a_safe_node(cluster)
 
 
 @pytest.fixture

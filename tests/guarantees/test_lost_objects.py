@@ -13,7 +13,20 @@ from shoal.model.messages.services import ChangeNode
 from shoal.runtime import current
 from shoal.testing import Cluster
 from tests.cluster.work import Keeper, Plain, on, run
-from tests.guarantees.losses import SIZE, Asynchronous, add, count, done, first, get, large, make, near, place_of_copy
+from tests.guarantees.losses import (
+    SIZE,
+    Asynchronous,
+    add,
+    count,
+    done,
+    first,
+    get,
+    large,
+    make,
+    near,
+    place_of_copy,
+    with_a_safe_node,
+)
 from tests.runtime.support import GLANCE_S, PATIENCE_S, eventually, paused, wait_for_exit
 
 BUDGET = 20 * SIZE
@@ -23,10 +36,7 @@ BUDGET = 20 * SIZE
 def cluster():
     with Cluster() as cluster, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHOAL_LINEAGE_BYTES", str(BUDGET))
-        cluster.add_node(name="safe", num_cpus=4, resources={"safe": 100, "card": 1})
-        shoal.shutdown()
-        shoal.init(cluster.address)
-        yield cluster
+        yield with_a_safe_node(cluster)
 
 
 @pytest.fixture
